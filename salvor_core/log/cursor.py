@@ -1,0 +1,99 @@
+"""The replay cursor: hands recorded events back in order, and compares each with the request.
+
+Events are taken strictly by `seq`, so a lane waits for its turn. Notes are stepped over. Once the
+last event is taken the cursor is exhausted, and only then may anything go live.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
+from .describe import event_detail
+from .events import HEADS, NOTES, OUTCOMES, TERMINALS, Event, MalformedLog
+
+
+class Divergence(SalvorError):
+    """The code asked for something other than what the log holds at `position`."""
+
+    code = "divergence"
+
+    def __init__(self, run_id: str, position: int, recorded: str, requested: str) -> None:
+        super().__init__(
+            f"Run {run_id} diverged at event {position}: the log has {recorded} but the code"
+            f" asked for {requested}. Resume with the code that started it, or guard the change"
+            " with ctx.patched()."
+        )
+        self.position, self.recorded, self.requested = position, recorded, requested
+
+    @classmethod
+    def at(cls, event: Event, requested: str) -> "Divergence":
+        return cls(event.run_id, event.seq, f"{event.kind} ({event_detail(event)})", requested)
+
+
+class Cursor:
+    """`next` is the event whose turn it is, or None once the log is exhausted."""
+
+    def __init__(self, events: Sequence[Event] = ()) -> None:
+        self.retried: set[int] = set()  # Failures that a wait was opened to retry.
+        self.failed_lanes: dict[str, str] = {}  # Lanes whose last word was an uncaught error.
+        self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
+        self._index(events)
+        self._events = (e for e in events if e.kind not in NOTES and e.kind != "RunAbandoned")
+        self.next: Event | None = next(self._events, None)
+
+    def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
+        """Consume the next event, which must be of this kind and have these fields."""
+        event = self.next
+        assert event is not None
+        if event.kind != kind:
+            fields = f" {brief_json(compared, 160)}" if compared else ""
+            raise Divergence.at(event, kind + fields)
+        for name, value in compared.items():
+            recorded = event.payload.get(name)
+            if not same_json(recorded, value):
+                sides = _contrast(canonical_json(recorded), canonical_json(value))
+                what = f" of {brief_json(event.payload['tool'])}" if "tool" in compared else ""
+                what = f"{kind}{'' if name == 'tool' else what} with {name}"
+                raise Divergence(event.run_id, event.seq, f"{what} {sides[0]}", sides[1])
+        self.next = next(self._events, None)
+        return event
+
+    def take_outcome(self, intent: Event) -> Event:
+        """Consume the event that closes `intent`."""
+        event = self.next
+        assert event is not None
+        if OUTCOMES.get(event.kind) != intent.kind or event.payload["seq"] != intent.seq:
+            raise MalformedLog(event.seq, f"it should close the call at event {intent.seq}")
+        self.next = next(self._events, None)
+        return event
+
+    def _index(self, events: Sequence[Event]) -> None:
+        ended = False
+        for position, event in enumerate(events):
+            kind = event.kind
+            if event.seq != position or event.run_id != events[0].run_id:
+                raise MalformedLog(position, "the event there is out of place")
+            if (kind in HEADS) != (position == 0):
+                raise MalformedLog(position, "a log has one head, at its start")
+            if ended and kind != "WriteResolved":
+                raise MalformedLog(position, "the run has ended already")
+            if event.lane:
+                if kind == "LaneStarted":
+                    self.starts_left[event.lane.rpartition(".")[0]] += 1
+                elif kind == "LaneFailed":
+                    self.failed_lanes[event.lane] = event.payload["error"]
+                else:
+                    self.failed_lanes.pop(event.lane, None)
+            if kind in TERMINALS:
+                ended = True
+            elif kind == "Suspended" and "after" in event.payload:
+                self.retried.add(event.payload["after"])
+
+
+def _contrast(recorded: str, requested: str) -> tuple[str, str]:
+    """Both texts, from a little before the first place where they differ."""
+    pairs = enumerate(zip(recorded, requested, strict=False))
+    first = next((i for i, (a, b) in pairs if a != b), min(len(recorded), len(requested)))
+    start = 0 if first < 80 else first - 40
+    left, right = (("…" if start else "") + brief(t[start:], 120) for t in (recorded, requested))
+    return left, right

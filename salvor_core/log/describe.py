@@ -1,0 +1,108 @@
+"""One printable line for each event."""
+
+from collections.abc import Callable, Mapping
+
+from ..values import Json, brief, brief_json, short_hash
+from .events import Event
+from .sentinels import Failure, Suspend, decode_output
+
+_TEMPLATES = {
+    "RunStarted": "agent {agent_def_hash} input {input}",
+    "GraphRunStarted": "graph {graph_hash} input {input}",
+    "FlowRunStarted": "flow {flow} input {input}",
+    "ModelCallRequested": "request {request_hash}",
+    "ModelCallCompleted": "usage {usage}",
+    "ModelCallFailed": "{error}",
+    "ToolCallRequested": "{tool} [{effect}] input {input}",
+    "ToolCallInDoubt": "write {seq} may have happened: {error}",
+    "ToolCallNotPerformed": "write {seq} did not happen, by {settled_by}",
+    "WriteResolved": "write {seq} performed: {performed}",
+    "NowObserved": "{now}",
+    "RandomObserved": "{value}",
+    "Decided": "{name}: {value}",
+    "PatchApplied": "patch {name}",
+    "Suspended": "{reason}",
+    "Resumed": "input {input}",
+    "WaitExpired": "wait {wait} reached its time",
+    "SignalReceived": "signal {name} payload {payload}",
+    "BudgetExceeded": "{budget}, observed {observed}",
+    "BudgetAwaited": "held by wait {wait}",
+    "LanesOpened": "{count} lane(s)",
+    "LaneStarted": "lane {lane}",
+    "LaneFinished": "lane {lane}",
+    "LaneFailed": "lane {lane}: {error}",
+    "ChildStarted": "run {program} input {input}",
+    "ChildFinished": "{program} finished",
+    "RunCompleted": "output {output}",
+    "RunFailed": "{error}",
+    "RunAbandoned": "{reason}",
+    "NodeEntered": "enter {node}",
+    "NodeExited": "exit {node}",
+    "NodeSkipped": "skip {node}: {reason}",
+    "BranchTaken": "branch {node} -> {case}",
+    "MapFannedOut": "map {node} fan-out {items}",
+    "MapIterationStarted": "map {node}[{index}] child {child_run}",
+    "MapIterationJoined": "map {node}[{index}] joined",
+    "FoldIterationStarted": "fold {node}[{index}] started",
+    "FoldIterationJoined": "fold {node}[{index}] joined",
+    "FoldConverged": "fold {node} converged on [{winner_index}]: {reason}",
+}
+_FORMATS: dict[str, Callable[[Json], str]] = {
+    **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "child_run"), short_hash),
+    **dict.fromkeys(("input", "output", "items", "value", "payload", "performed"), brief_json),
+    "usage": lambda usage: f"{usage['input_tokens']} in, {usage['output_tokens']} out",
+    "budget": lambda budget: brief(f"{budget['kind']} limit {budget['limit']}"),
+}
+_SUFFIXES = {
+    "scope": " in {scope}",
+    "outcome": " ({outcome})",
+    "failure": " failed",
+    "settled_by": " (by {settled_by})",
+    "deduplicated_from": " (deduplicated)",
+    "by": " (from {by})",
+}
+
+
+class _Fields(dict[str, str]):
+    def __init__(self, event: Event) -> None:
+        self.payload = event.payload
+        self["lane"] = brief(event.lane)
+
+    def __missing__(self, name: str) -> str:
+        value = self.payload.get(name, "")
+        return _FORMATS[name](value) if name in _FORMATS else brief(str(value))
+
+
+def event_kind(event: Event | Mapping[str, Json]) -> str:
+    """The kind of an event, or of an envelope as JSON."""
+    return _as_event(event).kind
+
+
+def event_detail(event: Event | Mapping[str, Json]) -> str:
+    """The last field of a `history` line. It holds no control characters."""
+    event = _as_event(event)
+    template = _TEMPLATES.get(event.kind, "")
+    for name, suffix in _SUFFIXES.items():
+        if name in event.payload and f"{{{name}}}" not in template:
+            template += suffix
+    lead = _outcome(event.payload["output"]) if event.kind == "ToolCallCompleted" else ""
+    return lead + template.format_map(_Fields(event))
+
+
+def history_line(event: Event) -> str:
+    moment = event.recorded_at[:19].replace("T", " ")
+    return f"{event.seq:>4}  {moment}Z  {event.kind:<19}  {event_detail(event)}"
+
+
+def _outcome(recorded: Json) -> str:
+    match decode_output(recorded):
+        case Failure(message=message):
+            return f"error {brief(message)}"
+        case Suspend(reason=reason):
+            return f"suspend {brief(reason)}"
+        case output:
+            return f"output {brief_json(output)}"
+
+
+def _as_event(event: Event | Mapping[str, Json]) -> Event:
+    return event if isinstance(event, Event) else Event.from_dict(event)

@@ -1,0 +1,216 @@
+"""Events: every kind, its fields in wire order, and the envelope that carries it."""
+
+from collections.abc import Mapping
+
+import orjson
+
+from ..values import InvalidValue, Json, SalvorError, canonical_json, decode, encode, parse_json
+from .timestamps import format_time, parse_time
+
+SCHEMA_VERSION = 1
+ROOT_LANE = ""
+
+# `name?` is left out when unset. docs/log.md says what each field means.
+_KINDS = {
+    "RunStarted": "agent_def_hash input labels? forked_from? name? definition? budgets? after?"
+    " lineage?",
+    "GraphRunStarted": "graph_hash input labels? forked_from? name? definitions? budgets? lineage?",
+    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage?",
+    "ModelCallRequested": "seq request_hash request_body? model? reserved_usd?",
+    "ModelCallCompleted": "seq response usage cost_usd? redone?",
+    "ModelCallFailed": "seq error retryable? retrying? cost_usd? redone?",
+    "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?",
+    "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone?",
+    "ToolCallInDoubt": "seq error",
+    "ToolCallNotPerformed": "seq settled_by by?",
+    "WriteResolved": "seq performed output? by?",
+    "NowObserved": "now",
+    "RandomObserved": "value",
+    "Decided": "name value",
+    "PatchApplied": "name",
+    "Suspended": "reason input_schema kind? value? node? name? deadline? after? performed?",
+    "Resumed": "input wait? by? signal? mail?",
+    "WaitExpired": "wait",
+    "SignalReceived": "name payload by?",
+    "BudgetExceeded": "budget observed account? fails?",
+    "BudgetAwaited": "wait",
+    "LanesOpened": "count",
+    "LaneStarted": "",
+    "LaneFinished": "failure?",
+    "LaneFailed": "error",
+    "ChildStarted": "program input hash? definition?",
+    "ChildFinished": "program",
+    "RunCompleted": "output",
+    "RunFailed": "error",
+    "RunAbandoned": "reason? unresolved_write? by?",
+    "NodeEntered": "node scope?",
+    "NodeExited": "node scope? outcome?",
+    "NodeSkipped": "node reason scope?",
+    "BranchTaken": "node case scope?",
+    "MapFannedOut": "node items scope?",
+    "MapIterationStarted": "node index child_run scope?",
+    "MapIterationJoined": "node index scope?",
+    "FoldIterationStarted": "node index scope?",
+    "FoldIterationJoined": "node index scope?",
+    "FoldConverged": "node winner_index reason scope?",
+}
+EVENT_FIELDS = {kind: tuple(f.rstrip("?") for f in text.split()) for kind, text in _KINDS.items()}
+_REQUIRED = {kind: {f for f in text.split() if f[-1] != "?"} for kind, text in _KINDS.items()}
+
+# Records whose keys keep this order on the wire; all other objects are canonical.
+_RECORDS = {
+    "usage": ("input_tokens", "output_tokens"),
+    "budget": ("kind", "limit"),
+    "deduplicated_from": ("run_id", "seq"),
+    "unresolved_write": ("seq", "tool"),
+    "forked_from": ("run_id", "through_seq", "from_node", "graph_hash", "acknowledged_writes"),
+}
+_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("seq", "index", "winner_index", "wait", "count"), int),
+    **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
+    **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
+    **dict.fromkeys(("observed", "cost_usd", "reserved_usd"), (int, float)),
+    **dict.fromkeys(("labels", *_RECORDS), dict),
+}
+
+HEADS = frozenset({"RunStarted", "GraphRunStarted", "FlowRunStarted"})
+TERMINALS = frozenset({"RunCompleted", "RunFailed", "RunAbandoned"})
+INTENTS = frozenset({"ModelCallRequested", "ToolCallRequested"})
+# Each kind that closes an intent, and the kind of intent that it closes.
+OUTCOMES = {
+    "ModelCallCompleted": "ModelCallRequested",
+    "ModelCallFailed": "ModelCallRequested",
+    "ToolCallCompleted": "ToolCallRequested",
+    "ToolCallNotPerformed": "ToolCallRequested",
+}
+# Notes say what happened to the run from outside its code, so no operation asks for them.
+NOTES = frozenset({"SignalReceived", "ToolCallInDoubt", "LaneFailed", "WriteResolved"})
+
+
+class MalformedLog(SalvorError):
+    """A log breaks the rules of its format. `rule` names the one it breaks."""
+
+    code = "malformed_log"
+
+    def __init__(self, position: int, detail: str, rule: str = "Malformed") -> None:
+        super().__init__(f"The log is malformed at event {position}: {detail}.")
+        self.position, self.detail, self.rule = position, detail, rule
+
+
+class Event:
+    """One envelope. `at` is Unix nanoseconds, and `payload` holds plain JSON."""
+
+    __slots__ = ("at", "kind", "lane", "payload", "run_id", "seq")
+
+    def __init__(
+        self,
+        run_id: str,
+        seq: int,
+        at: int,
+        kind: str,
+        payload: dict[str, Json],
+        lane: str = ROOT_LANE,
+    ) -> None:
+        self.run_id = run_id
+        self.seq = seq
+        self.at = at
+        self.kind = kind
+        self.payload = payload
+        self.lane = lane
+
+    @property
+    def recorded_at(self) -> str:
+        return format_time(self.at)
+
+    def to_dict(self) -> dict[str, Json]:
+        """The envelope, with its keys in wire order."""
+        payload = {
+            name: in_wire_order(name, self.payload[name])
+            for name in EVENT_FIELDS[self.kind]
+            if name in self.payload
+        }
+        return {
+            "run_id": self.run_id,
+            "seq": self.seq,
+            "schema_version": SCHEMA_VERSION,
+            "recorded_at": self.recorded_at,
+            **({"lane": self.lane} if self.lane else {}),
+            "event": {"kind": self.kind, "payload": payload},
+        }
+
+    def to_json(self) -> str:
+        """The envelope as one compact line."""
+        return ordered_json(self.to_dict())
+
+    @classmethod
+    def from_json(cls, line: str | bytes) -> "Event":
+        return cls.from_dict(parse_json(line, "the event"))
+
+    @classmethod
+    def from_dict(cls, envelope: Mapping[str, Json]) -> "Event":
+        """Read an envelope from outside. Unknown keys are ignored; an unknown kind is not."""
+        seq = envelope.get("seq") if isinstance(envelope, Mapping) else None
+        if type(seq) is not int or seq < 0:
+            raise InvalidValue("an event must be an object with a whole number in `seq`")
+        if (version := envelope.get("schema_version")) != SCHEMA_VERSION:
+            raise MalformedLog(
+                seq, f"schema version {version} is not supported", "BadSchemaVersion"
+            )
+        try:
+            kind, given = envelope["event"]["kind"], envelope["event"]["payload"]
+            if kind not in _KINDS:
+                raise MalformedLog(seq, f"{canonical_json(kind)} is not a kind of event")
+            payload = {
+                name: _checked(name, given[name])
+                for name in EVENT_FIELDS[kind]
+                if name in _REQUIRED[kind] or given.get(name) is not None
+            }
+            at, lane = parse_time(envelope["recorded_at"]), str(envelope.get("lane") or ROOT_LANE)
+            return cls(str(envelope["run_id"]), seq, at, kind, payload, lane)
+        except KeyError as error:
+            raise MalformedLog(seq, f"it has no {error}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise MalformedLog(seq, str(error)) from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Event) and self.to_json() == other.to_json()
+
+    def __repr__(self) -> str:
+        lane = f" lane={self.lane}" if self.lane else ""
+        return f"<Event {self.seq} {self.kind}{lane} {canonical_json(self.payload)[:120]}>"
+
+
+def present(**fields: Json) -> dict[str, Json]:
+    """The optional fields that are set."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def in_wire_order(name: str, value: Json) -> Json:
+    if name not in _RECORDS:
+        return value
+    return {key: value[key] for key in _RECORDS[name] if key in value} | value
+
+
+def ordered_json(value: Json) -> str:
+    """Compact JSON that keeps the order of keys, with canonical scalars."""
+    try:
+        return orjson.dumps(value).decode()
+    except TypeError:  # An integer that is too long for orjson.
+        if isinstance(value, dict):
+            pairs = (f"{canonical_json(key)}:{ordered_json(item)}" for key, item in value.items())
+            return "{" + ",".join(pairs) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(ordered_json, value)) + "]"
+        return canonical_json(value)
+
+
+def _checked(name: str, value: Json) -> Json:
+    if not issubclass(type(value), _FIELD_TYPES.get(name, object)):
+        raise TypeError(f"its `{name}` has the wrong type")
+    if name == "usage" and not all(type(count) is int for count in value.values()):
+        raise TypeError("its `usage` must hold whole numbers")
+    if name in ("now", "deadline"):
+        parse_time(value)
+    if name in ("usage", "budget", "unresolved_write"):
+        value = {key: value[key] for key in _RECORDS[name]} | value
+    return decode(encode(value))

@@ -1,0 +1,101 @@
+"""The stored form of a log: one record for each commit, chained by hash.
+
+A record is a 32-byte chain hash and then a packed JSON array: the time of its first event,
+followed by `[kind, nanoseconds since then, payload]` for each event, with the lane last if it has
+one. Packed data starts with a byte that says how: 0 is plain, 1 is raw deflate over `_DICTIONARY`.
+"""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+
+from ..values import Json, SalvorError, decode, encode
+from .events import EVENT_FIELDS, Event
+
+GENESIS = bytes(32)
+
+_PLAIN, _DEFLATED = b"\x00", b"\x01"
+_MAX_DEFLATED = 2**20  # Deflating more than this costs more time than writing it.
+
+# Part of the stored format: a new dictionary needs a new leading byte.
+_DICTIONARY = (
+    b'["GraphRunStarted",0,{"graph_hash":"sha256:","input":["RunCompleted",["MapIterationJoined",'
+    b'["LaneFinished",["LaneStarted",{},"0.["MapIterationStarted",{"child_run":"sha256:","index":'
+    b'["NowObserved",{"now":"20["ModelCallRequested",{"model":"","request_hash":"sha256:'
+    b'["ModelCallCompleted",0,{"cost_usd":0.0,"response":{"content":[{"text":"","type":"text"},'
+    b'{"id":"toolu_","input":{},"name":"","type":"tool_use"}],"id":"msg_","model":"claude-",'
+    b'"role":"assistant","stop_reason":"tool_use","stop_sequence":null,"usage":{'
+    b'"cache_creation_input_tokens":null,"cache_read_input_tokens":null,"input_tokens":'
+    b',"output_tokens":}},"seq":,"usage":{"input_tokens":"effect":"read","idempotency_key":null,'
+    b',["ToolCallCompleted",0,{"output":{"},"seq":}],["NodeExited",{"node":""}],["NodeEntered",'
+    b'{"node":""}],["ToolCallRequested",{"effect":"write","idempotency_key":"sha256:","input":{"'
+    b'},"seq":,"tool":""}]]'
+)
+
+
+class TamperEvident(SalvorError):
+    """A stored log is not what was written. `seq` is where the first bad record starts."""
+
+    code = "tamper_evident"
+
+    def __init__(self, run_id: str, seq: int, detail: str) -> None:
+        super().__init__(f"The log of run {run_id} is damaged at event {seq}: {detail}.")
+        self.run_id, self.seq, self.detail = run_id, seq, detail
+
+
+def chain_hash(previous: bytes, run_id: str, seq: int, body: bytes) -> bytes:
+    """The link that ties a record to its run, its place and all that came before it."""
+    return sha256(f"salvor.chain.v1\n{previous.hex()}\n{run_id}\n{seq}\n".encode() + body).digest()
+
+
+def pack(value: Json) -> bytes:
+    data = encode(value)
+    if len(data) > _MAX_DEFLATED:
+        return _PLAIN + data
+    # A small window and hash table are quicker to set up, which is most of a small record's cost.
+    window, memory = (-12, 4) if len(data) < 3000 else (-15, 8)
+    deflater = zlib.compressobj(1, zlib.DEFLATED, window, memory, 0, _DICTIONARY)
+    return _DEFLATED + deflater.compress(data) + deflater.flush()
+
+
+def unpack(data: bytes) -> Json:
+    if data[:1] == _DEFLATED:
+        return decode(zlib.decompressobj(-15, _DICTIONARY).decompress(data[1:], _MAX_DEFLATED))
+    if data[:1] == _PLAIN:
+        return decode(data[1:])
+    raise ValueError("it is packed in a way that only a newer Salvor knows")
+
+
+def seal(events: Sequence[Event], previous: bytes) -> bytes:
+    """The record for one commit. Its first 32 bytes are the next record's `previous`."""
+    first = events[0]
+    rows: list[Json] = [first.at]
+    for event in events:
+        row = (event.kind, event.at - first.at, event.payload)
+        rows.append((*row, event.lane) if event.lane else row)
+    body = pack(rows)
+    return chain_hash(previous, first.run_id, first.seq, body) + body
+
+
+def unseal(
+    run_id: str, records: Iterable[tuple[int, bytes]], seq: int = 0, previous: bytes = GENESIS
+) -> tuple[list[Event], bytes]:
+    """Verify records that continue a chain at `seq`. Returns their events and the last hash."""
+    events: list[Event] = []
+    for position, record in records:
+        if position != seq:
+            raise TamperEvident(run_id, seq, "the record that starts there is missing")
+        link, body = record[:32], record[32:]
+        if link != chain_hash(previous, run_id, seq, body):
+            raise TamperEvident(run_id, seq, "the record that starts there was changed or moved")
+        try:
+            start, *rows = unpack(body)
+            for kind, offset, payload, *lane in rows:
+                if kind not in EVENT_FIELDS:
+                    raise ValueError(f"only a newer Salvor knows {kind} events")
+                events.append(Event(run_id, seq, start + offset, kind, payload, *lane))
+                seq += 1
+        except (ValueError, TypeError, RecursionError, zlib.error) as error:
+            raise TamperEvident(run_id, seq, f"the record cannot be read: {error}") from None
+        previous = link
+    return events, previous

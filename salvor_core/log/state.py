@@ -1,0 +1,267 @@
+"""The state fold: what a run's events add up to. It accepts any prefix and never fails.
+
+Each lane has at most one open call and one open wait. A lane is active unless it waits, has
+finished, or has unfinished lanes beneath it. Across lanes the first of these wins: terminal, in
+doubt, active, over budget, suspended, sleeping.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+
+from ..values import Json
+from .events import HEADS, ROOT_LANE, TERMINALS, Event, in_wire_order, present
+
+
+class State(StrEnum):
+    NOT_STARTED = "not_started"
+    RUNNING = "running"
+    AWAITING_MODEL = "awaiting_model"
+    AWAITING_TOOL = "awaiting_tool"
+    NEEDS_RECONCILIATION = "needs_reconciliation"
+    SUSPENDED = "suspended"
+    BUDGET_EXCEEDED = "budget_exceeded"
+    SLEEPING = "sleeping"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    ABANDONED = "abandoned"
+
+    @property
+    def terminal(self) -> bool:
+        return self in _ENDINGS.values()
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+_ENDINGS = {
+    "RunCompleted": State.COMPLETED,
+    "RunFailed": State.FAILED,
+    "RunAbandoned": State.ABANDONED,
+}
+_WAIT_STATES = (State.BUDGET_EXCEEDED, State.SUSPENDED, State.SLEEPING)
+
+
+def parent_lane(lane: str) -> str:
+    return lane.rpartition("/")[0]
+
+
+def wait_kind(opening: Event) -> str:
+    """gate, ask, tool, approval, budget, timer, signal, failure or claim."""
+    return "budget" if opening.kind == "BudgetExceeded" else str(opening.payload.get("kind", "ask"))
+
+
+def is_write(intent: Event) -> bool:
+    return intent.payload.get("effect") == "write"
+
+
+class RunState:
+    """The fold, kept up to date one event at a time at constant cost."""
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.next_seq = 0
+        self.updated_at = 0
+        self.head: Event | None = None
+        self.terminal: Event | None = None
+        self.input_tokens = self.output_tokens = self.steps = 0
+        self.cost_usd = 0.0
+        self.calls: dict[str, Event] = {}  # Open intents, by lane.
+        self.doubts: dict[int, Event] = {}  # The latest ToolCallInDoubt of an open write.
+        self.waits: dict[int, Event] = {}  # Open waits, by id.
+        self.signals: dict[str, deque[Event]] = {}  # Received, and not yet taken by a wait.
+        self._open_writes = self._open_model_calls = 0
+        self._wait_of_lane: dict[str, Event] = {}
+        self._wait_counts = dict.fromkeys(_WAIT_STATES, 0)
+        self._sharing: dict[int, list[str]] = {}  # Lanes held by another lane's budget wait.
+        self._active: set[str] = set()
+        self._children = {ROOT_LANE: 0}  # Unfinished lanes, and how many each has beneath it.
+        for event in events:
+            self.apply(event)
+
+    def apply(self, event: Event) -> None:
+        self.next_seq = event.seq + 1
+        self.updated_at = event.at
+        if event.lane not in self._children:
+            self._open_lane(event.lane)
+        if rule := _RULES.get(event.kind):
+            rule(self, event)
+
+    def status(self, driven: bool = False) -> State:
+        """With `driven`, a write is taken to be executing unless it is marked as in doubt."""
+        if self.terminal is not None:
+            return _ENDINGS[self.terminal.kind]
+        if self.doubts or (self._open_writes and not driven):
+            return State.NEEDS_RECONCILIATION
+        if self.calls:
+            return State.AWAITING_MODEL if self._open_model_calls else State.AWAITING_TOOL
+        if not self._active:
+            for state, count in self._wait_counts.items():
+                if count:
+                    return state
+        return State.RUNNING if self.head else State.NOT_STARTED
+
+    def open_writes(self) -> list[Event]:
+        return [intent for intent in self.calls.values() if is_write(intent)]
+
+    def pending_call(self) -> Event | None:
+        """The open intent that matters most: one in doubt, else a write, else the oldest."""
+        return min(
+            self.calls.values(),
+            key=lambda call: (call.seq not in self.doubts, not is_write(call), call.seq),
+            default=None,
+        )
+
+    def status_fields(self, driven: bool = False) -> dict[str, Json]:
+        """What goes with the state: the output, the error, the reason for waiting."""
+        state = self.status(driven)
+        if self.terminal is not None:
+            fields = {k: in_wire_order(k, v) for k, v in self.terminal.payload.items() if k != "by"}
+            if fields.pop("unresolved_write", None) and (writes := self.open_writes()):
+                fields["unresolved_write"] = {
+                    "seq": writes[0].seq,
+                    "tool": writes[0].payload["tool"],
+                }
+            return fields
+        if state not in _WAIT_STATES:
+            return {}
+        payload = next(w for w in self.waits.values() if _wait_state(w) is state).payload
+        if state is State.SLEEPING:
+            timers = (wait.payload.get("deadline", "") for wait in self.waits.values())
+            return {"wake_at": min(timers)}
+        names = ("reason", "input_schema") if state is State.SUSPENDED else ("budget", "observed")
+        return {name: in_wire_order(name, payload[name]) for name in names}
+
+    def to_dict(self) -> dict[str, Json]:
+        """The fold in the format of Salvor (Rust)."""
+        kind = self.status().title().replace("_", "")
+        result: dict[str, Json] = {
+            "status": {"kind": kind, **self.status_fields()},
+            "next_seq": self.next_seq,
+            "usage": {"input_tokens": self.input_tokens, "output_tokens": self.output_tokens},
+        }
+        if intent := self.pending_call():
+            call = describe_call(intent)
+            key = present(idempotency_key=call.pop("idempotency_key", None))
+            result["pending_call"] = call | {"kind": call["kind"].title()} | key
+        return result
+
+    def _start(self, event: Event) -> None:
+        self.head = event
+        self._active.add(ROOT_LANE)
+
+    def _end(self, event: Event) -> None:
+        self.terminal = event
+        self.waits = {}
+
+    def _open_call(self, event: Event) -> None:
+        if event.lane in self.calls:
+            self._close_call(event)
+        self.calls[event.lane] = event
+        if event.kind == "ModelCallRequested":
+            self._open_model_calls += 1
+            self.steps += 1
+        elif event.payload["effect"] == "write":
+            self._open_writes += 1
+
+    def _close_call(self, event: Event) -> None:
+        if (intent := self.calls.pop(event.lane, None)) is None:
+            return
+        if intent.kind == "ModelCallRequested":
+            self._open_model_calls -= 1
+        elif intent.payload["effect"] == "write":
+            self._open_writes -= 1
+            self.doubts.pop(intent.seq, None)
+
+    def _close_model_call(self, event: Event) -> None:
+        self._close_call(event)
+        self.cost_usd += event.payload.get("cost_usd", 0.0)
+        if usage := event.payload.get("usage"):
+            self.input_tokens += usage["input_tokens"]
+            self.output_tokens += usage["output_tokens"]
+
+    def _doubt(self, event: Event) -> None:
+        if event.lane in self.calls:
+            self.doubts[self.calls[event.lane].seq] = event
+
+    def _open_wait(self, event: Event) -> None:
+        if event.payload.get("fails"):
+            return
+        self._close_wait(event)
+        self.waits[event.seq] = self._wait_of_lane[event.lane] = event
+        self._wait_counts[_wait_state(event)] += 1
+        self._active.discard(event.lane)
+
+    def _share_wait(self, event: Event) -> None:
+        if event.payload["wait"] in self.waits:
+            self._sharing.setdefault(event.payload["wait"], []).append(event.lane)
+            self._active.discard(event.lane)
+
+    def _close_wait(self, event: Event) -> None:
+        if (opening := self._wait_of_lane.pop(event.lane, None)) is None:
+            return
+        self.waits.pop(opening.seq, None)
+        self._wait_counts[_wait_state(opening)] -= 1
+        self._active.update((event.lane, *self._sharing.pop(opening.seq, ())))
+        if "signal" in event.payload and (
+            inbox := self.signals.get(opening.payload.get("name", ""))
+        ):
+            inbox.popleft()
+
+    def _receive_signal(self, event: Event) -> None:
+        self.signals.setdefault(event.payload["name"], deque()).append(event)
+
+    def _open_lane(self, lane: str) -> None:
+        parent = parent_lane(lane)
+        if parent not in self._children:
+            self._open_lane(parent)
+        self._children[lane] = 0
+        self._children[parent] += 1
+        self._active.add(lane)
+        self._active.discard(parent)
+
+    def _close_lane(self, event: Event) -> None:
+        parent = parent_lane(event.lane)
+        if event.lane == ROOT_LANE or parent not in self._children:
+            return
+        del self._children[event.lane]
+        self._active.discard(event.lane)
+        self._children[parent] -= 1
+        if not self._children[parent]:
+            self._active.add(parent)
+
+
+_RULES: dict[str, Callable[[RunState, Event], None]] = {
+    **dict.fromkeys(HEADS, RunState._start),
+    **dict.fromkeys(TERMINALS, RunState._end),
+    "ModelCallRequested": RunState._open_call,
+    "ModelCallCompleted": RunState._close_model_call,
+    "ModelCallFailed": RunState._close_model_call,
+    "ToolCallRequested": RunState._open_call,
+    "ToolCallCompleted": RunState._close_call,
+    "ToolCallNotPerformed": RunState._close_call,
+    "WriteResolved": RunState._close_call,
+    "ToolCallInDoubt": RunState._doubt,
+    "Suspended": RunState._open_wait,
+    "BudgetExceeded": RunState._open_wait,
+    "BudgetAwaited": RunState._share_wait,
+    "Resumed": RunState._close_wait,
+    "WaitExpired": RunState._close_wait,
+    "SignalReceived": RunState._receive_signal,
+    "LaneFinished": RunState._close_lane,
+    "LaneFailed": RunState._close_lane,
+}
+
+
+def describe_call(intent: Event) -> dict[str, Json]:
+    """An open intent, as the `pending` object of the HTTP API."""
+    if intent.kind == "ModelCallRequested":
+        return {"kind": "model", "seq": intent.seq, "request_hash": intent.payload["request_hash"]}
+    fields = {name: intent.payload[name] for name in ("tool", "input", "effect", "idempotency_key")}
+    return {"kind": "tool", "seq": intent.seq, **fields}
+
+
+def _wait_state(opening: Event) -> State:
+    kind = wait_kind(opening)
+    if kind == "budget":
+        return State.BUDGET_EXCEEDED
+    return State.SLEEPING if kind == "timer" else State.SUSPENDED

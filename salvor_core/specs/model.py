@@ -1,0 +1,78 @@
+"""The contract of a model client. Requests and responses have the shape of the Messages API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..values import Json, SalvorError
+
+OnText: TypeAlias = Callable[[str], None]
+
+
+class ConfigError(SalvorError):
+    """A setting or credential is missing or wrong. Raised before a run starts."""
+
+    code = "bad_config"
+
+
+class ModelError(SalvorError):
+    """One attempt at a model call failed. Its message is recorded, so keep credentials out.
+
+    `billed` is false only when the provider certainly did no work, as with a 429 or a refused
+    connection. `retry_after` is the wait in seconds that the provider asked for.
+    """
+
+    code = "model_error"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        billed: bool = True,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.retryable, self.billed, self.retry_after = retryable, billed, retry_after
+
+
+class ModelClient(ABC):
+    """Makes single attempts. The core retries, so that each attempt is recorded and paid for."""
+
+    max_retries: int = 2
+
+    @abstractmethod
+    async def complete(self, request: dict[str, Json], on_text: OnText) -> Json:
+        """Return the response, passing reply text to `on_text` as it arrives.
+
+        `request` has `model`, `max_tokens` and `messages`, and may have `system`, `tools` and
+        `settings` (the agent's own, for the provider). Do not mutate it. The response needs
+        `content` and `usage`; its blocks are recorded whole and come back in later requests.
+        Raise `ModelError` on failure.
+        """
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `ConfigError` if a call could not work, for lack of a key for example."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections. The client may be used again afterwards."""
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """Reply text on its way, for the model call at `seq`. It is never recorded."""
+
+    run_id: str
+    seq: int
+    lane: str
+    text: str
+
+
+@dataclass(frozen=True)
+class AttemptRestarted:
+    """The text so far for the model call at `seq` is void, because the call starts again."""
+
+    run_id: str
+    seq: int
+    lane: str

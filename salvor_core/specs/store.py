@@ -1,0 +1,190 @@
+"""The contract of a store. It keeps bytes: encoding, chaining and every rule live in the core.
+
+Each store object is one *driver*. It owns a run from creating or acquiring it until it releases
+it, closes or dies. Every change of owner raises the run's *epoch*, and a commit names the epoch
+it was made under, so a driver that has lost a run can write nothing more to it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..values import SalvorError
+
+
+class StoreError(SalvorError):
+    """The store failed. Raise this with the driver's own error as the cause."""
+
+    code = "internal"
+
+
+class StoreUnavailable(StoreError):
+    """The store cannot be reached just now, and trying again may work."""
+
+
+class Refusal(StoreError):
+    """Why `append` turned one commit away. Refusals are returned, never raised."""
+
+
+class RunExists(Refusal):
+    """The commit creates a run whose id is taken."""
+
+
+class Fenced(Refusal):
+    """The run is gone or released, or its epoch or next position is not the commit's."""
+
+
+class MailWaiting(Refusal):
+    """The run's mailbox holds another number of messages than the commit consumes."""
+
+
+class ClaimTaken(Refusal):
+    """A claim does not have the value that the commit expects."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(f"claim {key} has changed")
+        self.key = key
+
+
+class Listing(NamedTuple):
+    """What runs are searched by. It changes rarely, so a store can index it cheaply."""
+
+    phase: str
+    due_at: int | None  # Unix nanoseconds from which the run wants a driver; 0 is at once.
+    waiting: bool  # Whether it has open waits or writes in doubt.
+
+
+class ClaimChange(NamedTuple):
+    """Set a claim to `value`, or remove it if that is None.
+
+    With `guarded`, the claim must hold `expected` now, where None means that it does not exist.
+    """
+
+    key: str
+    value: bytes | None
+    guarded: bool = False
+    expected: bytes | None = None
+
+
+@dataclass(slots=True)
+class Commit:
+    """Everything that one append changes in one run: all of it happens, or none."""
+
+    run_id: str
+    epoch: int  # 0 creates the run, owned by this driver at epoch 1.
+    seq: int  # The run's next position must be this, and the record is kept under it.
+    next_seq: int  # The run's next position afterwards.
+    record: bytes | None  # None if the commit holds no events.
+    summary: bytes  # Replaces the run's summary.
+    listing: Listing | None = None  # None leaves it as it is. Always given with epoch 0.
+    labels: Mapping[str, str] | None = None  # Given with epoch 0 only; they never change.
+    mail: int = 0  # The mailbox must hold exactly this many messages, and is emptied.
+    claims: Sequence[ClaimChange] = ()  # Applied in order.
+    release: bool = False  # Give the run up as well.
+
+
+class RunRow(NamedTuple):
+    run_id: str
+    position: int  # Rises with each run that is created.
+    epoch: int
+    next_seq: int
+    driven: bool  # Whether a driver that is still alive owns it.
+    unread: int  # Messages in its mailbox.
+    listing: Listing
+    labels: Mapping[str, str]
+    summary: bytes
+
+
+@dataclass(slots=True)
+class RunQuery:
+    """Every condition that is set must hold."""
+
+    run_id: str | None = None
+    phases: Sequence[str] | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    waiting: bool = False  # Only runs whose listing is `waiting`.
+    with_mail: bool = False  # Only runs with unread mail.
+    due_by: int | None = None  # Only runs with `due_at` at or before this, and no live driver.
+    after: int | None = None  # Only runs beyond this position, in the order asked for.
+    newest_first: bool = False
+    limit: int | None = None
+
+
+class Store(ABC):
+    """Subclass this, then check it with `salvor_core.testing.StoreContract`.
+
+    Methods may be called concurrently, from one event loop. Failures raise `StoreError`.
+    """
+
+    async def open(self) -> None:  # noqa: B027
+        """Connect, and create or check the storage. Called before anything else."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Give up every run that this driver owns. `open` may be called again afterwards."""
+
+    @abstractmethod
+    async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
+        """Apply commits, each for a different run, and sync them to disk before returning.
+
+        Returns None or a refusal for each; one refusal does not affect the others. Check in this
+        order: `RunExists` or `Fenced`, then `MailWaiting`, then `ClaimTaken`. If this raises, the
+        core reads the log to find out what landed.
+        """
+
+    def append_now(self, commits: Sequence[Commit]) -> Sequence[Refusal | None] | None:
+        """`append` without leaving the event loop, or None if that could stall it. Optional."""
+        return None
+
+    @abstractmethod
+    async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
+        """`(seq, record)` for each record kept at or after `from_seq`, in order."""
+
+    @abstractmethod
+    async def runs(self, query: RunQuery) -> Sequence[RunRow]:
+        """The runs that match, by position. This reads no records."""
+
+    @abstractmethod
+    async def acquire(self, run_id: str) -> RunRow | None:
+        """Take the run and raise its epoch by one. Returns its row as it then stands.
+
+        Returns None if there is no such run, or if a live driver owns it, even this one.
+        """
+
+    @abstractmethod
+    async def release(self, run_id: str, epoch: int) -> None:
+        """Give the run up as a crash would, changing nothing else. A stale epoch does nothing."""
+
+    async def lingering(self, run_id: str) -> bool:
+        """Whether a driver that this run was taken from may still be running.
+
+        Only a store that takes runs from slow or frozen drivers needs to answer.
+        """
+        return False
+
+    @abstractmethod
+    async def post(self, run_id: str, message: bytes) -> bool:
+        """Durably add to a run's mailbox and set its `due_at` to 0. False if there is no run."""
+
+    @abstractmethod
+    async def mail(self, run_id: str) -> Sequence[bytes]:
+        """The run's unread messages, oldest first."""
+
+    @abstractmethod
+    async def claim(self, key: str) -> bytes | None:
+        """The value of a claim, if it exists."""
+
+    @abstractmethod
+    async def put_documents(self, documents: Mapping[str, bytes]) -> None:
+        """Durably keep each document whose key is new."""
+
+    @abstractmethod
+    async def documents(self, prefix: str) -> Mapping[str, bytes]:
+        """The documents whose keys start with `prefix`."""
+
+    @abstractmethod
+    async def delete(self, run_id: str, epoch: int) -> bool:
+        """Remove a run held at this epoch, with its records and mail, and free their space.
+
+        Claims and documents stay. Returns False, having changed nothing, on a stale epoch.
+        """

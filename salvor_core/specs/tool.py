@@ -1,0 +1,154 @@
+"""A tool, as the runtime sees it. `@tool` builds one from a function."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeAlias
+
+from typing_extensions import TypeVar
+
+from ..values import InvalidValue, Json, SalvorError, as_text
+
+if TYPE_CHECKING:
+    from .agent import Agent
+
+Effect: TypeAlias = Literal["read", "idempotent", "write"]
+EFFECTS: Final = ("read", "idempotent", "write")
+
+Deps = TypeVar("Deps", default=Any)
+
+
+class _Verdict(enum.Enum):
+    NOT_PERFORMED = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+NOT_PERFORMED: Final = _Verdict.NOT_PERFORMED
+"""What a `reconcile` function returns when it finds that the write never happened."""
+
+
+class ToolError(SalvorError):
+    """Raise this from a tool to say that it failed and that nothing happened.
+
+    Any other exception leaves a write in doubt. Reads and idempotent tools are tried again unless
+    `retry` is false.
+    """
+
+    code = "tool_error"
+
+    def __init__(self, message: str = "", *, retry: bool = True) -> None:
+        super().__init__(message)
+        self.retry = retry
+
+
+class UnusableOutput(SalvorError):
+    """Raise this from a tool that did its work but has no valid output to show for it."""
+
+
+@dataclass(slots=True)
+class ToolCall(Generic[Deps]):
+    """About the call in progress. Every field has a default, so a test can write `ToolCall()`."""
+
+    idempotency_key: str = ""  # Empty for a read.
+    run_id: str = ""
+    attempt: int = 1
+    labels: Mapping[str, str] = field(default_factory=dict)
+    deps: Deps = None  # type: ignore[assignment]
+
+
+# One attempt, ready to go. A plain function runs on a thread; an `async def` on the event loop.
+Attempt: TypeAlias = Callable[[ToolCall], Awaitable[object] | object]
+
+
+class Tool(ABC):
+    """Subclass this for tools that are not Python functions.
+
+    The name, description, effect and schemas are part of an agent's hash; nothing else is.
+    """
+
+    name: str
+    effect: Effect = "write"
+    timeout: float | None = None  # Seconds for one attempt.
+    retries: int = 2  # Further attempts after a read or idempotent call fails.
+    settle_after: float = 2.0  # Seconds for which a lost request may still arrive.
+    threaded: bool = False  # Whether the attempts that `bind` returns are plain functions.
+    asks_approval: bool = False  # Whether `needs_approval` is consulted at all.
+    agent: Agent[Any] | None = None  # Set if a call runs this agent in the caller's log.
+
+    @property
+    def description(self) -> str:
+        return ""
+
+    @property
+    @abstractmethod
+    def input_schema(self) -> Json: ...
+
+    @property
+    def output_schema(self) -> Json | None:
+        return None
+
+    @abstractmethod
+    def bind(self, input: Json) -> Attempt:
+        """Check the input and return the attempt, or raise `InvalidValue`. No effects here.
+
+        Called afresh for each attempt. `input` is the log's own copy: do not mutate it or pass
+        it to code that might. The attempt returns the output, or a `Suspend`.
+        """
+
+    def declared_key(self, input: Json) -> str | None:
+        """The key under which this call happens only once across runs, if the tool has one.
+
+        Raise `InvalidValue` if the input does not yield one.
+        """
+        return None
+
+    async def needs_approval(self, input: Json, call: ToolCall) -> bool:
+        """Whether a person must approve this call. The verdict is recorded."""
+        return self.asks_approval
+
+    @property
+    def reconciles(self) -> bool:
+        """Whether `probe` can settle a write in doubt."""
+        return False
+
+    async def probe(self, input: Json, call: ToolCall) -> object:
+        """Find out what became of a write: its output, or `NOT_PERFORMED`."""
+        raise NotImplementedError
+
+    def definition(self) -> dict[str, Json]:
+        """What an agent's hash covers."""
+        output = {} if self.output_schema is None else {"output_schema": self.output_schema}
+        return {
+            "name": self.name,
+            "description": self.description,
+            "effect": self.effect,
+            "input_schema": self.input_schema,
+            **output,
+        }
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name} [{self.effect}]>"
+
+
+def check_key_path(path: str) -> str:
+    if not all(path.split(".")):
+        raise InvalidValue(f"idempotency key path `{path}` has an empty segment")
+    return path
+
+
+def key_at_path(tool: str, path: str, input: Json) -> str:
+    """The declared key for a dotted field path, such as `payment.claim_id`."""
+    value = input
+    for segment in path.split("."):
+        value = value.get(segment) if isinstance(value, dict) else None
+    if type(value) not in (str, int, float) or value == "":
+        raise InvalidValue(
+            f"tool `{tool}` declares idempotency key path `{path}`, but the input has no number"
+            " or non-empty text there"
+        )
+    return f"{tool}:{as_text(value)}"

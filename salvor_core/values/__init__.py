@@ -1,0 +1,64 @@
+"""Canonical JSON, hashes and schema checks. No IO."""
+
+from .canonical import (
+    MAX_DEPTH,
+    MAX_VALUE_BYTES,
+    Json,
+    as_text,
+    canonical_json,
+    clone,
+    decode,
+    encode,
+    hash_value,
+    same_json,
+    to_json,
+)
+from .display import brief, brief_json, printable, short_hash
+from .errors import InvalidValue, LimitExceeded, SalvorError, describe_exception
+from .labels import InvalidLabels, validate_labels
+from .schema import (
+    SchemaViolation,
+    Violation,
+    join_violations,
+    json_path,
+    require_schema,
+    schema_problem,
+    validate_against_schema,
+    validate_answer,
+)
+from .text import parse_json
+from .typed import Typed
+
+__all__ = [
+    "MAX_DEPTH",
+    "MAX_VALUE_BYTES",
+    "InvalidLabels",
+    "InvalidValue",
+    "Json",
+    "LimitExceeded",
+    "SalvorError",
+    "SchemaViolation",
+    "Typed",
+    "Violation",
+    "as_text",
+    "brief",
+    "brief_json",
+    "canonical_json",
+    "clone",
+    "decode",
+    "describe_exception",
+    "encode",
+    "hash_value",
+    "join_violations",
+    "json_path",
+    "parse_json",
+    "printable",
+    "require_schema",
+    "same_json",
+    "schema_problem",
+    "short_hash",
+    "to_json",
+    "validate_against_schema",
+    "validate_answer",
+    "validate_labels",
+]

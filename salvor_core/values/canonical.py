@@ -1,0 +1,162 @@
+"""Canonical JSON: the one spelling of a value that is hashed, compared and stored.
+
+Keys are sorted and there is no whitespace. `1`, `1.0` and `true` are three different values.
+orjson writes nearly everything; what it refuses (long integers, lone surrogates, keys that are
+not text) is rewritten first.
+"""
+
+import json
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, TypeAlias
+
+import orjson
+import pydantic_core
+
+from .errors import InvalidValue, LimitExceeded, describe_exception
+
+Json: TypeAlias = Any
+
+MAX_VALUE_BYTES = 64 * 2**20
+MAX_DEPTH = 128
+
+# pydantic spells dates and dataclasses, so that a value reads the same inside a model and out.
+_OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
+
+
+def encode(value: object) -> bytes:
+    """The canonical UTF-8 bytes of anything that pydantic can write as JSON."""
+    try:
+        return orjson.dumps(value, _simplify, _OPTIONS)
+    except TypeError:
+        pass
+    try:
+        return orjson.dumps(_rewrite(value, 0), None, _OPTIONS)
+    except InvalidValue:
+        raise
+    except Exception as error:
+        raise InvalidValue(f"the value is not JSON: {describe_exception(error)}") from None
+
+
+def decode(data: bytes) -> Json:
+    """Read what `encode` wrote. orjson cannot: it rounds long integers to floats."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError:
+        return json.loads(data, parse_int=parse_int)
+
+
+def parse_int(digits: str) -> int:
+    """`int`, without the interpreter's cap on the number of digits."""
+    if len(digits) <= 600:
+        return int(digits)
+    if digits[0] == "-":
+        return -parse_int(digits[1:])
+    low = len(digits) // 2
+    return int(parse_int(digits[:-low]) * 10**low + parse_int(digits[-low:]))
+
+
+def to_json(value: object) -> Json:
+    """A fresh copy of `value` exactly as the log will hold it, checked against the limits."""
+    if value is None or value is True or value is False:
+        return value
+    data = encode(value)
+    if len(data) <= 2 * MAX_DEPTH:
+        return decode(data)
+    if len(data) > MAX_VALUE_BYTES:
+        raise LimitExceeded(
+            f"the value is {len(data):,} bytes of JSON; the limit is 64 MB per value"
+        )
+    copy = decode(data)
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        _check_depth(copy)
+    return copy
+
+
+def clone(value: Json) -> Json:
+    """A private copy of a value that is already JSON, to hand to code that may mutate it."""
+    return decode(encode(value)) if isinstance(value, dict | list) else value
+
+
+def canonical_json(value: object) -> str:
+    """The canonical text of a value."""
+    return encode(value).decode()
+
+
+def hash_value(value: object) -> str:
+    """`sha256:` and the hex digest of the value's canonical text."""
+    return "sha256:" + sha256(encode(value)).hexdigest()
+
+
+def as_text(value: Json) -> str:
+    """A string as it is; any other value as canonical JSON."""
+    return value if isinstance(value, str) else canonical_json(value)
+
+
+def same_json(left: Json, right: Json) -> bool:
+    """Structural equality in which `1`, `1.0` and `true` all differ."""
+    if type(left) is not type(right) or left != right:
+        return False
+    if isinstance(left, dict):
+        return encode(left) == encode(right) or all(same_json(left[k], right[k]) for k in left)
+    if isinstance(left, list):
+        return encode(left) == encode(right) or all(map(same_json, left, right))
+    return True
+
+
+def _simplify(value: object) -> object:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=encode)  # Set order changes from one process to the next.
+    if isinstance(value, Mapping):
+        return dict(value)
+    return pydantic_core.to_jsonable_python(value)
+
+
+def _rewrite(value: object, depth: int) -> object:
+    if depth > MAX_DEPTH + 8:  # The slack is for the record that wraps a checked value.
+        raise _too_deep()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return _whole_characters(value)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, int):
+        from decimal import Decimal
+
+        return orjson.Fragment(format(Decimal(value), "f"))
+    if isinstance(value, list | tuple):
+        return [_rewrite(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        result = {_key(key): _rewrite(item, depth + 1) for key, item in value.items()}
+        if len(result) < len(value):
+            raise InvalidValue("the value is not JSON: two keys of one mapping are the same text")
+        return result
+    try:
+        return _rewrite(_simplify(value), depth)
+    except UnicodeEncodeError:
+        return _rewrite(pydantic_core.SchemaSerializer({"type": "any"}).to_python(value), depth + 1)
+
+
+def _key(key: object) -> str:
+    if isinstance(key, str):
+        return _whole_characters(key)
+    return str(next(iter(pydantic_core.to_jsonable_python({key: None}))))
+
+
+def _whole_characters(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _check_depth(value: Json) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
+    raise _too_deep()
+
+
+def _too_deep() -> LimitExceeded:
+    return LimitExceeded(f"the value is nested too deeply; the limit is {MAX_DEPTH} levels")

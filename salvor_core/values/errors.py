@@ -1,0 +1,37 @@
+"""The root of the error tree."""
+
+
+class SalvorError(Exception):
+    """Base of every refusal. `code` is stable, for programs; the message is for people."""
+
+    code = "error"
+
+
+class InvalidValue(SalvorError, ValueError):
+    """A value cannot be recorded, or does not have the shape that was asked for."""
+
+    code = "bad_request"
+
+
+class LimitExceeded(InvalidValue):
+    """Input is past one of the stated limits."""
+
+    code = "limit_exceeded"
+
+
+def describe_exception(error: BaseException) -> str:
+    """The error and its causes as one line of plain data."""
+    parts: list[str] = []
+    current: BaseException | None = error
+    while current is not None and len(parts) < 8:
+        try:
+            text = str(current)
+        except Exception:
+            text = ""
+        name = type(current).__name__
+        if not isinstance(current, SalvorError) or not text:
+            text = f"{name}: {text}" if text else name
+        if not any(text in part for part in parts):
+            parts.append(text)
+        current = current.__cause__
+    return ": ".join(parts)
