@@ -7,13 +7,14 @@ mapping given to `Runtime.open(config=)`, or `salvor.toml`. Raise `ConfigError` 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pluggy
 
 from ..log import Event
+from ..values import Json
 from .agent import Agent
 from .budgets import Prices
 from .model import ModelClient
@@ -73,6 +74,24 @@ class RuntimeHooks:
         self, path: Path, find_tool: Callable[[str], Tool], config: Config
     ) -> Agent[Any] | None:
         """Build the agent that a file defines, or return None for another plugin's format."""
+
+    @hookspec
+    def salvor_describe_agent(self, path: Path, config: Config) -> Mapping[str, Json] | None:
+        """Check an agent file without starting its servers or looking up its tools.
+
+        Return a summary, or None for another plugin's format. It has `name` (or None), `model`,
+        `system_prompt` and `output_schema` (booleans: whether one is set), `budgets` (the limits
+        that are set), `pricing` (or None), `tools` (installed names) and `mcp_servers` (labels).
+        """
+
+    @hookspec
+    def salvor_open_fixture(
+        self, directory: Path, find_tool: Callable[[str], Tool], config: Config
+    ) -> AbstractContextManager[tuple[Agent[Any], Json]] | None:
+        """Return a context that yields a fixture's agent and input, and serves its scripted model.
+
+        None means that the directory is in another plugin's format.
+        """
 
     @hookspec
     def salvor_observer(self, config: Config) -> Observer | None:
