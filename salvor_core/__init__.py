@@ -1,5 +1,6 @@
 """Run AI agents and graphs of them durably, on one replayable log."""
 
+from .authoring import tool
 from .log import Event, Failure, State, Suspend, event_detail, event_kind
 from .specs import NOT_PERFORMED, Agent, Budgets, Pricing, Tool, ToolCall, ToolError, hookimpl
 from .values import SalvorError, canonical_json, hash_value
@@ -22,4 +23,5 @@ __all__ = [
     "event_kind",
     "hash_value",
     "hookimpl",
+    "tool",
 ]

@@ -1,0 +1,24 @@
+"""Help for testing agents, flows and stores."""
+
+from typing import TYPE_CHECKING
+
+from .clock import ManualClock
+from .scripted import ScriptedModel, calls
+
+if TYPE_CHECKING:
+    from .contract import StoreContract
+
+__all__ = [
+    "ManualClock",
+    "ScriptedModel",
+    "StoreContract",
+    "calls",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name == "StoreContract":  # It imports pytest, which an application need not have.
+        from .contract import StoreContract
+
+        return StoreContract
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

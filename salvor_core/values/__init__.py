@@ -26,8 +26,9 @@ from .schema import (
     validate_against_schema,
     validate_answer,
 )
+from .shapes import clean_text
 from .text import parse_json
-from .typed import Typed
+from .typed import Typed, TypedFields
 
 __all__ = [
     "MAX_DEPTH",
@@ -39,11 +40,13 @@ __all__ = [
     "SalvorError",
     "SchemaViolation",
     "Typed",
+    "TypedFields",
     "Violation",
     "as_text",
     "brief",
     "brief_json",
     "canonical_json",
+    "clean_text",
     "clone",
     "decode",
     "describe_exception",

@@ -1,37 +1,145 @@
 """A Python type as the log sees it: a JSON Schema, and a way from JSON back to the type."""
 
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NotRequired, TypeVar
 
-from pydantic_core import ValidationError
+from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
+from typing_extensions import TypedDict
 
-from .canonical import Json, encode
+from .canonical import Json, encode, to_json
+from .display import brief, brief_json
+from .errors import InvalidValue
 from .schema import MAX_VIOLATIONS, SchemaViolation, Violation, json_path
+from .shapes import Plain, plain_type, pydantic_schema, reshape
 
 T = TypeVar("T")
 
 
 class Typed(Generic[T]):
-    """Any type that pydantic can validate. Nothing is built until it is needed."""
+    """Any type that pydantic can validate. Nothing is built until it is needed.
+
+    A value must be of the JSON type that the schema names: `5.0` is an integer, while `true` and
+    `"5"` are not.
+    """
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
 
     @cached_property
     def schema(self) -> Json:
-        return self._adapter.json_schema()
+        with self._explained():
+            generated = self._plain.schema if self._plain else pydantic_schema(self._adapter)
+            return to_json(reshape(generated))
 
     def parse(self, value: Json, subject: str = "the value") -> T:
-        """Build the type from recorded JSON, or raise `SchemaViolation`."""
+        """Build a fresh instance of the type from recorded JSON, or raise `SchemaViolation`."""
+        data = encode(value)
+        parsed: T
         try:
-            parsed: T = self._adapter.validate_json(encode(value))
-        except ValidationError as error:
-            found = [Violation(json_path(e["loc"]), e["msg"]) for e in error.errors()]
-            raise SchemaViolation(subject, found[:MAX_VIOLATIONS]) from None
+            parsed = self._validator.validate_json(data, strict=True)
+        except ValidationError as strict:
+            problems = [error for error in strict.errors() if not _is_whole_float(error)]
+            if not all(map(_may_be_spelling, problems)):
+                raise _violation(subject, problems) from None
+            try:
+                parsed = self._validator.validate_json(data)
+            except ValidationError as lax:
+                raise _violation(subject, lax.errors()) from None
         return parsed
+
+    @cached_property
+    def _plain(self) -> Plain | None:
+        return plain_type(self.annotation)
+
+    @cached_property
+    def _validator(self) -> Any:
+        return SchemaValidator(self._plain.core) if self._plain else self._adapter.validator
 
     @cached_property
     def _adapter(self) -> Any:
         from pydantic import TypeAdapter
 
-        return TypeAdapter(self.annotation)
+        with self._explained():
+            adapter = TypeAdapter(self.annotation)
+            adapter.rebuild()  # Raises for a name that is not defined.
+        return adapter
+
+    @property
+    def _title(self) -> str:
+        return f"the type {getattr(self.annotation, '__name__', self.annotation)}"
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, NameError, RuntimeError, KeyError) as error:
+            reason = str(error).partition("\n")[0].partition(". Set `arbitrary_types")[0]
+            raise InvalidValue(f"{self._title} cannot be read from JSON: {reason}") from error
+
+
+class TypedFields(Typed[dict[str, Any]]):
+    """An object with named, typed keys, which may be any text. Other keys are dropped."""
+
+    def __init__(self, fields: Mapping[str, Any], optional: Collection[str], title: str) -> None:
+        self._fields, self._optional, self._name = fields, optional, title
+
+    @cached_property
+    def annotation(self) -> Any:
+        keys = {k: NotRequired[v] if k in self._optional else v for k, v in self._fields.items()}
+        return TypedDict("Fields", keys)  # type: ignore[operator]
+
+    @cached_property
+    def _plain(self) -> Plain | None:
+        fields, properties = {}, {}
+        required = [name for name in self._fields if name not in self._optional]
+        for name, hint in self._fields.items():
+            if (plain := plain_type(hint)) is None:
+                return None
+            properties[name] = plain.schema
+            fields[name] = {
+                "type": "typed-dict-field",
+                "schema": plain.core,
+                "required": name in required,
+            }
+        schema = {"type": "object", "properties": properties, "required": required}
+        return Plain({"type": "typed-dict", "fields": fields}, schema)
+
+    @property
+    def _title(self) -> str:
+        return self._name
+
+
+def _is_whole_float(error: ErrorDetails) -> bool:
+    """Strict mode refuses `5.0` as an integer, though JSON Schema does not."""
+    given = error["input"]
+    if type(given) is not float or not given.is_integer():
+        return False
+    return error["type"] in ("int_type", "enum", "literal_error")
+
+
+def _may_be_spelling(error: ErrorDetails) -> bool:
+    """Whether lax mode can be left to judge, because it would not change the JSON type.
+
+    Strict mode also complains about the other members of a union, and about dates, tuples and
+    the like once a `before` validator has turned the JSON into Python objects.
+    """
+    given, kind = error["input"], error["type"]
+    if isinstance(given, str):
+        return kind not in ("int_type", "float_type", "bool_type")
+    if type(given) is float:
+        return not kind.startswith(("date", "time")) and (
+            kind != "bool_type" or given not in (0, 1)
+        )
+    return not isinstance(given, int)
+
+
+def _violation(subject: str, errors: list[ErrorDetails]) -> SchemaViolation:
+    found = []
+    for error in errors[:MAX_VIOLATIONS]:
+        given = error["input"]
+        scalar = given is None or isinstance(given, str | int | float)
+        got = f", got {brief_json(given, 40)}" if scalar else ""
+        found.append(Violation(brief(json_path(error["loc"]), 200), error["msg"] + got))
+    return SchemaViolation(subject, found)

@@ -1,0 +1,154 @@
+"""What can be learned about a user's callable: its parameters, hints, docstring and kind."""
+
+import functools
+import inspect
+import re
+import sys
+import types
+import typing
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any
+
+from ..specs import ToolCall
+from ..values import InvalidValue, clean_text, describe_exception
+
+_NAMES_TOOL_CALL = re.compile(r"""(['"]|(\w+\.)?Optional\[|None *\| *)*(\w+\.)*ToolCall\b""")
+
+
+class Function:
+    """A function, method, partial or callable object. `title` names it in errors."""
+
+    def __init__(self, call: Callable[..., Any], title: str) -> None:
+        self.call, self.title = call, title
+        try:
+            signature = inspect.signature(call)
+        except (TypeError, ValueError):
+            raise InvalidValue(f"{title} must be a Python function, not {call!r}") from None
+        layers = layers_of(call)
+        self._inner = layers[-1]
+        # What a partial has fixed may be a credential: it is neither shown nor overridden.
+        self.fixed = {k for f in layers if isinstance(f, functools.partial) for k in f.keywords}
+        self.parameters = {k: p for k, p in signature.parameters.items() if k not in self.fixed}
+        if any(map(inspect.ismethod, layers)):
+            self.fixed |= {"self", "cls"} - self.parameters.keys()
+        code = [f for f in layers if inspect.isfunction(f)] or layers
+        if inspect.isgeneratorfunction(code[0]) or inspect.isasyncgenfunction(code[0]):
+            raise InvalidValue(f"{title} is a generator; return the whole result instead")
+        self.is_async = inspect.iscoroutinefunction(code[0])
+        # A lambda, or a plain wrapper around an `async def`, may hand back something to await.
+        self.may_await = any(
+            inspect.iscoroutinefunction(f) or getattr(f, "__name__", "") == "<lambda>" for f in code
+        )
+        self._locals = self._local_names()
+
+    def named(self, *kinds: object) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.kind in kinds]
+
+    def is_required(self, name: str) -> bool:
+        return self.parameters[name].default is Parameter.empty
+
+    def hint(self, name: str) -> Any:
+        """One parameter's type. The others, and the return type, need not be resolvable."""
+        annotation = self.parameters[name].annotation
+        if annotation is Parameter.empty:
+            return Any
+        holder = types.SimpleNamespace(__annotations__={name: annotation})
+        scope = getattr(self._inner, "__globals__", {})
+        try:
+            return typing.get_type_hints(holder, scope, self._locals, include_extras=True)[name]
+        except Exception as error:
+            raise InvalidValue(
+                f"the type of parameter `{name}` of {self.title} cannot be resolved"
+                f" ({describe_exception(error)}). Define or import it at the top level of the"
+                " module, outside `if TYPE_CHECKING`."
+            ) from None
+
+    def takes_call(self, name: str) -> bool:
+        """Whether the parameter is annotated `ToolCall`, whatever its `Deps` may be."""
+        annotation = self.parameters[name].annotation
+        try:
+            return _is_tool_call(self.hint(name))
+        except InvalidValue:
+            return _is_tool_call(annotation) or bool(_NAMES_TOOL_CALL.match(str(annotation)))
+
+    async def run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Call it without blocking the event loop."""
+        if self.is_async:
+            return await self.call(*args, **kwargs)
+        from anyio import to_thread
+
+        result = await to_thread.run_sync(functools.partial(self.call, *args, **kwargs))
+        return await result if inspect.isawaitable(result) else result
+
+    def _local_names(self) -> dict[str, Any]:
+        """The names in postponed hints that belong to enclosing scopes, while those still run."""
+        qualname = getattr(self._inner, "__qualname__", "")
+        found: dict[str, Any] = {}
+        if "." not in qualname:
+            return found
+        wanted = re.findall(r"\w+", " ".join(str(p.annotation) for p in self.parameters.values()))
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None:
+            same_module = frame.f_globals is getattr(self._inner, "__globals__", None)
+            if same_module and qualname.startswith(frame.f_code.co_qualname + "."):
+                scope = frame.f_locals
+                found = {name: scope[name] for name in wanted if name in scope} | found
+            frame = frame.f_back
+        return found
+
+
+def layers_of(call: Any) -> list[Any]:
+    """The callable, and everything it delegates to, down to the function with the hints."""
+    if isinstance(call, functools.partial):
+        inner = call.func
+    elif inspect.ismethod(call):
+        inner = call.__func__
+    elif hasattr(call, "__wrapped__"):
+        inner = call.__wrapped__
+    elif inspect.isfunction(method := inspect.getattr_static(type(call), "__call__", None)):
+        inner = types.MethodType(method, call)
+    else:
+        return [call]
+    return [call, *layers_of(inner)]
+
+
+def name_of(call: Any) -> str:
+    while isinstance(call, functools.partial) and not hasattr(call, "__name__"):
+        call = call.func
+    return str(getattr(call, "__name__", type(call).__name__))
+
+
+def docstring_of(call: Any) -> str | None:
+    for layer in layers_of(call):
+        doc = vars(layer).get("__doc__") if isinstance(layer, functools.partial) else layer.__doc__
+        if doc and not doc.startswith(f"{type(layer).__name__}("):  # A dataclass makes one up.
+            return str(doc)
+    return None
+
+
+def read_docstring(doc: str | None) -> tuple[str, dict[str, str]]:
+    """The description, and that of each argument, in Google, NumPy or Sphinx style."""
+    text = clean_text(doc or "")
+    if "\n" not in text and not text.startswith(":"):
+        return text, {}
+    import docstring_parser
+
+    # The parser dedents again. A blank first line keeps it from flattening an opening `Args:`.
+    parsed = docstring_parser.parse("\n" + _reindent(text))
+    arguments = {p.arg_name.lstrip("*"): clean_text(p.description or "") for p in parsed.params}
+    return clean_text(parsed.description or ""), arguments
+
+
+def _reindent(text: str) -> str:
+    first, _, rest = text.partition("\n")
+    if first not in ("Args:", "Arguments:", "Parameters:") or rest.startswith(" "):
+        return text
+    return "Args:\n" + "\n".join(f"    {line}" for line in rest.splitlines())
+
+
+def _is_tool_call(hint: Any) -> bool:
+    origin = typing.get_origin(hint) or hint
+    if origin in (typing.Union, types.UnionType, typing.Annotated):
+        return any(map(_is_tool_call, typing.get_args(hint)))
+    return origin is ToolCall

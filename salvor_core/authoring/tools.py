@@ -1,0 +1,235 @@
+"""`@tool`: a Python function as a tool."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+import re
+import types
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+
+from ..specs import EFFECTS, Attempt, Effect, Tool, ToolCall, check_key_path, key_at_path
+from ..values import InvalidValue, Json, as_text, describe_exception, require_schema, to_json
+from .arguments import Arguments, Companion
+from .functions import Function, docstring_of, name_of, read_docstring
+
+P = ParamSpec("P")
+Bound = ParamSpec("Bound")
+R = TypeVar("R", covariant=True)
+Probe = TypeVar("Probe", bound=Callable[..., object])
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")  # What every provider accepts.
+
+
+class ToolOptions(TypedDict, total=False):
+    """What `@tool(...)` takes. docs/tools.md explains each."""
+
+    effect: Effect
+    name: str | None
+    description: str | None
+    timeout: float | None
+    retries: int | None
+    settle_after: float | None
+    approval: bool | Callable[..., bool | Awaitable[bool]] | None
+    idempotency_key: str | Callable[..., str | int] | None
+    output_schema: Json | None
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """What `@tool` returns. Calling it calls the function, with no checks and no record."""
+
+    def __init__(self, function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> None:
+        if isinstance(function, FunctionTool):
+            function = function.__wrapped__
+        if not callable(function) or isinstance(function, type):
+            raise InvalidValue(
+                f'@tool decorates a function, not {function!r}; name its options: effect="read"'
+            )
+        self.__wrapped__: Callable[P, R] = function
+        self.__name__ = name_of(function)
+        self.__qualname__ = getattr(function, "__qualname__", self.__name__)
+        self.__module__ = getattr(function, "__module__", self.__module__)
+        self.__doc__ = docstring_of(function)
+        given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+        self.name = given.get("name", self.__name__)
+        self.effect = given.get("effect", "write")
+        self._title = f"tool `{self.name}`"
+        if problem := _option_problem(self.name, self.effect, given):
+            raise InvalidValue(f"{self._title}: {problem}")
+        self.timeout = given.get("timeout")
+        self.retries = given.get("retries", self.retries)
+        self.settle_after = given.get("settle_after", self.settle_after)
+        self.asks_approval = given.get("approval", False) is not False
+        self._description: str | None = given.get("description")
+        self._output_schema = to_json(given.get("output_schema"))
+        if self._output_schema is not None:
+            require_schema(self._output_schema, f"the output_schema of {self._title}")
+        key = given.get("idempotency_key")
+        self._key_path = check_key_path(key) if isinstance(key, str) else None
+        self._attach(function, {"approval": given.get("approval"), "idempotency_key": key})
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.__wrapped__(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: FunctionTool[Concatenate[Any, Bound], R], instance: object, owner: type | None = None
+    ) -> FunctionTool[Bound, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A tool defined in a class body binds to an instance, as a method does."""
+        if instance is None or not self._arguments.unbound:
+            return self
+        bound = copy.copy(self)
+        bound.__wrapped__ = types.MethodType(self.__wrapped__, instance)
+        companions = {
+            role: types.MethodType(c.function.call, instance)
+            if "self" in c.function.parameters
+            else c.function.call
+            for role, c in self._companions.items()
+        }
+        bound._attach(bound.__wrapped__, companions)
+        return bound
+
+    def reconcile(self, function: Probe) -> Probe:
+        """Decorate the function that finds a doubtful write's output, or `NOT_PERFORMED`."""
+        if self.effect != "write":
+            raise InvalidValue(
+                f"{self._title}: only a write can be in doubt, so a tool whose effect is"
+                f" {self.effect} has no use for reconcile"
+            )
+        self._add_companion("reconcile", function)
+        return function
+
+    @property
+    def description(self) -> str:
+        return self._docstring[0] if self._description is None else self._description
+
+    @cached_property
+    def input_schema(self) -> Json:
+        return self._arguments.schema(self._docstring[1])
+
+    @property
+    def output_schema(self) -> Json | None:
+        return self._output_schema
+
+    def bind(self, input: Json) -> Attempt:
+        arguments, function = self._arguments, self._function
+        values = arguments.parse(input)
+        if not (function.is_async or self.threaded):
+            return lambda call: function.run(*arguments.spread(values, call))
+        if not (arguments.calls or arguments.positional):
+            return lambda call: function.call(**values)
+
+        def attempt(call: ToolCall) -> object:
+            args, kwargs = arguments.spread(values, call)
+            return function.call(*args, **kwargs)
+
+        return attempt
+
+    def declared_key(self, input: Json) -> str | None:
+        if self._key_path is not None:
+            if isinstance(input, dict) and type(input.get(self._key_path)) is float:
+                # An integer argument spelled `5.0` must not slip past the claim on `5`.
+                input = input | self._arguments.parse(input)
+            return key_at_path(self.name, self._key_path, input)
+        if (companion := self._companions.get("idempotency_key")) is None:
+            return None
+        args, kwargs = companion.spread(input, ToolCall())
+        try:
+            key = companion.function.call(*args, **kwargs)
+        except Exception as error:
+            reason = describe_exception(error)
+            raise InvalidValue(f"{companion.function.title} failed: {reason}") from None
+        if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
+            raise InvalidValue(
+                f"{companion.function.title} must return an integer or non-empty text, not {key!r}"
+            )
+        return as_text(to_json(key))
+
+    async def needs_approval(self, input: Json, call: ToolCall) -> bool:
+        if "approval" not in self._companions:
+            return self.asks_approval
+        return bool(await self._ask("approval", input, call))
+
+    @property
+    def reconciles(self) -> bool:
+        return "reconcile" in self._companions
+
+    async def probe(self, input: Json, call: ToolCall) -> object:
+        return await self._ask("reconcile", input, call)
+
+    @cached_property
+    def _docstring(self) -> tuple[str, dict[str, str]]:
+        return read_docstring(self.__doc__)
+
+    def _attach(self, function: Callable[..., Any], companions: dict[str, Any]) -> None:
+        self._function = Function(function, self._title)
+        self._arguments = Arguments(self._function)
+        self.threaded = not self._function.may_await
+        self._companions: dict[str, Companion] = {}
+        for role, companion in companions.items():
+            if callable(companion):
+                self._add_companion(role, companion)
+
+    def _add_companion(self, role: str, function: Callable[..., Any]) -> None:
+        title = f"the {role} function of {self._title}"
+        companion = Companion(Function(function, title), self._arguments)
+        if role == "idempotency_key" and (companion.calls or inspect.iscoroutinefunction(function)):
+            raise InvalidValue(f"{title} must be a plain function of the arguments alone")
+        self._companions[role] = companion
+
+    async def _ask(self, role: str, input: Json, call: ToolCall) -> object:
+        companion = self._companions[role]
+        return await companion.function.run(*companion.spread(input, call))
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool of a function. Its hints and docstring tell the model how to call it.
+
+    `effect` is "read", "idempotent" or, by default, "write", which is never repeated unasked.
+    """
+    if function is None:
+        return lambda function: FunctionTool(function, **options)
+    return FunctionTool(function, **options)
+
+
+def _option_problem(name: object, effect: object, given: dict[str, Any]) -> str | None:
+    if unknown := sorted(given.keys() - ToolOptions.__optional_keys__):
+        return f"`{unknown[0]}` is not an option; they are {', '.join(ToolOptions.__annotations__)}"
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        return "a name is 1 to 64 ASCII letters, digits, `_` or `-`; give one with name="
+    if effect not in EFFECTS:
+        return f'effect must be "read", "idempotent" or "write", not {effect!r}'
+    for option, (wanted, is_valid) in _OPTION_RULES.items():
+        if option in given and not is_valid(given[option]):
+            return f"{option} must be {wanted}, not {given[option]!r}"
+    if effect == "write" and given.get("retries"):
+        return 'a write is never retried; if a repeat is harmless, say effect="idempotent"'
+    if effect != "write" and "settle_after" in given:
+        return "only a write can be in doubt, so only a write takes settle_after"
+    if effect == "read" and "idempotency_key" in given:
+        return "a read has no idempotency key, since it is always safe to repeat"
+    return None
+
+
+def _is_seconds(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+_OPTION_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "description": ("text", lambda value: isinstance(value, str)),
+    "timeout": ("a number of seconds above zero", lambda value: _is_seconds(value) and value > 0),
+    "settle_after": ("a number of seconds", _is_seconds),
+    "retries": ("a whole number", lambda value: type(value) is int and value >= 0),
+    "approval": ("True, False or a function", lambda v: isinstance(v, bool) or callable(v)),
+    "idempotency_key": ("a field path or a function", lambda v: isinstance(v, str) or callable(v)),
+}
