@@ -1,6 +1,7 @@
 """Run AI agents and graphs of them durably, on one replayable log."""
 
 from .authoring import tool
+from .graph import Graph, graph_hash
 from .log import Event, Failure, State, Suspend, event_detail, event_kind
 from .specs import NOT_PERFORMED, Agent, Budgets, Pricing, Tool, ToolCall, ToolError, hookimpl
 from .values import SalvorError, canonical_json, hash_value
@@ -11,6 +12,7 @@ __all__ = [
     "Budgets",
     "Event",
     "Failure",
+    "Graph",
     "Pricing",
     "SalvorError",
     "State",
@@ -21,6 +23,7 @@ __all__ = [
     "canonical_json",
     "event_detail",
     "event_kind",
+    "graph_hash",
     "hash_value",
     "hookimpl",
     "tool",

@@ -1,0 +1,36 @@
+"""Graph documents, validation, expressions, walk order and fork plans. No IO."""
+
+from .expressions import Expression, compare, parse_expression
+from .findings import Finding, InvalidGraph, quote
+from .graph import Graph, graph_hash, graph_schema
+from .mermaid import to_mermaid
+from .normalise import MAX_NODES
+from .paths import MISSING, ExpressionError, Path, parse_reference
+from .plan import ERROR, EXPIRED, REJECTED, Edge, Plan, Step
+from .references import Bindings, MissingReference
+
+__all__ = [
+    "ERROR",
+    "EXPIRED",
+    "MAX_NODES",
+    "MISSING",
+    "REJECTED",
+    "Bindings",
+    "Edge",
+    "Expression",
+    "ExpressionError",
+    "Finding",
+    "Graph",
+    "InvalidGraph",
+    "MissingReference",
+    "Path",
+    "Plan",
+    "Step",
+    "compare",
+    "graph_hash",
+    "graph_schema",
+    "parse_expression",
+    "parse_reference",
+    "quote",
+    "to_mermaid",
+]
