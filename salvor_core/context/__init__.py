@@ -1,0 +1,44 @@
+"""`RunCtx`: recorded calls, lanes, waits, spending and commits."""
+
+from .accounts import describe_budget
+from .ctx import RunCtx, run_session, typed_problem
+from .errors import (
+    AnswerRejected,
+    BudgetExhausted,
+    CallFailed,
+    ContextError,
+    Expired,
+    ModelFailed,
+    OwnershipLost,
+    RunBusy,
+    Stop,
+    ToolFailed,
+    UnknownRun,
+    WrongState,
+)
+from .fan import MAX_ITEMS
+from .request import ModelRequest
+from .results import Reply, Result
+
+__all__ = [
+    "MAX_ITEMS",
+    "AnswerRejected",
+    "BudgetExhausted",
+    "CallFailed",
+    "ContextError",
+    "Expired",
+    "ModelFailed",
+    "ModelRequest",
+    "OwnershipLost",
+    "Reply",
+    "Result",
+    "RunBusy",
+    "RunCtx",
+    "Stop",
+    "ToolFailed",
+    "UnknownRun",
+    "WrongState",
+    "describe_budget",
+    "run_session",
+    "typed_problem",
+]

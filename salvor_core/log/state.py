@@ -69,7 +69,7 @@ class RunState:
         self.doubts: dict[int, Event] = {}  # The latest ToolCallInDoubt of an open write.
         self.waits: dict[int, Event] = {}  # Open waits, by id.
         self.signals: dict[str, deque[Event]] = {}  # Received, and not yet taken by a wait.
-        self._open_writes = self._open_model_calls = 0
+        self.open_write_count = self._open_model_calls = 0
         self._wait_of_lane: dict[str, Event] = {}
         self._wait_counts = dict.fromkeys(_WAIT_STATES, 0)
         self._sharing: dict[int, list[str]] = {}  # Lanes held by another lane's budget wait.
@@ -90,7 +90,7 @@ class RunState:
         """With `driven`, a write is taken to be executing unless it is marked as in doubt."""
         if self.terminal is not None:
             return _ENDINGS[self.terminal.kind]
-        if self.doubts or (self._open_writes and not driven):
+        if self.doubts or (self.open_write_count and not driven):
             return State.NEEDS_RECONCILIATION
         if self.calls:
             return State.AWAITING_MODEL if self._open_model_calls else State.AWAITING_TOOL
@@ -99,6 +99,9 @@ class RunState:
                 if count:
                     return state
         return State.RUNNING if self.head else State.NOT_STARTED
+
+    def wait_of(self, lane: str) -> Event | None:
+        return self._wait_of_lane.get(lane)
 
     def open_writes(self) -> list[Event]:
         return [intent for intent in self.calls.values() if is_write(intent)]
@@ -161,7 +164,7 @@ class RunState:
             self._open_model_calls += 1
             self.steps += 1
         elif event.payload["effect"] == "write":
-            self._open_writes += 1
+            self.open_write_count += 1
 
     def _close_call(self, event: Event) -> None:
         if (intent := self.calls.pop(event.lane, None)) is None:
@@ -169,7 +172,7 @@ class RunState:
         if intent.kind == "ModelCallRequested":
             self._open_model_calls -= 1
         elif intent.payload["effect"] == "write":
-            self._open_writes -= 1
+            self.open_write_count -= 1
             self.doubts.pop(intent.seq, None)
 
     def _close_model_call(self, event: Event) -> None:

@@ -1,0 +1,16 @@
+"""The agent loop, written on the public `RunCtx` alone."""
+
+from .content import without_reasoning
+from .dialogue import Dialogue, drive_loop
+from .failures import FailureTracker, compact_error_message
+from .turn import AgentStopped, unfinished
+
+__all__ = [
+    "AgentStopped",
+    "Dialogue",
+    "FailureTracker",
+    "compact_error_message",
+    "drive_loop",
+    "unfinished",
+    "without_reasoning",
+]

@@ -40,11 +40,15 @@ class ToolResolver:
 
 class AgentResolver:
     @hookspec
-    def salvor_agents(self, config: Config) -> Iterable[Agent[Any]] | None:
+    def salvor_agents(
+        self, find_tool: Callable[[str], Tool], config: Config
+    ) -> Iterable[Agent[Any]] | None:
         """List this plugin's agents. Called once, when the runtime first needs an agent."""
 
     @hookspec
-    def salvor_resolve_agent(self, agent_hash: str, config: Config) -> Agent[Any] | None:
+    def salvor_resolve_agent(
+        self, agent_hash: str, find_tool: Callable[[str], Tool], config: Config
+    ) -> Agent[Any] | None:
         """Serve a hash that cannot be listed. None means that it is not this plugin's."""
 
 

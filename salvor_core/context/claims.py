@@ -1,0 +1,49 @@
+"""Claims: how a call with a declared key happens once across all runs.
+
+A claim is taken by the commit that holds the intent and changed by the one that holds the outcome.
+It keeps the outcome itself, so it outlives the run that made it.
+"""
+
+from dataclasses import dataclass, replace
+
+from ..log import Event, decode_failure, pack, unpack
+from ..specs import ClaimChange
+from ..values import Json, hash_value
+
+EXECUTING, IN_DOUBT, UNFINISHED, DONE = "executing", "in_doubt", "unfinished", "done"
+
+
+@dataclass(frozen=True)
+class Claim:
+    run_id: str
+    input_hash: str
+    status: str = EXECUTING
+    seq: int | None = None
+    output: Json = None
+
+    @classmethod
+    def read(cls, value: bytes) -> "Claim":
+        return cls(**unpack(value))
+
+    def to_bytes(self) -> bytes:
+        return pack(vars(self))
+
+
+def claim_key(tool: str, key: str) -> str:
+    return "call:" + hash_value([tool, key])
+
+
+def claim_after(intent: Event, kind: str, outcome: dict[str, Json]) -> ClaimChange:
+    """What an event about this claimed intent does to its claim."""
+    call = intent.payload
+    key = claim_key(call["tool"], call["idempotency_key"])
+    claim = Claim(intent.run_id, hash_value(call["input"]), IN_DOUBT, intent.seq)
+    if kind == "ToolCallInDoubt":
+        return ClaimChange(key, claim.to_bytes())
+    failure = decode_failure(outcome.get("output"))
+    if kind == "ToolCallCompleted" and (failure is None or failure.performed):
+        return ClaimChange(key, replace(claim, status=DONE, output=outcome["output"]).to_bytes())
+    if call["effect"] == "idempotent":
+        # It may have half happened, so the key stays tied to this input; anyone may try again.
+        return ClaimChange(key, replace(claim, status=UNFINISHED).to_bytes())
+    return ClaimChange(key, None)

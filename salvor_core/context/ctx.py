@@ -1,0 +1,497 @@
+"""`RunCtx`: everything that a run does to the world, or learns from it, goes through here."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from datetime import datetime, timedelta
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from ..log import Event, format_time, parse_time, to_datetime
+from ..specs import Agent, Budgets, Clock, ModelClient, OnText, Prices, Store, Tool
+from ..values import (
+    InvalidValue,
+    Json,
+    LimitExceeded,
+    SalvorError,
+    SchemaViolation,
+    Typed,
+    clone,
+    to_json,
+)
+from .accounts import Account
+from .approvals import seek_approval
+from .errors import Expired
+from .fan import MAX_ITEMS, Fan, OnError
+from .lane import Lane, Position
+from .markers import Markers
+from .model_calls import ModelCall
+from .request import ModelRequest
+from .results import Reply, Result
+from .session import Session
+from .session_end import conclude
+from .standalone import open_context
+from .tool_calls import RecordedCall, refusal
+from .waits import await_answer, await_retry, open_wait, seconds_in
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+Duration = float | timedelta
+OnBudget = Literal["park", "fail"]
+
+
+class RunCtx(Markers):
+    """One lane's view of a run. Each operation returns what the log holds, or else does the thing.
+
+    A call's result is durable before it is returned. Cancelling an operation stops the whole run
+    and leaves it recoverable; a write that was in flight is then in doubt.
+    """
+
+    __slots__ = ()
+
+    @staticmethod
+    def open(
+        store: Store,
+        run_id: str,
+        *,
+        clock: Clock | None = None,
+        random: Callable[[], int] | None = None,
+    ) -> AbstractAsyncContextManager[RunCtx]:
+        """Drive one run on an open store without a `Runtime`. Parking leaves the block quietly."""
+        return open_context(RunCtx, store, run_id, clock, random)
+
+    @property
+    def run_id(self) -> str:
+        return self._lane.session.run_id
+
+    @property
+    def started(self) -> bool:
+        """Whether the run's head has been recorded or replayed."""
+        return self._lane.session.head is not None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        head = self._lane.session.head
+        return dict(head.payload.get("labels", {})) if head else {}
+
+    @property
+    def deps(self) -> Any:
+        """The application's object. What is read from it is not recorded, so prefer a tool."""
+        return self._lane.session.services.deps
+
+    @property
+    def replaying(self) -> bool:
+        """For keeping logs quiet. Never let it change which operations are asked for."""
+        return not self._lane.session.live
+
+    @property
+    def position(self) -> str:
+        """The enclosing scopes, from which idempotency keys derive."""
+        return self._lane.position.text
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """This lane's name, and the position of its latest event (-1 if it has none)."""
+        return self._lane.name, self._lane.last.seq if self._lane.last else -1
+
+    @property
+    def limits_steps(self) -> bool:
+        """Whether an enclosing budget limits model calls."""
+        return any("steps" in account.limits for account in self._lane.accounts)
+
+    def find_tool(self, name: str) -> Tool:
+        return self._find(self._lane.session.services.find_tool, name)
+
+    def find_agent(self, hash_or_name: str) -> Agent[Any]:
+        return self._find(self._lane.session.services.find_agent, hash_or_name)
+
+    async def now(self) -> datetime:
+        """The time in UTC, the same on every replay."""
+        clock = self._lane.session.services.clock
+        recorded = await self._observe("NowObserved", "now", lambda: format_time(clock.now()))
+        return to_datetime(parse_time(recorded))
+
+    async def random(self) -> int:
+        """64 random bits, the same on every replay."""
+        return int(
+            await self._observe("RandomObserved", "value", self._lane.session.services.random)
+        )
+
+    async def tool_call(
+        self,
+        tool: Tool | str,
+        input: object = None,
+        key: str | None = None,
+        *,
+        output_schema: Json | None = None,
+    ) -> Result:
+        """Call a tool once, whatever crashes. A failure is returned, in `Result.failure`.
+
+        This parks for an approval, for a tool that suspends and for a write in doubt. `key`
+        replaces the derived idempotency key; only a key that the tool declares deduplicates.
+        """
+        lane = self._lane
+        if not isinstance(tool, Tool):
+            if not isinstance(tool, str):
+                raise InvalidValue(f"{tool!r} is not a tool; decorate the function with @tool")
+            tool = self.find_tool(tool)
+        if tool.agent is not None:
+            return await self._delegate(tool, tool.agent, to_json(input))
+        with lane:
+            if not lane.batched:
+                await self._admit_caller()
+            return await RecordedCall(lane, tool, to_json(input), to_json(key), output_schema).run()
+
+    async def model_call(
+        self,
+        client: ModelClient | None,
+        request: Mapping[str, Json] | ModelRequest,
+        on_text: OnText | None = None,
+        *,
+        pricing: Prices | None = None,
+        record_prompt: bool = False,
+    ) -> Reply:
+        """Ask a model, within every enclosing budget. Raises `ModelFailed` once retries are spent.
+
+        With no client, the request's `model` chooses one. `on_text` is silent on replay.
+        """
+        lane = self._lane
+        with lane:
+            if not lane.batched:
+                await self._admit_caller()
+            if not isinstance(request, ModelRequest):
+                request = ModelRequest(request)
+            return await ModelCall(lane, request, client, pricing, on_text, record_prompt).run()
+
+    model_call_streaming = model_call
+
+    @overload
+    async def run(self, program: Agent[T], input: object = None) -> T: ...
+    @overload
+    async def run(self, program: object, input: object = None) -> Any: ...
+    async def run(self, program: object, input: object = None) -> Any:
+        """Run an agent, a graph or a flow in this log and under these budgets, for its output."""
+        return await self._lane.session.services.run_child(self, program, input)
+
+    @overload
+    async def ask(
+        self,
+        reason: str,
+        schema: TypeForm[T],
+        *,
+        value: object = None,
+        timeout: Duration | None = None,
+        node: str | None = None,
+    ) -> T: ...
+    @overload
+    async def ask(
+        self,
+        reason: str,
+        schema: Mapping[str, Json] | bool = True,
+        *,
+        value: object = None,
+        timeout: Duration | None = None,
+        node: str | None = None,
+    ) -> Json: ...
+    async def ask(
+        self,
+        reason: str,
+        schema: Any = True,
+        *,
+        value: object = None,
+        timeout: Duration | None = None,
+        node: str | None = None,
+    ) -> Any:
+        """Park until a person gives an answer that fits a JSON Schema or a type.
+
+        `value` is shown with the question. Raises `Expired` when `timeout` passes first. An answer
+        that fits a type's schema but fails its validators is asked for again, with the reason.
+        """
+        kind, shown = "ask" if node is None else "gate", {"value": to_json(value), "node": node}
+        if isinstance(schema, Mapping | bool):
+            return await self._wait(kind, reason, to_json(schema), timeout, **shown)
+        typed: Typed[Any] = Typed(schema)
+        question = reason
+        while True:
+            answer = await self._wait(kind, question, to_json(typed.schema), timeout, **shown)
+            problem = await self.objection("answer", lambda: typed_problem(typed, answer))  # noqa: B023
+            if problem is None:
+                return typed.parse(answer)
+            question = f"{reason} (The last answer was refused: {problem})"
+
+    async def suspend(self, reason: str, schema: Json = True) -> None:
+        """Open a wait. `await_resume` must come next; `ask` does both."""
+        lane = self._lane
+        with lane:
+            lane.unanswered = await open_wait(lane, "ask", reason, to_json(schema))
+
+    async def budget_exceeded(self, budget: Mapping[str, Json], observed: float) -> None:
+        """Open a wait for a budget that the caller keeps itself. `await_resume` must come next."""
+        lane = self._lane
+        limit = to_json({"kind": str(budget["kind"]), "limit": float(budget["limit"])})
+        with lane:
+            fields = {"budget": limit, "observed": float(observed)}
+            lane.unanswered = await lane.record("BudgetExceeded", fields)
+            await lane.hand_over()
+
+    async def await_resume(self) -> Json:
+        """Park until the wait that was just opened is answered, and return the answer."""
+        lane = self._lane
+        wait, lane.unanswered = lane.unanswered, None
+        with lane:
+            if wait is None:
+                raise lane.misuse("await_resume() was called with no wait open")
+            return await self._answer(wait)
+
+    async def sleep(self, duration: Duration) -> None:
+        """Sleep durably. Up to five seconds happens in place; longer parks the run."""
+        lane = self._lane
+        with lane:
+            wait = await open_wait(lane, "timer", "sleeping", True, seconds_in(duration))
+            await await_answer(lane, wait)
+            await lane.hand_over()
+
+    async def signal(self, name: str, *, timeout: Duration | None = None) -> Json:
+        """The payload of the next signal of this name, even one sent earlier; or `Expired`."""
+        reason = f"waiting for signal `{name}`"
+        return await self._wait("signal", reason, True, timeout, name=to_json(str(name)))
+
+    @overload
+    async def map(
+        self,
+        function: Callable[[RunCtx, Item], Awaitable[T]],
+        items: Iterable[Item],
+        *,
+        concurrency: int = ...,
+        on_error: Literal["park", "raise"] = ...,
+        max_failures: int | None = ...,
+        budgets: Budgets | None = ...,
+        on_budget: OnBudget = ...,
+        after: Sequence[Iterable[int]] | None = ...,
+    ) -> list[T]: ...
+    @overload
+    async def map(
+        self,
+        function: Callable[[RunCtx, Item], Awaitable[T]],
+        items: Iterable[Item],
+        *,
+        concurrency: int = ...,
+        on_error: Literal["collect"],
+        max_failures: int | None = ...,
+        budgets: Budgets | None = ...,
+        on_budget: OnBudget = ...,
+        after: Sequence[Iterable[int]] | None = ...,
+    ) -> list[Result[T]]: ...
+    async def map(
+        self,
+        function: Callable[[RunCtx, Item], Awaitable[Any]],
+        items: Iterable[Item],
+        *,
+        concurrency: int = 16,
+        on_error: OnError = "park",
+        max_failures: int | None = None,
+        budgets: Budgets | None = None,
+        on_budget: OnBudget = "park",
+        after: Sequence[Iterable[int]] | None = None,
+    ) -> list[Any]:
+        """Run `function(ctx, item)` for each item, on its own lane. Results keep the items' order.
+
+        After a failure no new item starts and those in flight finish. Then the run parks, so that
+        `resume` redoes only the failed calls; or with `on_error="raise"` the failure is raised.
+        With `"collect"` each item yields a `Result`, until there are more than `max_failures`.
+        `budgets` is each item's own. `after[i]` lists the earlier items that item `i` waits for.
+        """
+        if type(concurrency) is not int or concurrency < 1:
+            raise InvalidValue("concurrency must be a positive whole number")
+        if on_error not in ("park", "collect", "raise") or on_budget not in ("park", "fail"):
+            raise InvalidValue("on_error is park, collect or raise; on_budget is park or fail")
+        if isinstance(items, set | frozenset):
+            raise InvalidValue("a set has no order that could be replayed; sort it first")
+        listed = list(islice(items, MAX_ITEMS + 1))
+        if len(listed) > MAX_ITEMS:
+            raise LimitExceeded(f"too many items; the limit is {MAX_ITEMS:,} items per map")
+
+        async def work(lane: Lane, index: int) -> Any:
+            ctx = RunCtx(lane)
+            with ctx.limit(budgets, on_budget=on_budget):
+                return await function(ctx, listed[index])
+
+        lane = self._lane
+        with lane:
+            return await Fan(
+                lane, work, len(listed), concurrency, on_error, max_failures, after
+            ).run()
+
+    async def gather(
+        self, *branches: Callable[[RunCtx], Awaitable[Any]], on_error: OnError = "park"
+    ) -> list[Any]:
+        """Run each `branch(ctx)` at once, on its own lane. Failures go as in `map`."""
+        for branch in branches:
+            if not callable(branch):
+                raise InvalidValue("gather takes functions of a context, as `lambda c: c.run(x)`")
+        concurrency = max(len(branches), 1)
+        return await self.map(
+            lambda ctx, branch: branch(ctx), branches, concurrency=concurrency, on_error=on_error
+        )
+
+    async def patched(self, name: str) -> bool:
+        """False for a run that passed this place before the change `name` was made, else True."""
+        lane = self._lane
+        with lane:
+            if name not in lane.patches:
+                recorded = await lane.replayed(patch=name)
+                if applied := recorded is None or recorded.kind == "PatchApplied":
+                    (lane.take if recorded else lane.emit)("PatchApplied", {"name": name})
+                lane.patches = {**lane.patches, name: applied}
+            return lane.patches[name]
+
+    async def objection(self, name: str, find: Callable[[], str | None]) -> str | None:
+        """Check the last result. An objection is recorded, so new wording cannot break a replay."""
+        lane = self._lane
+        with lane:
+            if recorded := await lane.replayed():
+                if recorded.kind != "Decided":
+                    return None
+                return str(lane.take("Decided", {"name": name}).payload["value"])
+            if (problem := to_json(find())) is None:
+                return None
+            return str(lane.emit("Decided", {"name": name, "value": problem}).payload["value"])
+
+    async def child_started(
+        self, program: str, input: Json, **definition: str
+    ) -> Mapping[str, Json]:
+        """Mark the start of a child, and return what was recorded. Its definition may change."""
+        lane, compared = self._lane, {"program": program, "input": input}
+        with lane:
+            return (await lane.record("ChildStarted", compared | definition, compared)).payload
+
+    async def child_finished(self, program: str) -> None:
+        await self._mark("ChildFinished", {"program": program}, None)
+
+    def item_finished(self, index: int, result: Result) -> None:
+        """Let `Runtime.items` see the result of an item that did not run on a lane."""
+        if watcher := self._lane.session.watcher:
+            watcher.item(self.position, index, result)
+
+    def scope(self, name: str | int) -> _Scope:
+        """Number the calls in this block by themselves, so that their keys survive a fork."""
+        return _Scope(self._lane, str(name))
+
+    @contextmanager
+    def limit(self, budgets: Budgets | None, *, on_budget: OnBudget = "park") -> Iterator[None]:
+        """Put this block under a budget. With `"fail"`, any budget opened in it raises instead."""
+        lane = self._lane
+        before = lane.accounts, lane.budgets_fail
+        lane.budgets_fail |= on_budget == "fail"
+        if budgets is not None:
+            lane.accounts += (Account(budgets, lane.budgets_fail),)
+        try:
+            yield
+        finally:
+            lane.accounts, lane.budgets_fail = before
+
+    @asynccontextmanager
+    async def batch(self) -> AsyncIterator[None]:
+        """Let each result share a commit with the next intent. For code with no effects of its own."""
+        lane = self._lane
+        before, lane.batched = lane.batched, True
+        try:
+            yield
+        finally:
+            lane.batched = before
+            if not lane.session.halted:
+                with lane:
+                    await lane.hand_over()
+
+    async def _admit_caller(self) -> None:
+        """Yield once for a task of the flow's own, so that sharing a context always shows."""
+        if self._lane.task not in (None, asyncio.current_task()):
+            await asyncio.sleep(0)
+            if self._lane.session.halted:
+                raise self._lane.session.halt()
+
+    async def _delegate(self, tool: Tool, agent: Agent[Any], input: Json) -> Result:
+        lane = self._lane
+        with lane:
+            while await seek_approval(lane, tool, input) == "refused":
+                refused = refusal(lane, tool)
+                if not await await_retry(lane, refused.event):
+                    await lane.hand_over()
+                    return Result(error=refused)
+        task = input["input"] if isinstance(input, dict) and set(input) == {"input"} else input
+        return Result(to_json(await self.run(agent, task)))
+
+    async def _observe(self, kind: str, field: str, read: Callable[[], Json]) -> Json:
+        lane = self._lane
+        with lane:
+            event = (
+                lane.take(kind, {}) if await lane.replayed() else lane.emit(kind, {field: read()})
+            )
+        return event.payload[field]
+
+    async def _wait(
+        self, kind: str, reason: str, schema: Json, timeout: Duration | None, **shown: Json
+    ) -> Json:
+        lane, seconds = self._lane, None if timeout is None else seconds_in(timeout)
+        with lane:
+            return await self._answer(await open_wait(lane, kind, reason, schema, seconds, **shown))
+
+    async def _answer(self, wait: Event) -> Json:
+        answer = await await_answer(self._lane, wait)
+        await self._lane.hand_over()
+        if answer.kind == "WaitExpired":
+            raise Expired(f"nothing came by {wait.payload['deadline']}: {wait.payload['reason']}")
+        return clone(answer.payload["input"])
+
+    def _find(self, find: Callable[[str], T], name: str) -> T:
+        try:
+            return find(name)
+        except SalvorError as error:  # What is installed is not recorded, so it cannot be caught.
+            raise self._lane.session.halt(error) from None
+
+
+async def run_session(session: Session, body: Callable[[RunCtx], Awaitable[object]]) -> None:
+    """Run `body` until the run ends or rests. What went wrong is left in `session.error`."""
+    session.root.task = asyncio.current_task()
+    error: BaseException | None = None
+    try:
+        await body(RunCtx(session.root))
+    except BaseException as raised:
+        error = raised
+    await conclude(session, error)
+
+
+class _Scope:
+    __slots__ = ("_lane", "_name", "_outer")
+
+    def __init__(self, lane: Lane, name: str) -> None:
+        self._lane, self._name = lane, name
+
+    def __enter__(self) -> None:
+        self._outer: Position = self._lane.position
+        self._lane.position = self._outer.enter(self._name)
+
+    def __exit__(self, *_: object) -> None:
+        self._lane.position = self._outer
+
+
+def typed_problem(typed: Typed[Any], value: Json) -> str | None:
+    """Why `value` does not make the type, or None if it does."""
+    try:
+        typed.parse(value)
+    except SchemaViolation as error:
+        return "; ".join(map(str, error.violations))
+    return None

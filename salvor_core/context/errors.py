@@ -1,0 +1,99 @@
+"""What an operation can raise: failures, which are recorded, and the stop that ends a drive."""
+
+from ..log import Event, Failure
+from ..values import InvalidValue, Json, SalvorError
+
+
+class Stop(BaseException):
+    """The run has stopped here: it parked, diverged, was cancelled or has another driver.
+
+    This is not an `Exception`, so that `except Exception` lets it through. Catching it does not
+    help: the context refuses every further operation.
+    """
+
+
+class CallFailed(SalvorError):
+    """A recorded failure. Left uncaught, it parks the run, and `resume` makes the call afresh."""
+
+    code = "call_failed"
+
+    def __init__(
+        self,
+        failure: Failure,
+        event: Event | None = None,
+        *,
+        retry_in: float | None = None,
+        output_schema: Json = True,
+    ) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+        self.event = event  # The outcome that a retry would replace, if one could.
+        self.retry_in = retry_in  # Seconds after which a worker retries unasked.
+        self.output_schema = output_schema  # What a replacement output must match.
+
+
+class ToolFailed(CallFailed):
+    """The output of a failed tool call was read."""
+
+
+class ModelFailed(CallFailed):
+    """A model call failed, and its retries are used up."""
+
+
+class BudgetExhausted(CallFailed):
+    """A budget that is set to fail, rather than park, was reached."""
+
+
+class Expired(SalvorError):
+    """A wait reached its deadline with no answer. This is recorded, and is not a refusal."""
+
+    code = "expired"
+
+
+class ContextError(SalvorError):
+    """A `RunCtx` was used in a way that could not be replayed."""
+
+    code = "context_misuse"
+
+
+class OperationCancelled(ContextError):
+    """An operation was cancelled from inside the flow."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(
+            f"In run {run_id}, an operation was cancelled. A timeout of the flow's own cannot be"
+            " replayed; give the tool or the wait a timeout= instead."
+        )
+
+
+class OwnershipLost(SalvorError):
+    """Another driver has taken the run."""
+
+    code = "ownership_lost"
+
+
+class UnknownRun(SalvorError):
+    code = "unknown_run"
+
+
+class RunBusy(SalvorError):
+    """A live driver has the run."""
+
+    code = "run_busy"
+
+
+class WrongState(SalvorError):
+    """The run is not in a state that allows this."""
+
+    code = "wrong_state"
+
+
+class AnswerRejected(InvalidValue):
+    """An answer does not fit its wait. Nothing was recorded."""
+
+    def __init__(self, message: str, wait: Event, violations: list[Json]) -> None:
+        super().__init__(message)
+        self.node: str | None = wait.payload.get("node")
+        self.violations = violations
+        if self.node is not None and violations:
+            self.code = "approval_schema_violation"

@@ -1,0 +1,232 @@
+"""A fan: the lanes of one `ctx.map`, their slots, and what happens when one of them fails.
+
+Which items start, and whether a failure is collected, depend on timing. So both are recorded, and
+a replay follows the log. A lane gives up its slot while it rests, and a fan with no lane at work
+gives up its parent's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Literal
+
+from ..log import Divergence, Failure
+from ..values import InvalidValue, describe_exception, to_json
+from .errors import CallFailed, OperationCancelled, Stop
+from .lane import Blocked, Lane, Position
+from .results import Result
+from .waits import can_retry, park_on_failure
+
+OnError = Literal["park", "collect", "raise"]
+
+MAX_ITEMS = 1_000_000
+
+
+class Fan:
+    def __init__(
+        self,
+        parent: Lane,
+        work: Callable[[Lane, int], Awaitable[Any]],
+        count: int,
+        concurrency: int,
+        on_error: OnError,
+        max_failures: int | None,
+        after: Sequence[Iterable[int]] | None,
+    ) -> None:
+        self.parent = parent
+        self.holds = 0
+        self._session = parent.session
+        self._work = work
+        self._limit = concurrency
+        self._on_error = on_error
+        self._failures_left = count if max_failures is None else max_failures
+        self._is_map = after is None
+        self._results: list[Any] = [None] * count
+        self._errors: dict[int, Exception] = {}
+        self._started = bytearray(count)
+        self._unstarted = count
+        self._slots_used = 0
+        self._waiting: deque[Lane] = deque()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._needs = [0] * count
+        self._unlocks: dict[int, list[int]] = {}
+        for index, earlier in enumerate(after or ()):
+            for need in set(earlier):
+                if not 0 <= need < index:
+                    raise InvalidValue(f"item {index} can only come after earlier items")
+                self._needs[index] += 1
+                self._unlocks.setdefault(need, []).append(index)
+        self._ready = [index for index in range(count) if not self._needs[index]]
+        self._name = f"{parent.name}/{parent.fans_opened}".lstrip("/")
+        self._position = parent.position.next_call()
+        parent.fans_opened += 1
+
+    async def run(self) -> list[Any]:
+        parent, session = self.parent, self._session
+        await parent.record("LanesOpened", {"count": len(self._results)})
+        session.fans[self._name] = parent.children = self
+        try:
+            session.advance()
+            self.fill()
+            while not self._done():
+                await parent.block(Blocked.CHILDREN)
+        finally:
+            parent.children = None
+            del session.fans[self._name]
+        if session.halted:
+            raise session.halt()
+        if self._errors:
+            raise self._errors[min(self._errors)]
+        return self._results
+
+    def replay_start(self, index: int) -> bool:
+        known = index < len(self._started) and not self._started[index]
+        if known and not self._session.halted:
+            self._start(index)
+        return known
+
+    def fill(self) -> None:
+        """Hand free slots to lanes that want to go on, and then to new items."""
+        session = self._session
+        if not session.live or session.halted:
+            return
+        if not self.parent.admitted:
+            if self._waiting or self._can_start():
+                self.parent.request_slot()
+            return
+        while self._slots_used < self._limit and (self._waiting or self._can_start()):
+            self._slots_used += 1
+            if self._waiting:
+                self._grant(self._waiting.popleft())
+            else:
+                lane = self._start(heapq.heappop(self._ready))
+                lane.admitted = True
+                lane.emit("LaneStarted", {})
+        if self._tasks and not self._slots_used:
+            self.parent.vacate()
+
+    def enqueue(self, lane: Lane) -> None:
+        self._waiting.append(lane)
+        self.fill()
+
+    def free_slot(self) -> None:
+        self._slots_used -= 1
+        self.fill()
+
+    def finish_if_done(self) -> None:
+        if self._done():
+            self.parent.wake()
+
+    def _done(self) -> bool:
+        if self._tasks:
+            return False
+        failed = self._errors and not self._session.cursor.starts_left[self._name]
+        return bool(self._session.halted or failed or not self._unstarted)
+
+    def _can_start(self) -> bool:
+        while self._ready and self._started[self._ready[0]]:
+            heapq.heappop(self._ready)
+        return bool(self._ready) and not (self.holds or self._errors or self._session.settling)
+
+    def _grant(self, lane: Lane) -> None:
+        lane.queued = False
+        if lane.name not in self._session.lanes:  # It asked for its children, who are done.
+            self._slots_used -= 1
+            return
+        lane.admitted = True
+        if lane.children is not None:
+            lane.children.fill()
+        elif lane.blocked is Blocked.SLOT:
+            lane.wake()
+        elif lane.blocked is not None:
+            lane.vacate()
+
+    def _start(self, index: int) -> Lane:
+        session, parent = self._session, self.parent
+        lane = session.lanes[f"{self._name}.{index}"] = Lane(session, f"{self._name}.{index}", self)
+        lane.position = Position(f"{self._position}.{index}")
+        lane.accounts, lane.budgets_fail = parent.accounts, parent.budgets_fail
+        lane.batched, lane.patches = parent.batched, parent.patches
+        self._started[index] = True
+        self._unstarted -= 1
+        session.running += 1
+        self._tasks[index] = asyncio.create_task(self._run_lane(lane, index))
+        return lane
+
+    async def _run_lane(self, lane: Lane, index: int) -> None:
+        session = self._session
+        lane.task = self._tasks[index]
+        try:
+            if not session.halted:
+                await self._run_item(lane, index)
+        except Stop:
+            session.halt()
+        except asyncio.CancelledError:
+            session.halt(OperationCancelled(session.run_id))
+        except BaseException as error:
+            session.halt(error)
+        finally:
+            lane.busy = True  # A context that was kept is of no use any more.
+            del session.lanes[lane.name], self._tasks[index]
+            lane.vacate()
+            self.fill()
+            self.finish_if_done()
+            if session.live and self._tasks:
+                session.journal.commit_soon()  # The others may be in slow calls.
+            session.lane_stopped()
+
+    async def _run_item(self, lane: Lane, index: int) -> None:
+        try:
+            output = await self._work(lane, index)
+        except Exception as error:
+            await self._fail(lane, index, error)
+        else:
+            with lane:
+                await lane.record("LaneFinished", {}, {"failure": None})
+            self._finish(index, Result(output))
+
+    async def _fail(self, lane: Lane, index: int, error: Exception) -> None:
+        session = self._session
+        if session.halted:
+            return
+        if lane.name in session.cursor.failed_lanes:
+            self._errors[index] = error
+            return
+        expected, failure = isinstance(error, CallFailed), _failure_of(error)
+        collected = self._on_error == "collect" and self._failures_left > 0
+        if recorded := await lane.replayed():
+            if "failure" not in recorded.payload:
+                raise session.halt(Divergence.at(recorded, f"an error ({failure.message})"))
+            failure = Failure.from_dict(lane.take("LaneFinished", {}).payload["failure"])
+        elif not failure.performed and (collected or (expected and self._on_error == "raise")):
+            lane.emit("LaneFinished", {"failure": to_json(failure.to_dict())})
+        elif can_retry(lane, error):
+            assert isinstance(error, CallFailed)
+            await park_on_failure(lane, error)
+        else:
+            lane.emit("LaneFailed", {"error": to_json(failure.message)})
+            self._errors[index] = error
+            return
+        if self._on_error == "collect":
+            self._failures_left -= 1
+            self._finish(index, Result(error=CallFailed(failure)))
+        else:
+            self._errors[index] = error
+
+    def _finish(self, index: int, result: Result[Any]) -> None:
+        self._results[index] = result if self._on_error == "collect" else result.output
+        if self._session.watcher is not None and self._is_map:
+            self._session.watcher.item(self.parent.position.text, index, result)
+        for later in self._unlocks.pop(index, ()):
+            self._needs[later] -= 1
+            if not self._needs[later]:
+                heapq.heappush(self._ready, later)
+
+
+def _failure_of(error: Exception) -> Failure:
+    if isinstance(error, CallFailed):
+        return error.failure
+    return Failure("exception", to_json(describe_exception(error)))

@@ -1,0 +1,340 @@
+"""The owner's end of one run's log: events go into a buffer, and commits make them durable.
+
+An event has its position as soon as it is emitted, and `state` includes it at once. At most one
+commit is in flight. When the store refuses it, the commit goes back into the buffer, the cause is
+dealt with, and it is tried again; only then can buffered events be dropped or renumbered.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from ..log import GENESIS, OUTCOMES, Event, RunState, State, is_write, renumber, seal, unseal
+from ..specs import (
+    ClaimChange,
+    ClaimTaken,
+    Commit,
+    Fenced,
+    Listing,
+    MailWaiting,
+    Refusal,
+    RunRow,
+    StoreError,
+    StoreUnavailable,
+)
+from ..values import Json, decode, describe_exception, encode
+from .errors import OwnershipLost, Stop
+from .mail import Mailroom
+from .services import Services
+from .summary import ACTIVE, Summary, read_log, summarize
+from .writer import Writer
+
+DROPPED = -1  # The `seq` of an intent that was taken back because its claim was lost.
+
+_PATIENCE = 60.0  # Seconds for which a store that is unavailable is tried again.
+_FRESH = 1.0  # Seconds for which a commit proves that this driver still owns the run.
+_MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL)
+
+
+@dataclass(slots=True)
+class _Flight:
+    commit: Commit
+    events: list[Event]
+    claims: list[tuple[Event, ClaimChange]]
+    waiters: list[asyncio.Future[None]]
+    started: float
+
+
+class Journal:
+    def __init__(self, writer: Writer, services: Services, run_id: str) -> None:
+        """For a run that its first commit creates. `load` is for one that exists."""
+        self.run_id = run_id
+        self.writer = writer
+        self.services = services
+        self.state = RunState()
+        self.mailroom = Mailroom(self)
+        self.buffer: list[Event] = []
+        self.owes = False  # Whether the buffer holds something that must not wait for a call.
+        self.runnable = False  # Whether the run has work left for whoever drives it next.
+        self.retry_at: int | None = None
+        self.held: str | None = None
+        self.failure: BaseException | None = None
+        self.released = False
+        self.on_stop: Callable[[BaseException | None], object] = lambda _: None
+        self.epoch = 0
+        self._now = services.clock.now
+        self._committed = 0
+        self._chain = GENESIS
+        self._listing: Listing | None = None
+        self._claims: list[tuple[Event, ClaimChange]] = []
+        self._waiters: list[asyncio.Future[None]] = []
+        self._flight: _Flight | None = None
+        self._busy = False  # Queued, in flight or under repair.
+        self._closing = False
+        self._mail_read = 0
+        self._confirmed = monotonic()
+        writer.journals[run_id] = self
+
+    @classmethod
+    async def load(
+        cls, writer: Writer, services: Services, row: RunRow
+    ) -> tuple[Journal, list[Event]]:
+        """Take up a run that was just acquired. Its mail and due deadlines join the log."""
+        journal = cls(writer, services, row.run_id)
+        journal.epoch = row.epoch
+        try:
+            events = await read_log(writer.store, row)
+            journal._committed = len(events)
+            journal._chain = bytes.fromhex(Summary.of(row).chain)
+            journal._reset(events)
+            if row.unread:
+                await journal._read_mail()
+            journal.mailroom.expire_due()
+        except BaseException as error:
+            journal.fail(error)
+            await journal._let_go()
+            raise
+        return journal, events + journal.buffer
+
+    def emit(self, kind: str, payload: dict[str, Json], lane: str = "") -> Event:
+        state = self.state
+        event = Event(self.run_id, state.next_seq, self._now(), kind, payload, lane)
+        state.apply(event)
+        self.buffer.append(event)
+        return event
+
+    def adopt(self, events: Sequence[Event]) -> None:
+        """Begin a new run with events that were recorded elsewhere."""
+        self._reset(events)
+        self.buffer = list(events)
+
+    def change_claim(self, event: Event, change: ClaimChange) -> None:
+        self._claims.append((event, change))
+
+    def is_claiming(self, key: str) -> bool:
+        """Whether a change to this claim is still on its way to the store."""
+        pending = self._claims + (self._flight.claims if self._flight else [])
+        return any(change.key == key for _, change in pending)
+
+    async def commit(self, alone: bool = True, *, force: bool = False) -> None:
+        """Return once all that was emitted is durable. `alone` means no lane could share it."""
+        if self.failure is not None:
+            raise Stop
+        pending = bool(self.buffer) or force
+        if self.released or not (pending or self._busy):
+            return
+        if not self._busy:
+            self._busy = True
+            if alone and self.writer.commit_now(self):
+                return
+            if self._flight is None:
+                self.writer.enqueue(self)
+        waiter = asyncio.get_running_loop().create_future()
+        covered = self._flight is not None and not (self.buffer or force)
+        (self._flight.waiters if covered and self._flight else self._waiters).append(waiter)
+        await waiter
+
+    def commit_soon(self) -> None:
+        if not (self._busy or self.released or self.failure):
+            self._busy = True
+            self.writer.enqueue(self)
+
+    @property
+    def stale(self) -> bool:
+        """Whether so long has passed since a commit that another driver may have the run."""
+        return monotonic() - self._confirmed > _FRESH
+
+    async def close(self) -> None:
+        """Commit what is left and release the run. Raises whatever stopped it from committing."""
+        self._closing = True
+        try:
+            while not (self.released or self.failure) and self.state.head is not None:
+                with suppress(Stop):
+                    await self.commit(force=True)
+        finally:
+            await self._let_go()
+        if self.failure is not None:
+            raise self.failure
+
+    def seal(self) -> Commit:
+        """The next commit. Whatever is emitted after this goes into the one after."""
+        if self._flight is not None:
+            return self._flight.commit
+        state, events = self.state, self.buffer
+        record = seal(events, self._chain) if events else None
+        release = self._closing or (state.terminal is not None and not state.calls)
+        listing = self._next_listing(release)
+        commit = Commit(
+            self.run_id,
+            self.epoch,
+            self._committed,
+            state.next_seq,
+            record,
+            summarize(state, self.epoch or 1, record[:32] if record else self._chain, self.held),
+            None if listing == self._listing and not self._mail_read else listing,
+            None if self.epoch or not state.head else state.head.payload.get("labels", {}),
+            self._mail_read,
+            [change for _, change in self._claims],
+            release,
+        )
+        self._flight = _Flight(commit, events, self._claims, self._waiters, monotonic())
+        self.buffer, self._claims, self._waiters, self.owes = [], [], [], False
+        return commit
+
+    def settle(self, problem: Exception | None) -> None:
+        """Take the store's verdict on the commit in flight."""
+        if problem is not None:
+            self.writer.spawn(self._repair(problem))
+            return
+        flight, self._flight, self._busy = self._flight, None, False
+        assert flight is not None
+        commit = flight.commit
+        self.epoch = self.epoch or 1
+        self.released = commit.release
+        self._committed, self._mail_read, self._confirmed = commit.next_seq, 0, flight.started
+        self._listing = commit.listing or self._listing
+        if commit.record:
+            self._chain = commit.record[:32]
+            self.services.on_events(flight.events)
+        for waiter in flight.waiters + self._waiters if self.released else flight.waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        if self._waiters or self.owes:
+            self.commit_soon()
+
+    def fail(self, error: BaseException) -> None:
+        """Give up on committing anything more."""
+        if self.failure is None and not self.released:
+            self.failure = error
+            self._take_back()
+            self._stop_waiters()
+            self.on_stop(error)
+
+    def _next_listing(self, release: bool) -> Listing:
+        state = self.state
+        waiting = bool(state.waits or state.doubts)
+        if not release:
+            return Listing(ACTIVE, 0, waiting)
+        status = state.status()
+        times = [at for at in (self.retry_at, self.mailroom.next_deadline()) if at is not None]
+        due_at = None if status.terminal else 0 if self.runnable else min(times, default=None)
+        phase = ACTIVE if status in _MID_STEP else status.value
+        return Listing(phase, due_at, waiting or state.open_write_count > 0)
+
+    async def _repair(self, problem: Exception) -> None:
+        try:
+            refusal = problem if isinstance(problem, Refusal) else await self._retry(problem)
+            if refusal is None:
+                self.settle(None)
+                return
+            self._take_back()
+            if isinstance(refusal, MailWaiting):
+                await self._read_mail()
+            elif isinstance(refusal, ClaimTaken) and self.epoch:
+                await self._drop_claimant(refusal.key)
+            elif isinstance(refusal, Fenced):
+                raise OwnershipLost(
+                    f"This process lost run {self.run_id} to another driver, and has stopped."
+                )
+            else:
+                raise refusal
+            self.writer.enqueue(self)
+        except BaseException as error:
+            self.fail(error)
+
+    async def _retry(self, error: Exception) -> Refusal | None:
+        """After an append that raised: find out whether it landed, and make it again if not."""
+        assert self._flight is not None
+        commit, store = self._flight.commit, self.writer.store
+        give_up_at, tries = monotonic() + _PATIENCE, 0
+        while (monotonic() < give_up_at) if isinstance(error, StoreUnavailable) else tries < 2:
+            await asyncio.sleep(min(0.01 * 2**tries, 1.0))
+            tries = min(tries + 1, 10)
+            try:
+                refusal = (await store.append([commit]))[0]
+                if refusal is None or (commit.release and not commit.record):
+                    return None if isinstance(refusal, Fenced) else refusal
+                stored = await store.read(self.run_id, commit.seq)
+                return None if stored and stored[0] == (commit.seq, commit.record) else refusal
+            except Exception as again:
+                error = again
+        raise StoreError(
+            f"Run {self.run_id} stopped because its log could not be written:"
+            f" {describe_exception(error)}. Recover it once the store works again."
+        ) from error
+
+    def _take_back(self) -> None:
+        if flight := self._flight:
+            self._flight = None
+            self.buffer = flight.events + self.buffer
+            self._claims = flight.claims + self._claims
+            self._waiters = flight.waiters + self._waiters
+            self.owes = True
+
+    async def _read_mail(self) -> None:
+        letters = await self.writer.store.mail(self.run_id)
+        unread, self._mail_read = letters[self._mail_read :], len(letters)
+        for message in map(decode, unread):
+            if message["verb"] == "abandon":
+                await self._prepare_to_abandon()
+            self.mailroom.deliver(message)
+
+    async def _prepare_to_abandon(self) -> None:
+        """No intent may commit now. Only the outcomes of calls that have started are kept."""
+        committed = await self._committed_events()
+        if RunState(committed).terminal is None:
+            self._rewind(committed, self._ends_started_call)
+            self._stop_waiters()
+            self.on_stop(None)
+
+    def _ends_started_call(self, event: Event) -> bool:
+        ends = event.kind in OUTCOMES or event.kind == "ToolCallInDoubt"
+        return ends and event.payload["seq"] < self._committed
+
+    async def _drop_claimant(self, key: str) -> None:
+        committed = await self._committed_events()
+        intent = [e for e, change in self._claims if change.key == key and change.guarded][-1]
+        self._rewind(committed, lambda event: event is not intent)
+        intent.seq = DROPPED
+
+    async def _committed_events(self) -> list[Event]:
+        return unseal(self.run_id, await self.writer.store.read(self.run_id))[0]
+
+    def _rewind(self, committed: list[Event], keep: Callable[[Event], bool]) -> None:
+        self._claims = [pair for pair in self._claims if keep(pair[0])]
+        self.buffer = list(filter(keep, self.buffer))
+        renumber(self.buffer, self._committed)
+        self._reset(committed + self.buffer)
+
+    def _reset(self, events: Sequence[Event]) -> None:
+        self.state = RunState(events)
+        self.mailroom.watch_deadlines()
+
+    def _stop_waiters(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_exception(Stop())
+
+    async def _let_go(self) -> None:
+        if self.writer.journals.get(self.run_id) is self:
+            del self.writer.journals[self.run_id]
+        if isinstance(self.failure, OwnershipLost):
+            await self._hand_over_results()
+        elif not self.released and (self.epoch or type(self.failure) is StoreError):
+            await self.writer.abandon_ownership(self.run_id, self.epoch or 1)
+
+    async def _hand_over_results(self) -> None:
+        """A write that returned after the run was lost still tells the new driver its outcome."""
+        with suppress(StoreError):
+            committed = await self._committed_events()
+            for event in self.buffer:
+                seq = event.payload.get("seq", self._committed)
+                started = event.kind == "ToolCallCompleted" and seq < self._committed
+                if started and is_write(committed[seq]):
+                    message = self.mailroom.late_result(seq, event.payload["output"])
+                    await self.writer.store.post(self.run_id, encode(message))

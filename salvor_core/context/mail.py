@@ -1,0 +1,171 @@
+"""What reaches a run from outside: answers, signals, verdicts on writes, deadlines, abandonment.
+
+Each is a JSON message with a `verb`. Whoever owns the run records it by the same rules, whether it
+came through the mailbox or from the owner's own caller.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ..log import Event, RunState, is_write, parse_time, present, wait_kind
+from ..values import Json, join_violations, validate_answer
+from .claims import claim_after
+from .errors import AnswerRejected, WrongState
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+Message = dict[str, Json]
+
+
+def deadline_of(wait: Event) -> int | None:
+    return parse_time(wait.payload["deadline"]) if "deadline" in wait.payload else None
+
+
+def answer_schema(wait: Event) -> Json:
+    return wait.payload.get("input_schema", EXTENSION_SCHEMA)
+
+
+EXTENSION_SCHEMA = {
+    "type": "object",
+    "additionalProperties": False,
+    "properties": {
+        "extend": {
+            "type": "object",
+            "additionalProperties": False,
+            "properties": {
+                "steps": {"type": "integer", "minimum": 0},
+                "tokens": {"type": "integer", "minimum": 0},
+                "cost_usd": {"type": "number"},
+                "wall_time_seconds": {"type": "number"},
+            },
+        }
+    },
+}
+
+
+def check_answer(wait: Event, answer: Json, at: int) -> None:
+    """Raise unless `answer`, given at time `at`, may close this open wait."""
+    subject = f"wait {wait.seq} of run {wait.run_id}"
+    deadline = deadline_of(wait)
+    if wait_kind(wait) in ("timer", "claim"):
+        raise WrongState(f"No answer is wanted for {subject}: {wait.payload['reason']}.")
+    if deadline is not None and deadline <= at and wait_kind(wait) != "failure":
+        raise WrongState(f"It is too late for {subject}: it expired at {wait.payload['deadline']}.")
+    if violations := validate_answer(answer, answer_schema(wait)):
+        problems = join_violations(violations)
+        raise AnswerRejected(f"The answer does not fit {subject}: {problems}", wait, violations)
+
+
+def find_write(state: RunState, seq: int) -> Event | None:
+    return next((intent for intent in state.open_writes() if intent.seq == seq), None)
+
+
+class Mailroom:
+    """Turns messages into events. Senders have checked them; one that has lost a race is dropped."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._deadlines: list[tuple[int, int]] = []
+        self.on_event: Callable[[Event], bool] = lambda _: False  # True if a lane takes it up.
+
+    def deliver(self, message: Message) -> None:
+        self.expire_due(message["at"])
+        if message["verb"] == "resolve":
+            self._resolve(message)
+        elif self._journal.state.terminal is None:
+            {"answer": self._answer, "signal": self._signal, "abandon": self._abandon}[
+                message["verb"]
+            ](message)
+
+    def late_result(self, seq: int, output: Json) -> Message:
+        at = self._journal.services.clock.now()
+        return {"verb": "resolve", "at": at, "seq": seq, "output": output, "settled_by": "driver"}
+
+    def opened(self, wait: Event) -> None:
+        """Start watching a wait that was just emitted."""
+        if (deadline := deadline_of(wait)) is not None:
+            heapq.heappush(self._deadlines, (deadline, wait.seq))
+        if wait_kind(wait) == "signal":
+            self._hand_over_signal(wait)
+
+    def watch_deadlines(self) -> None:
+        waits = self._journal.state.waits.values()
+        self._deadlines = sorted((at, w.seq) for w in waits if (at := deadline_of(w)) is not None)
+
+    def next_deadline(self) -> int | None:
+        while self._deadlines and self._deadlines[0][1] not in self._journal.state.waits:
+            heapq.heappop(self._deadlines)
+        return self._deadlines[0][0] if self._deadlines else None
+
+    def expire_due(self, now: int | None = None) -> None:
+        while (deadline := self.next_deadline()) is not None:
+            now = self._journal.services.clock.now() if now is None else now
+            if deadline > now:
+                return
+            wait = self._journal.state.waits[self._deadlines[0][1]]
+            self._record("WaitExpired", {"wait": wait.seq}, wait.lane)
+
+    def close_call(self, intent: Event, kind: str, payload: dict[str, Json]) -> Event | None:
+        """Emit the outcome of a call and settle its claim. After the run's end, writes only."""
+        journal = self._journal
+        if journal.state.terminal is None:
+            event = journal.emit(kind, {"seq": intent.seq, **payload}, intent.lane)
+        elif (
+            is_write(intent) and kind != "ToolCallInDoubt" and find_write(journal.state, intent.seq)
+        ):
+            kept = {name: payload[name] for name in ("output", "by") if name in payload}
+            fields = {"seq": intent.seq, "performed": kind == "ToolCallCompleted", **kept}
+            event = journal.emit("WriteResolved", fields, intent.lane)
+        else:
+            return None
+        journal.owes = True
+        if "claimed" in intent.payload:
+            journal.change_claim(event, claim_after(intent, kind, payload))
+        return event
+
+    def _answer(self, message: Message) -> None:
+        if wait := self._journal.state.waits.get(message["wait"]):
+            who = present(by=message.get("by"), mail=message.get("id"))
+            self._record("Resumed", {"input": message["input"], "wait": wait.seq, **who}, wait.lane)
+
+    def _signal(self, message: Message) -> None:
+        name = message["name"]
+        fields = {"name": name, "payload": message["payload"], **present(by=message.get("by"))}
+        self._journal.emit("SignalReceived", fields)
+        self._journal.owes = True
+        with suppress(StopIteration):
+            waits = self._journal.state.waits.values()
+            self._hand_over_signal(next(w for w in waits if w.payload.get("name") == name))
+
+    def _hand_over_signal(self, wait: Event) -> None:
+        if inbox := self._journal.state.signals.get(wait.payload["name"]):
+            signal = inbox[0]
+            fields = {"input": signal.payload["payload"], "wait": wait.seq, "signal": signal.seq}
+            self._record("Resumed", fields | present(by=signal.payload.get("by")), wait.lane)
+
+    def _resolve(self, message: Message) -> None:
+        if intent := find_write(self._journal.state, message["seq"]):
+            fields = {k: message[k] for k in ("output", "settled_by", "by") if k in message}
+            kind = "ToolCallCompleted" if "output" in message else "ToolCallNotPerformed"
+            if event := self.close_call(intent, kind, fields):
+                self._announce(event)
+
+    def _abandon(self, message: Message) -> None:
+        fields = present(reason=message.get("reason"), by=message.get("by"))
+        if writes := self._journal.state.open_writes():
+            fields["unresolved_write"] = {"seq": writes[0].seq, "tool": writes[0].payload["tool"]}
+        self._journal.emit("RunAbandoned", fields)
+        self._journal.owes = True
+
+    def _record(self, kind: str, payload: dict[str, Json], lane: str) -> None:
+        self._announce(self._journal.emit(kind, payload, lane))
+
+    def _announce(self, event: Event) -> None:
+        self._journal.owes = True
+        if not self.on_event(event):
+            self._journal.runnable = True

@@ -1,0 +1,185 @@
+"""A recorded model call. Each attempt has its own intent, and under a cost limit its own money."""
+
+import logging
+from dataclasses import dataclass
+
+from ..log import Event, Failure, present
+from ..specs import (
+    AttemptRestarted,
+    ConfigError,
+    ModelClient,
+    ModelError,
+    OnText,
+    Prices,
+    TextDelta,
+)
+from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
+from .accounts import charge, clear_budgets, reserve
+from .backoff import backoff
+from .errors import ModelFailed
+from .lane import Lane
+from .request import ModelRequest
+from .results import Reply
+from .waits import await_retry
+
+_TOKEN_COUNTS = (
+    *("input_tokens", "output_tokens"),
+    *("cache_creation_input_tokens", "cache_read_input_tokens"),
+)
+_LONGEST_PAUSE = 120.0  # A provider that asks for more than this parks the run instead.
+_OUTAGE_ROUNDS = 20  # Times that a worker comes back to an outage before leaving it to a person.
+
+logger = logging.getLogger("salvor")
+
+
+def unpriced(model: str) -> ConfigError:
+    return ConfigError(
+        f"A cost budget needs a price for the model `{model}`, and none is known. Give the agent"
+        " pricing=Pricing(input_per_mtok=..., output_per_mtok=...)."
+    )
+
+
+@dataclass
+class ModelCall:
+    lane: Lane
+    request: ModelRequest
+    own_client: ModelClient | None
+    pricing: Prices | None
+    on_text: OnText | None
+    record_prompt: bool
+    failures: int = 0
+
+    async def run(self) -> Reply:
+        lane, rounds = self.lane, 0
+        while True:
+            outcome = await self._attempt()
+            if "retrying" in outcome.payload:
+                continue
+            if await await_retry(lane, outcome):
+                rounds, self.failures = rounds + 1, 0
+                continue
+            await lane.hand_over()
+            if outcome.kind == "ModelCallCompleted":
+                return Reply(clone(outcome.payload["response"]), outcome)
+            message = f"the call to model `{self.request.model}` failed: {outcome.payload['error']}"
+            outage = "retryable" in outcome.payload and rounds < _OUTAGE_ROUNDS
+            retry_in = backoff(rounds + 1, 30.0, 900.0) if outage else None
+            raise ModelFailed(Failure("model", message, self.failures), outcome, retry_in=retry_in)
+
+    async def _attempt(self) -> Event:
+        lane, pause = self.lane, 0.0
+        if await clear_budgets(lane, self._worst_case):
+            intent = lane.take("ModelCallRequested", {"request_hash": self.request.hash})
+            reserve(lane, intent)
+            if lane.session.watcher is not None:
+                lane.session.watcher.request(intent, self.request)
+            outcome = await lane.recorded_outcome(intent)
+            if outcome is None:
+                outcome, pause = await self._take_up(intent)
+        else:
+            client = self._client()
+            lane.calling = "model"
+            intent = lane.emit("ModelCallRequested", self._intent())
+            reserve(lane, intent)
+            outcome, pause = await self._send(client, intent, {})
+        usage = outcome.payload.get("response", {}).get("usage", {})
+        tokens = sum(usage.get(name) or 0 for name in _TOKEN_COUNTS)
+        charge(lane, intent, outcome, tokens)
+        if usage.get("input_tokens"):
+            self.request.measured(tokens)
+        self.failures += outcome.kind == "ModelCallFailed" and "redone" not in outcome.payload
+        if pause:
+            lane.calling = "pause"
+            await lane.hand_over()
+            await lane.commit()
+            await lane.session.services.clock.sleep(pause)
+        lane.calling = None
+        return outcome
+
+    async def _take_up(self, intent: Event) -> tuple[Event, float]:
+        """Go on with a call that an earlier drive left open."""
+        lane = self.lane
+        lane.session.services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
+        if reserved := intent.payload.get("reserved_usd"):
+            # The provider may have billed it in full, so its money is gone.
+            lost = {"error": "it was cut off", "retrying": True, "redone": True}
+            return lane.close_call(intent, "ModelCallFailed", {**lost, "cost_usd": reserved}), 0.0
+        await lane.admit()
+        client = self._client()
+        lane.calling = "model"
+        return await self._send(client, intent, {"redone": True})
+
+    async def _send(
+        self, client: ModelClient, intent: Event, extra: dict[str, Json]
+    ) -> tuple[Event, float]:
+        lane, services = self.lane, self.lane.session.services
+        await lane.commit_intent()
+        try:
+            response = _checked(await client.complete(self.request.body(), self._relay(intent)))
+            prices = self._prices()
+            cost = present(cost_usd=prices and prices.cost(response["usage"]))
+        except Exception as raised:
+            error = raised if isinstance(raised, ModelError) else ModelError("")
+            pause = error.retry_after or backoff(self.failures + 1, 0.5, 8.0)
+            again = error.retryable and self.failures < client.max_retries
+            again = again and pause <= _LONGEST_PAUSE
+            fields = present(
+                error=to_json(str(error) or describe_exception(raised)),
+                retryable=error.retryable or None,
+                retrying=again or None,
+                cost_usd=intent.payload.get("reserved_usd") if error.billed else None,
+            )
+            services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
+            return lane.close_call(intent, "ModelCallFailed", fields | extra), pause * again
+        usage = {name: response["usage"][name] for name in _TOKEN_COUNTS[:2]}
+        fields = {"response": response, "usage": usage, **cost, **extra}
+        return lane.close_call(intent, "ModelCallCompleted", fields), 0.0
+
+    def _relay(self, intent: Event) -> OnText:
+        def relay(text: str) -> None:
+            delta = TextDelta(intent.run_id, intent.seq, intent.lane, text)
+            self.lane.session.services.on_text(delta)
+            try:
+                if self.on_text is not None:
+                    self.on_text(text)
+            except Exception:  # A display that fails must not cost a reply that is paid for.
+                logger.exception("An on_text callback failed")
+
+        return relay
+
+    def _intent(self) -> dict[str, Json]:
+        return present(
+            seq=self.lane.session.journal.state.next_seq,
+            request_hash=self.request.hash,
+            request_body=self.request.body() if self.record_prompt else None,
+            model=self.request.model,
+            reserved_usd=self._worst_case() or None,
+        )
+
+    def _worst_case(self) -> float:
+        if not any("cost_usd" in account.limits for account in self.lane.accounts):
+            return 0.0
+        if (prices := self._prices()) is None:
+            raise self.lane.session.halt(unpriced(self.request.model))
+        return prices.worst_case(self.request.token_bound, self.request.max_tokens)
+
+    def _prices(self) -> Prices | None:
+        return self.pricing or self.lane.session.services.prices_for(self.request.model)
+
+    def _client(self) -> ModelClient:
+        try:
+            return self.lane.session.services.client_for(self.request.model, self.own_client)
+        except SalvorError as error:  # It depends on this process, so a flow must not catch it.
+            raise self.lane.session.halt(error) from None
+
+
+def _checked(response: Json) -> dict[str, Json]:
+    match response := to_json(response):
+        case {"content": list(blocks), "usage": dict(usage)} if all(
+            isinstance(block, dict) for block in blocks
+        ):
+            counts = {name: usage.get(name) or 0 for name in _TOKEN_COUNTS}
+            if all(type(count) is int and count >= 0 for count in counts.values()):
+                usage.update({name: counts[name] for name in _TOKEN_COUNTS[:2]})
+                return dict(response)
+    raise InvalidValue("the client's response needs a list of `content` blocks, and `usage`")

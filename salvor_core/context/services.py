@@ -1,0 +1,51 @@
+"""What a run is given from above: the clock, the application's objects, and ways to find things."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ..log import Event
+from ..specs import (
+    Agent,
+    AttemptRestarted,
+    Clock,
+    ConfigError,
+    ModelClient,
+    Prices,
+    TextDelta,
+    Tool,
+)
+from .threads import Threads
+
+if TYPE_CHECKING:
+    from .ctx import RunCtx
+
+
+def _needs_runtime(*_: object) -> NoReturn:
+    raise ConfigError("This needs a Runtime; a bare RunCtx has no plugins to look in.")
+
+
+def _choose_client(model: str, own: ModelClient | None) -> ModelClient:
+    return own or _needs_runtime()
+
+
+def _random_bits() -> int:
+    return random.SystemRandom().getrandbits(64)
+
+
+@dataclass
+class Services:
+    clock: Clock = field(default_factory=Clock)
+    random: Callable[[], int] = _random_bits
+    deps: Any = None
+    client_for: Callable[[str, ModelClient | None], ModelClient] = _choose_client
+    prices_for: Callable[[str], Prices | None] = lambda _: None
+    find_tool: Callable[[str], Tool] = _needs_runtime
+    find_agent: Callable[[str], Agent[Any]] = _needs_runtime
+    run_child: Callable[[RunCtx, Any, Any], Awaitable[Any]] = _needs_runtime
+    on_events: Callable[[Sequence[Event]], None] = lambda _: None
+    on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
+    threads: Threads = field(default_factory=Threads)

@@ -1,0 +1,197 @@
+"""One drive of one run: replays its log through the lanes, then lets them go live.
+
+While the cursor has events, only the lane that owns the next one may proceed. A lane that cannot
+proceed blocks, and the session counts those that have not. When none is left, the drive is over:
+with events still unmatched it has diverged, and otherwise the run rests.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..log import SECOND, Cursor, Divergence, Event, wait_kind
+from .errors import Stop
+from .journal import Journal
+from .lane import Blocked, Lane
+from .mail import deadline_of
+from .request import ModelRequest
+from .results import Result
+from .services import Services
+
+if TYPE_CHECKING:
+    from .fan import Fan
+
+SHORT_SLEEP = 5.0  # Seconds. A longer sleep parks the run and frees its process.
+
+
+class Watcher(Protocol):
+    """Is shown what a replay rebuilds and the log does not hold."""
+
+    def request(self, intent: Event, request: ModelRequest) -> None: ...
+
+    def item(self, position: str, index: int, result: Result[Any]) -> None: ...
+
+
+class Session:
+    """Without a journal nothing ever goes live: the session stops where the log ends."""
+
+    def __init__(
+        self,
+        run_id: str,
+        events: Sequence[Event],
+        services: Services,
+        journal: Journal | None = None,
+        watcher: Watcher | None = None,
+    ) -> None:
+        self.run_id = run_id
+        self.services = services
+        self.watcher = watcher
+        self.cursor = Cursor(events)
+        self.head: Event | None = None
+        self.live = False
+        self.settling = False  # Just gone live: lanes with unfinished calls speak first.
+        self.halted = False
+        self.error: BaseException | None = None
+        self.running = 1
+        self.root = Lane(self)
+        self.lanes = {"": self.root}
+        self.fans: dict[str, Fan] = {}
+        self.on_live: Callable[[], None] = lambda: None
+        self._dry = journal is None
+        self._sleeper: asyncio.Task[None] | None = None
+        if journal is not None:
+            self.journal = journal
+            journal.runnable = False
+            journal.on_stop = self._stopped_by_journal
+            journal.mailroom.on_event = self._deliver
+            self.live = self.cursor.next is None
+
+    def halt(self, error: BaseException | None = None) -> Stop:
+        """End the drive. Calls in flight may still finish and be recorded. Raise the result."""
+        if not self.halted:
+            self.halted, self.error = True, error
+            if self._sleeper is not None:
+                self._sleeper.cancel()
+            for lane in list(self.lanes.values()):
+                if lane.blocked is not Blocked.CHILDREN:
+                    lane.wake()
+            for fan in list(self.fans.values()):
+                fan.finish_if_done()
+            if error is not None:
+                self.interrupt(spare=("write", "idempotent", "model"))
+        return Stop(f"run {self.run_id} has stopped")
+
+    def stop(self, spare: Collection[str]) -> None:
+        """Leave the run for another driver, cancelling every call but those of these kinds."""
+        if not self.halted:
+            self.leave_runnable()
+        self.halt()
+        self.interrupt(spare)
+
+    def leave_runnable(self) -> None:
+        if not self._dry:
+            self.journal.runnable = True
+
+    def interrupt(self, spare: Collection[str]) -> None:
+        current = asyncio.current_task()
+        for lane in self.lanes.values():
+            unwinding = lane.busy and lane.calling is None  # It will meet the halt by itself.
+            if lane.task not in (None, current) and lane.calling not in spare and not unwinding:
+                assert lane.task is not None
+                lane.task.cancel()
+
+    def advance(self) -> None:
+        """Pass the turn on, after an event was taken or a fan was opened."""
+        cursor = self.cursor
+        while (event := cursor.next) is not None:
+            if event.kind != "LaneStarted":
+                lane = self.lanes.get(event.lane)
+                if lane is not None and lane.blocked is Blocked.TURN:
+                    lane.wake()
+                return
+            name, _, index = event.lane.rpartition(".")
+            if name not in self.fans or not self.fans[name].replay_start(int(index)):
+                return
+            cursor.starts_left[name] -= 1
+            cursor.take("LaneStarted", {})
+        if not (self._dry or self.live or self.halted):
+            self._go_live()
+
+    def lane_stopped(self) -> None:
+        """Count one running lane fewer."""
+        self.running -= 1
+        if self.running == 0 and not self.halted:
+            asyncio.get_running_loop().call_soon(self._rest_if_idle)
+
+    def tick(self) -> None:
+        """Act on deadlines that have come while other lanes keep the run going."""
+        if not self.live or self.halted:
+            return
+        journal = self.journal
+        journal.mailroom.expire_due()
+        if journal.retry_at is not None and journal.retry_at <= self.services.clock.now():
+            journal.retry_at = None
+            for lane in self.lanes.values():
+                if lane.blocked is Blocked.RETRY:
+                    lane.wake()
+        if journal.owes:
+            journal.commit_soon()
+
+    def _go_live(self) -> None:
+        self.live = True
+        self.on_live()
+        for lane in self.lanes.values():
+            if lane.blocked is Blocked.TURN:
+                lane.wake()
+        if self.fans:
+            self.settling = True
+            self.running += 1
+            asyncio.get_running_loop().call_soon(self._start_lanes)
+
+    def _start_lanes(self) -> None:
+        self.settling = False
+        for fan in list(self.fans.values()):
+            fan.fill()
+        self.lane_stopped()
+
+    def _deliver(self, event: Event) -> bool:
+        lane = self.lanes.get(event.lane)
+        if lane is None or lane.unwound or self.halted:
+            return False
+        lane.delivered = event
+        if lane.blocked in (Blocked.OUTSIDE, Blocked.RETRY):
+            lane.wake()
+        return True
+
+    def _stopped_by_journal(self, error: BaseException | None) -> None:
+        self.halt(error)
+        self.interrupt(spare=("write",))
+
+    def _rest_if_idle(self) -> None:
+        if self.running or self.halted:
+            return
+        if (event := self.cursor.next) is not None:
+            self.halt(Divergence.at(event, "nothing in that lane"))
+        elif not self._dry and (seconds := self._short_sleep()) is not None:
+            if self._sleeper is not None:
+                self._sleeper.cancel()
+            self._sleeper = asyncio.create_task(self._sleep(seconds))
+        else:
+            self.halt()
+
+    def _short_sleep(self) -> float | None:
+        if self.journal.runnable or self.journal.mailroom.next_deadline() is None:
+            return None
+        timers = [w for w in self.journal.state.waits.values() if wait_kind(w) == "timer"]
+        if not timers:
+            return None
+        seconds = (min(deadline_of(w) or 0 for w in timers) - self.services.clock.now()) / SECOND
+        return max(seconds, 0.0) if seconds <= SHORT_SLEEP else None
+
+    async def _sleep(self, seconds: float) -> None:
+        await self.services.clock.sleep(seconds + 1e-6)
+        self._sleeper = None
+        self.tick()
+        self._rest_if_idle()

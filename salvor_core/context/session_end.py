@@ -1,0 +1,58 @@
+"""How a drive ends: what becomes of an uncaught error, and how the run is released."""
+
+import asyncio
+
+from ..log import Divergence
+from ..values import brief, describe_exception
+from .errors import CallFailed, OperationCancelled, Stop
+from .session import Session
+from .waits import can_retry, park_on_failure
+
+
+async def conclude(session: Session, error: BaseException | None) -> None:
+    """Deal with how the root lane's code ended, and wait for the calls that are still in flight."""
+    root = session.root
+    try:
+        if isinstance(error, asyncio.CancelledError):
+            _cancelled(session)
+        elif session.halted or isinstance(error, Stop):
+            pass
+        elif root.busy:
+            root.misuse("the flow ended while one of its operations was still going on")
+        elif isinstance(error, CallFailed) and can_retry(root, error):
+            if recorded := await root.replayed():
+                raise session.halt(Divergence.at(recorded, f"an error ({error})"))
+            await park_on_failure(root, error)
+        else:
+            session.halt(error)
+    except (Stop, asyncio.CancelledError):
+        pass
+    session.halt()
+    root.task = None
+    while root.busy or len(session.lanes) > 1:
+        await asyncio.sleep(0.002)
+
+
+def _cancelled(session: Session) -> None:
+    """A cancellation that came all the way out is not the flow's own timeout, and no fault."""
+    task = asyncio.current_task()
+    if task is None or not task.cancelling():
+        session.halt(OperationCancelled(session.run_id))
+        return
+    task.uncancel()
+    if isinstance(session.error, OperationCancelled):
+        session.error = None
+        session.leave_runnable()
+    session.stop(spare=("write", "idempotent", "model", "read"))
+
+
+async def close_session(session: Session) -> None:
+    """Commit and release. Raises what stopped the run, unless that was only a rest."""
+    journal, error = session.journal, session.error
+    if isinstance(error, Exception):
+        journal.held = brief(describe_exception(error), 600)
+    elif error is not None:
+        journal.runnable = True  # The process is going down, which is not the run's fault.
+    await journal.close()
+    if error is not None:
+        raise error

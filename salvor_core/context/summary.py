@@ -1,0 +1,98 @@
+"""A run's summary: rewritten by every commit, so that listing runs reads no logs."""
+
+from typing import NamedTuple
+
+from ..log import Event, RunState, State, TamperEvident, unseal
+from ..specs import RunQuery, RunRow, Store
+from ..values import brief, decode, encode
+from .errors import UnknownRun
+
+ACTIVE = "active"  # The phase of a run that is driven, or whose driver left it in mid-step.
+
+_PROGRAMS = {
+    "RunStarted": ("agent", "agent_def_hash"),
+    "GraphRunStarted": ("graph", "graph_hash"),
+    "FlowRunStarted": ("flow", "flow"),
+}
+
+
+class Summary(NamedTuple):
+    """Stored as an array in this order. New fields go last, with a default."""
+
+    state: str  # As it reads while a driver is at work.
+    writing: bool  # Whether a write is open, which is a doubt once there is no driver.
+    epoch: int
+    chain: str  # The last record's hash, by which a cut-off log is noticed.
+    updated_at: int
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float
+    steps: int
+    waits: int
+    held: str | None
+    started_at: int
+    kind: str
+    program: str  # A hash, or a flow's name.
+    name: str | None
+    forked_from: str | None
+    after: str | None
+
+    @classmethod
+    def of(cls, row: RunRow) -> "Summary":
+        try:
+            return cls(*decode(row.summary)[: len(cls._fields)])
+        except (ValueError, TypeError, KeyError):
+            raise TamperEvident(row.run_id, 0, "its summary cannot be read") from None
+
+    def status(self, driven: bool) -> State:
+        state = State(self.state)
+        in_doubt = self.writing and not driven and not state.terminal
+        return State.NEEDS_RECONCILIATION if in_doubt else state
+
+
+def program_of(head: Event) -> tuple[str, str]:
+    """`agent`, `graph` or `flow`, and its hash or name."""
+    kind, field = _PROGRAMS[head.kind]
+    return kind, head.payload[field]
+
+
+def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> bytes:
+    head = state.head
+    assert head is not None
+    origin = head.payload.get("forked_from")
+    return encode(
+        (
+            state.status(driven=True),
+            state.open_write_count > 0,
+            epoch,
+            chain.hex(),
+            state.updated_at,
+            state.input_tokens,
+            state.output_tokens,
+            state.cost_usd,
+            state.steps,
+            len(state.waits),
+            held,
+            head.at,
+            *program_of(head),
+            head.payload.get("name"),
+            origin and origin["run_id"],
+            head.payload.get("after"),
+        )
+    )
+
+
+async def find_row(store: Store, run_id: str) -> RunRow:
+    rows = await store.runs(RunQuery(run_id=run_id))
+    if not rows:
+        raise UnknownRun(f"There is no run {brief(run_id)} in this store.")
+    return rows[0]
+
+
+async def read_log(store: Store, row: RunRow) -> list[Event]:
+    """The run's events as far as `row` has them, with the whole chain verified."""
+    records = await store.read(row.run_id)
+    events, chain = unseal(row.run_id, (r for r in records if r[0] < row.next_seq))
+    if len(events) != row.next_seq or chain.hex() != Summary.of(row).chain:
+        raise TamperEvident(row.run_id, len(events), "the end of the log is missing or replaced")
+    return events

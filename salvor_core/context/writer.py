@@ -1,0 +1,106 @@
+"""Group commit: the runs that are ready to commit share one append, and so one sync."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from ..specs import RunRow, Store, StoreError
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+_LONGEST_TURN = 0.005  # Seconds for which a lone run may keep the event loop to itself.
+
+
+class Writer:
+    """One for each open store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.journals: dict[str, Journal] = {}  # The runs that this driver owns or is creating.
+        self._queue: list[Journal] = []
+        self._flushing = False
+        self._last_yield = 0.0
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._unreleased: dict[str, int] = {}
+
+    def commit_now(self, journal: Journal) -> bool:
+        """Append in place if there is nobody to share with. That saves two turns of the loop."""
+        if len(self.journals) > 1 or self._flushing:
+            return False
+        if monotonic() - self._last_yield > _LONGEST_TURN:
+            return False
+        try:
+            results = self.store.append_now([journal.seal()])
+        except Exception as error:
+            journal.settle(error)
+            return False
+        if results is None:
+            self.enqueue(journal)
+            return False
+        journal.settle(results[0])
+        return results[0] is None
+
+    def enqueue(self, journal: Journal) -> None:
+        self._queue.append(journal)
+        if not self._flushing:
+            self._flushing = True
+            self.spawn(self._flush())
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def acquire(self, run_id: str) -> RunRow | None:
+        if run_id in self._unreleased:
+            await self.retry_releases()
+        return await self.store.acquire(run_id)
+
+    async def abandon_ownership(self, run_id: str, epoch: int) -> None:
+        """Let go of a run that could not be released by a commit."""
+        self._unreleased[run_id] = epoch
+        await self.retry_releases()
+
+    async def retry_releases(self) -> None:
+        with suppress(StoreError):  # A store that is still down is tried again later.
+            for run_id, epoch in list(self._unreleased.items()):
+                await self.store.release(run_id, epoch)
+                self._unreleased.pop(run_id, None)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _flush(self) -> None:
+        batch: list[Journal] = []
+        try:
+            while self._queue:
+                batch, self._queue = self._queue, []
+                await self._append(batch)
+        except BaseException as error:
+            # Nobody else would wake the runs that wait for these commits.
+            for journal in batch + self._queue:
+                journal.fail(error)
+            self._queue = []
+            if isinstance(error, asyncio.CancelledError):
+                raise
+        finally:
+            self._flushing = False
+            self._last_yield = monotonic()
+
+    async def _append(self, batch: list[Journal]) -> None:
+        commits = [journal.seal() for journal in batch]
+        try:
+            results = self.store.append_now(commits) or await self.store.append(commits)
+        except Exception as error:
+            for journal in batch:
+                journal.settle(error)
+        else:
+            for journal, result in zip(batch, results, strict=True):
+                journal.settle(result)

@@ -1,0 +1,113 @@
+"""Values as message content. These texts feed request hashes, so they never change."""
+
+from ..values import Json, as_text
+
+MAX_RESULT_CHARACTERS = 100_000  # More is stored whole, and the model gets an excerpt.
+_MAX_MEDIA_CHARACTERS = 6_900_000  # Base64 of the 5 MB that providers accept.
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_REASONING = ("thinking", "redacted_thinking", "reasoning")
+
+
+def user_content(input: Json) -> Json:
+    """Text, unless the input is or lists an image or a document."""
+    items = input if isinstance(input, list) else [input]
+    if not any(map(_is_media, items)):
+        return as_text(input)
+    return [item if _is_media(item) or _is_text(item) else _text(as_text(item)) for item in items]
+
+
+def result_content(output: Json) -> Json:
+    """A tool's output for the model: bounded text, or blocks if it holds images or documents."""
+    if isinstance(output, str):
+        return _excerpt(output)
+    content = user_content(_from_mcp(output))
+    if isinstance(content, str):
+        return _excerpt(content)
+    return [_bounded(block) for block in content]
+
+
+def tool_result(call: Json, content: Json, is_error: bool = False) -> Json:
+    result = {"content": content, "tool_use_id": call.get("id", ""), "type": "tool_result"}
+    return {**result, "is_error": True} if is_error else result
+
+
+def without_reasoning(messages: list[Json]) -> list[Json]:
+    """The history without the blocks that are signed against one prompt, tool list and model."""
+
+    def stripped(message: Json) -> Json:
+        if message["role"] != "assistant":
+            return message
+        blocks = [block for block in message["content"] if block.get("type") not in _REASONING]
+        return assistant_message(blocks)
+
+    return [stripped(message) for message in messages]
+
+
+def assistant_message(blocks: list[Json]) -> Json:
+    """Providers refuse a history that holds an empty message."""
+    return {"content": blocks or [_text("(no reply)")], "role": "assistant"}
+
+
+def _from_mcp(output: Json) -> Json:
+    """An MCP result's own content, without the envelope. Anything else stays as it is."""
+    match output:
+        case {"content": [_, *_] as items} if set(output) <= {
+            *("content", "structuredContent", "isError", "_meta", "resultType")
+        } and all(isinstance(item, dict) and "type" in item for item in items):
+            blocks = [_mcp_block(item) for item in items]
+            if any(map(_is_media, blocks)):
+                return blocks
+            if "structuredContent" not in output:
+                return "\n".join(block["text"] for block in blocks)
+    return output
+
+
+def _mcp_block(item: Json) -> Json:
+    match item.get("resource", item):
+        case {"mimeType": str(kind), "data": str(data)} | {
+            "mimeType": str(kind),
+            "blob": str(data),
+        }:
+            source = {"data": data, "media_type": kind, "type": "base64"}
+            if kind in _IMAGE_TYPES or kind == "application/pdf":
+                return {"source": source, "type": "image" if kind in _IMAGE_TYPES else "document"}
+            return _text(f"[{kind} content is in the run log, and cannot be shown]")
+        case {"text": str(text)}:
+            return _text(text)
+    return item if _is_media(item) else _text(as_text(item))
+
+
+def _bounded(block: Json) -> Json:
+    if _is_text(block):
+        return _text(_excerpt(block["text"]))
+    if len(str(block["source"].get("data", ""))) > _MAX_MEDIA_CHARACTERS:
+        return _text(f"[this {block['type']} is in the run log, and is too large to show]")
+    return block
+
+
+def _excerpt(text: str) -> str:
+    if len(text) <= MAX_RESULT_CHARACTERS:
+        return text
+    head, tail = text[: MAX_RESULT_CHARACTERS // 2], text[-MAX_RESULT_CHARACTERS // 10 :]
+    omitted = len(text) - len(head) - len(tail)
+    return (
+        f"{head}\n[... excerpt: {omitted} of {len(text)} characters are omitted here;"
+        f" the whole result is in the run log ...]\n{tail}"
+    )
+
+
+def _is_media(item: Json) -> bool:
+    return (
+        isinstance(item, dict)
+        and item.get("type") in ("image", "document")
+        and isinstance(item.get("source"), dict)
+        and "type" in item["source"]
+    )
+
+
+def _is_text(item: Json) -> bool:
+    return isinstance(item, dict) and item.get("type") == "text" and type(item.get("text")) is str
+
+
+def _text(text: str) -> Json:
+    return {"text": text, "type": "text"}
