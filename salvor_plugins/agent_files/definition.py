@@ -1,0 +1,133 @@
+"""A checked agent definition, and the agent that it builds."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from salvor_core import Agent, Budgets, Pricing, Tool
+from salvor_core.specs import Config, ModelClient
+from salvor_core.values import InvalidValue, Json, brief, parse_json, require_schema, to_json
+
+from ..mcp import read_servers, tools_of
+from ..tables import URL
+from .keys import check_keys, refuse_outside_reach
+from .reading import decode, located, parse_table, read_text
+
+FindTool: TypeAlias = Callable[[str], Tool]
+
+
+class Definition:
+    """Making one checks all that can be checked without a server or an installed tool."""
+
+    def __init__(
+        self, text: str | bytes, format: str, source: str, base_dir: Path, *, trusted: bool
+    ) -> None:
+        self._source, self._base_dir = source, base_dir
+        with located(source):
+            self._table = table = check_keys(parse_table(decode(text), format, source))
+            with located("`settings`"):
+                self._settings = to_json(table.get("settings"))
+            if not trusted:
+                refuse_outside_reach(table)
+            self._servers = read_servers(table, base_dir)
+            self._prompt = self._inline_or_file("system_prompt", str)
+            self._schema = self._inline_or_file("output_schema", _parse_schema)
+            if self._schema is not None:
+                require_schema(to_json(self._schema), "`output_schema`")
+            self._budgets = Budgets(**{f"max_{k}": v for k, v in table.get("budgets", {}).items()})
+            self._pricing = Pricing(**table["pricing"]) if table.get("pricing") else None
+
+    def summary(self) -> dict[str, Json]:
+        return {
+            "name": self._table.get("name"),
+            "model": self._table["model"],
+            "system_prompt": self._prompt is not None,
+            "output_schema": self._schema is not None,
+            "budgets": {k: v for k, v in self._budgets.to_dict().items() if v is not None},
+            "pricing": self._pricing and self._pricing.to_dict(),
+            "tools": self._table.get("tools", []),
+            "mcp_servers": [server.target.label for server in self._servers],
+        }
+
+    def build(
+        self,
+        find_tool: FindTool | None,
+        config: Config | None,
+        *,
+        connect: bool = True,
+        model_url: str | None = None,
+    ) -> Agent[Any]:
+        table = self._table
+        with located(self._source):
+            client = self._client(config or {}, model_url)
+            tools = [_find(name, find_tool) for name in table.get("tools", ())]
+            tools += tools_of(self._servers if connect else ())
+            _refuse_twins(tools)
+            return Agent(
+                table["model"],
+                self._prompt,
+                tools=tools,
+                budgets=self._budgets,
+                name=table.get("name"),
+                pricing=self._pricing,
+                client=client,
+                max_response_tokens=table.get("max_response_tokens", 4096),
+                output_schema=self._schema,
+                settings=self._settings,
+                record_prompts=table.get("record_prompts", _records_by_default()),
+            )
+
+    def _inline_or_file(self, key: str, parse: Callable[[str], Json]) -> Json:
+        if f"{key}_path" not in self._table:
+            return self._table.get(key)
+        path = self._base_dir / self._table[f"{key}_path"]
+        with located(f"`{key}_path`: {path}"):
+            return parse(read_text(path))
+
+    def _client(self, config: Config, model_url: str | None) -> ModelClient | None:
+        """None leaves the choice to the runtime."""
+        llm = dict(self._table.get("llm", {}))
+        variable = llm.pop("base_url_env", "")
+        if url := model_url or os.environ.get(variable, "").strip():
+            if not URL.accepts(url):
+                raise InvalidValue(f"`llm.base_url_env`: {variable} must hold {URL.name}")
+            llm["base_url"] = url
+        if not llm:
+            return None
+        from ..providers import client_for
+
+        return client_for(self._table["model"], **llm)
+
+
+def _parse_schema(text: str) -> Json:
+    schema = parse_json(text, "the schema")
+    if not isinstance(schema, dict):
+        raise InvalidValue("the schema must be a JSON object")
+    require_schema(schema, "the schema")
+    return schema
+
+
+def _find(name: str, find_tool: FindTool | None) -> Tool:
+    with located("`tools`"):
+        if find_tool is None:
+            raise InvalidValue(f"pass `find_tool` to say where `{brief(name)}` comes from")
+        try:
+            return find_tool(name)
+        except KeyError:
+            raise InvalidValue(f"there is no tool named `{brief(name)}`") from None
+
+
+def _refuse_twins(tools: list[Tool]) -> None:
+    seen = set()
+    for tool in tools:
+        if tool.name in seen:
+            raise InvalidValue(
+                f"two tools are named `{brief(tool.name)}`; take one out of `tools`, or choose"
+                " among a server's tools with `only`"
+            )
+        seen.add(tool.name)
+
+
+def _records_by_default() -> bool:
+    return os.environ.get("SALVOR_RECORD_PROMPTS", "").strip().lower() in ("1", "true", "yes")
