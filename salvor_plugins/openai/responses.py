@@ -1,0 +1,176 @@
+"""OpenAI's Responses API, used statelessly: the log holds the history, reasoning included."""
+
+from salvor_core.values import Json, as_text, canonical_json
+
+from ..providers.blocks import OUR_TYPES, blocks_of, native, native_data, text_of, wire_name
+from ..providers.client import HttpModelClient, Reply
+from ..providers.failures import cut_short, interrupted
+from .shared import (
+    call_fields,
+    file_fields,
+    function,
+    message,
+    parts_of,
+    result_parts,
+    source_url,
+    tool_use,
+    usage_of,
+)
+
+_STOPS = {"max_output_tokens": "max_tokens", "content_filter": "refusal"}
+_PART_TEXT = {"output_text": "text", "refusal": "refusal"}
+
+
+class ResponsesClient(HttpModelClient):
+    default_provider = "openai"
+    path = "/responses"
+
+    def build(self, request: dict[str, Json]) -> dict[str, Json]:
+        items: list[Json] = []
+        for turn in request["messages"]:
+            convert = self._assistant if turn["role"] == "assistant" else _user
+            items += convert(blocks_of(turn["content"]))
+        return {
+            "instructions": text_of(request.get("system")) or None,
+            "input": items,
+            # Strict mode, the default here, would make every optional parameter required.
+            "tools": [
+                {"type": "function", "strict": False, **function(tool)}
+                for tool in request.get("tools", ())
+            ],
+            "store": False,
+        }
+
+    def new_reply(self) -> Reply:
+        return ResponsesReply(self.provider.name)
+
+    def _assistant(self, blocks: list[Json]) -> list[Json]:
+        """An item may have its id only beside the reasoning that led to it, and the reverse."""
+        items: list[Json] = []
+        reasoned = False
+        for block in blocks:
+            own = native_data(self.provider.name, block)
+            if block["type"] == "reasoning":
+                # Nothing is stored, so an item without its content could not be looked up.
+                if reasoned := bool(own.get("encrypted_content") or own.get("content")):
+                    items.append(own)
+            elif block["type"] == "tool_use":
+                call = {"type": "function_call", **call_fields(block), **own}
+                call["call_id"] = wire_name(block["id"])
+                items.append(call if reasoned else _without(call, "id"))
+            elif block["type"] == "text" and own and reasoned:
+                part = own["part"] | {_PART_TEXT[own["part"]["type"]]: block["text"]}
+                if _without(items[-1], "content") != own["item"]:
+                    items.append(own["item"] | {"content": []})
+                items[-1]["content"].append(part)
+            elif block["type"] == "text":
+                phase = {k: v for k, v in own.get("item", {}).items() if k == "phase"}
+                items.append({"role": "assistant", "content": block["text"], **phase})
+            elif block["type"] in OUR_TYPES and own:
+                items.append(own)
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()
+        return items
+
+
+def _user(blocks: list[Json]) -> list[Json]:
+    results = [
+        {
+            "type": "function_call_output",
+            "call_id": wire_name(block["tool_use_id"]),
+            "output": _content(result_parts(block)),
+        }
+        for block in blocks
+        if block["type"] == "tool_result"
+    ]
+    rest = parts_of([block for block in blocks if block["type"] != "tool_result"])
+    return [*results, {"role": "user", "content": _content(rest)}] if rest else results
+
+
+def _content(parts: list[Json]) -> Json:
+    plain = all(part["type"] == "text" for part in parts)
+    return text_of(parts) if plain else list(map(_part, parts))
+
+
+def _part(block: Json) -> Json:
+    if block["type"] == "text":
+        return {"type": "input_text", "text": block["text"]}
+    if block["type"] == "image":
+        return {"type": "input_image", "image_url": source_url(block), "detail": "auto"}
+    if block["source"]["type"] == "url":
+        return {"type": "input_file", "file_url": source_url(block)}
+    return {"type": "input_file", **file_fields(block)}
+
+
+def _without(item: Json, *names: str) -> dict[str, Json]:
+    return {name: value for name, value in item.items() if name not in names}
+
+
+class ResponsesReply(Reply):
+    def __init__(self, provider: str) -> None:
+        self._provider = provider
+        self._items: dict[int, Json] = {}
+        self._final: Json = None
+
+    def add(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta":
+                return as_text(event["delta"])
+            case "response.output_item.done":
+                self._items[event.get("output_index", len(self._items))] = event["item"]
+            case "response.completed" | "response.incomplete":
+                self._final, self.ended = event["response"], True
+            case "response.failed":
+                raise interrupted(event["response"].get("error") or "the response failed")
+            case "error":
+                raise interrupted(_without(event, "type"))
+            case None if event.get("error"):
+                raise interrupted(event)
+        return ""
+
+    def add_whole(self, body: Json) -> str:
+        if body.get("error"):
+            raise interrupted(body)
+        self._final = body
+        return text_of(self.response()["content"])
+
+    def response(self) -> dict[str, Json]:
+        if (final := self._final) is None:
+            raise cut_short()
+        # Only an item's own last event is sure to hold all of its encrypted reasoning.
+        items = dict(enumerate(final.get("output") or ())) | self._items
+        content = [block for index in sorted(items) for block in self._blocks(items[index])]
+        stop = None
+        if (status := final.get("status") or "completed") != "completed":
+            reason = (final.get("incomplete_details") or {}).get("reason") or status
+            stop = _STOPS.get(reason, as_text(reason))
+        elif any(_is_refusal(native_data(self._provider, block)) for block in content):
+            stop = "refusal"
+        usage = usage_of(
+            final.get("usage"), "input_tokens", "output_tokens", final.get("service_tier")
+        )
+        return message(final, content, stop, usage)
+
+    def _blocks(self, item: Json) -> list[Json]:
+        if item["type"] == "message":
+            head = _without(item, "content")
+            return [
+                {"type": "text", "text": part[name]}
+                | native(self._provider, {"item": head, "part": _without(part, name)})
+                for part in item["content"]
+                if (name := _PART_TEXT.get(part["type"]))
+            ]
+        if item["type"] == "function_call":
+            block = tool_use(item.get("call_id"), item["name"], item.get("arguments"))
+            own = _without(item, "type", "call_id", "name", "arguments")
+            # The model's own spelling goes back, since reasoning and the cache are bound to it.
+            spelling = item.get("arguments")
+            if block["input"] and spelling != canonical_json(block["input"]):
+                own["arguments"] = as_text(spelling)
+            return [block | native(self._provider, own)]
+        kind = "reasoning" if item["type"] == "reasoning" else "native"
+        return [{"type": kind, **native(self._provider, item)}]
+
+
+def _is_refusal(own: dict[str, Json]) -> bool:
+    return bool(own.get("part", {}).get("type") == "refusal")

@@ -1,0 +1,52 @@
+"""What the model providers share, and the one place where a model string chooses among them."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from salvor_core.specs import Config, ConfigError
+from salvor_core.values import brief
+
+from .catalog import BUILT_IN, Provider, provider_for
+
+if TYPE_CHECKING:
+    from .client import HttpModelClient
+
+__all__ = ["Provider", "client_class", "client_for", "provider_for"]
+
+_CLIENTS = {
+    "messages": ("salvor_plugins.anthropic.client", "AnthropicClient"),
+    "responses": ("salvor_plugins.openai.responses", "ResponsesClient"),
+    "chat": ("salvor_plugins.openai.chat", "ChatClient"),
+}
+
+
+def client_for(model: str, *, config: Config | None = None, **settings: Any) -> HttpModelClient:
+    """The client for a model string such as `claude-sonnet-5-6` or `ollama:qwen3`.
+
+    `settings` are the fields of `settings.Settings` (`base_url`, `api_key`, `api_key_env`,
+    `api_key_kind`, `max_retries`, `timeout_seconds` and more). Those that are not None win over the
+    provider's table in `config`. Given a `base_url`, a model with no known prefix means Messages.
+    """
+    given = {name: value for name, value in settings.items() if value is not None}
+    provider = provider_for(model, config)
+    if provider is None and "base_url" in given:
+        provider = BUILT_IN["anthropic"]
+    if provider is None:
+        prefixes = ", ".join(f"`{name}:`" for name in BUILT_IN)
+        raise ConfigError(
+            f"no provider is known for model `{brief(model)}`; start it with `claude-` or one of"
+            f" {prefixes}, or give a base URL"
+        )
+    configured = provider.configured(config)
+    if "api_key_env" in given:
+        configured.pop("api_key", None)
+    return client_class(provider.api)(provider, **configured | given)
+
+
+def client_class(api: str) -> type[HttpModelClient]:
+    """Imported on first use, since every start-up loads the providers' entry modules."""
+    module, name = _CLIENTS[api]
+    found: type[HttpModelClient] = getattr(import_module(module), name)
+    return found

@@ -1,0 +1,281 @@
+"""One streamed attempt over HTTP. A subclass says how its API spells requests and replies."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from salvor_core.specs import ConfigError, ModelClient, ModelError, OnText
+from salvor_core.values import Json, brief, decode, describe_exception, encode
+
+from .blocks import estimate_tokens, make_ids_unique, wire_name, without_attachments
+from .catalog import BUILT_IN, Provider
+from .failures import refused
+from .limits import limiter_for
+from .settings import Key, Settings, current_key, redact
+from .sse import EventSplitter
+
+if TYPE_CHECKING:
+    import httpx
+
+    from .pool import Pool
+
+MAX_REPLY_BYTES = 256 * 2**20  # A stream spends some 200 bytes on each token.
+MAX_ERROR_BYTES = 2**20
+_DRAIN_SECONDS = 1
+_BAD_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+
+_COUNTS = ("input_tokens", "output_tokens")
+_CACHE_COUNTS = ("cache_creation_input_tokens", "cache_read_input_tokens")
+# A setting for one of these would undo the recorded request, or the money reserved for it.
+_RESERVED = {"model", "messages", "input", "system", "instructions", "stream", "n"} | {
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+}
+
+
+class Reply(ABC):
+    """Assembles one reply. Data of the wrong shape may raise anything in `_BAD_SHAPE`."""
+
+    ended = False  # Whether the stream's last event has come.
+
+    @abstractmethod
+    def add(self, event: Json) -> str:
+        """Take an event, and return the reply text in it."""
+
+    @abstractmethod
+    def add_whole(self, body: Json) -> str:
+        """Take the reply of a server that does not stream, and return its text."""
+
+    @abstractmethod
+    def response(self) -> dict[str, Json]:
+        """The reply in the shape of Messages. Raises `ModelError` if it is incomplete."""
+
+
+class HttpModelClient(ModelClient):
+    """`settings` are the fields of `Settings`; `provider` supplies their defaults."""
+
+    default_provider: ClassVar[str]
+    path: ClassVar[str]
+    name_limit: ClassVar[int] = 64
+
+    def __init__(self, provider: str | Provider | None = None, /, **settings: Any) -> None:
+        if not isinstance(provider, Provider):
+            api = BUILT_IN[self.default_provider].api
+            known = {name: entry for name, entry in BUILT_IN.items() if entry.api == api}
+            if (provider := known.get(provider or self.default_provider)) is None:
+                raise ConfigError(f"{type(self).__name__} serves only {', '.join(known)}")
+        self.provider = provider
+        self.settings = Settings.read(provider, settings)
+        self.max_retries = self.settings.max_retries
+        self.limiter = limiter_for(self.settings.base_url)
+        self.limiter.limit(self.settings.requests_per_minute, self.settings.tokens_per_minute)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.provider.name} {self.settings.base_url}>"
+
+    @abstractmethod
+    def build(self, request: dict[str, Json]) -> dict[str, Json]:
+        """The API's body for a request, less the model, the token limit and the settings."""
+
+    @abstractmethod
+    def new_reply(self) -> Reply: ...
+
+    def headers(self, key: Key | None) -> dict[str, str]:
+        own = {"content-type": "application/json", "user-agent": "salvor"}
+        if key:
+            own["authorization"] = f"Bearer {key.secret}"
+        return own | {name.lower(): value for name, value in self.settings.headers.items()}
+
+    def check(self) -> None:
+        current_key(self.provider, self.settings)
+
+    async def close(self) -> None:
+        if "_pool" in vars(self):
+            await self._pool.close()
+
+    async def complete(self, request: dict[str, Json], on_text: OnText) -> Json:
+        try:
+            return await self._attempt(request, on_text)
+        except ConfigError as error:
+            raise ModelError(str(error), billed=False) from None
+
+    async def _attempt(self, request: dict[str, Json], on_text: OnText) -> Json:
+        body = self._body(request)
+        input_tokens = estimate_tokens(body)
+        ticket = await self.limiter.admit(input_tokens + request["max_tokens"])
+        key = current_key(self.provider, self.settings)
+        try:
+            reply = await self._exchange(body, key, on_text)
+            with _reading():
+                response = self._finish(reply.response(), request, input_tokens)
+        except ModelError as error:
+            failure = ModelError(
+                f"{self.provider.name} at {self.settings.base_url}:"
+                f" {brief(redact(str(error), key, self.settings), 600)}",
+                retryable=error.retryable,
+                billed=error.billed,
+                retry_after=error.retry_after,
+            )
+        else:
+            used = (response["usage"][name] or 0 for name in _COUNTS + _CACHE_COUNTS)
+            self.limiter.settle(ticket, sum(used))
+            return response
+        if not failure.billed:
+            self.limiter.settle(ticket, 0)
+        if failure.retry_after:
+            self.limiter.pause(failure.retry_after)
+        raise failure  # Out here it has no context, which could hold the key.
+
+    def _body(self, request: dict[str, Json]) -> bytes:
+        settings = dict(request.get("settings") or {})
+        if taken := sorted(settings.keys() & {*_RESERVED, self.settings.max_tokens_field}):
+            raise ConfigError(
+                f"`{taken[0]}` cannot be one of an agent's settings; Salvor sets it from the agent"
+                " (`max_response_tokens` limits the reply)"
+            )
+        try:
+            if not self.settings.attachments:
+                plain = [
+                    message | {"content": without_attachments(message["content"])}
+                    for message in request["messages"]
+                ]
+                request = request | {"messages": plain}
+            body = self.build(request)
+            # The provider's own tools, such as web search, join the agent's.
+            body["tools"] = [*body.get("tools", ()), *(settings.pop("tools", None) or ())] or None
+        except _BAD_SHAPE as error:
+            raise ConfigError(
+                f"the request does not have the shape of Messages: {describe_exception(error)}"
+            ) from None
+        body |= settings
+        body["model"] = self.provider.model_id(request["model"])
+        body[self.settings.max_tokens_field] = request["max_tokens"]
+        body["stream"] = True
+        return encode({name: value for name, value in body.items() if value is not None})
+
+    @cached_property
+    def _pool(self) -> "Pool":
+        from .pool import Pool
+
+        return Pool(self.settings.base_url + self.path, self.settings.timeout_seconds)
+
+    async def _exchange(self, body: bytes, key: Key | None, on_text: OnText) -> Reply:
+        import httpx
+
+        reply = self.new_reply()
+        try:
+            async with self._pool.post(body, self.headers(key)) as response:
+                if not response.is_success:
+                    raise await _refusal(response, key)
+                if "json" in response.headers.get("content-type", ""):
+                    await _read_whole(response, reply, on_text)
+                else:
+                    await _read_stream(response, reply, on_text)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise ModelError(
+                f"cannot connect ({describe_exception(error)}); check the server and `base_url`",
+                retryable=True,
+                billed=False,
+            ) from None
+        except httpx.TimeoutException:
+            silence = f"nothing came for {self.settings.timeout_seconds:g} s (`timeout_seconds`)"
+            raise ModelError(silence, retryable=True) from None
+        except httpx.InvalidURL as error:
+            raise ModelError(f"`base_url` is not usable: {error}", billed=False) from None
+        except (httpx.HTTPError, OSError) as error:
+            lost = f"the connection was lost ({describe_exception(error)})"
+            raise ModelError(lost, retryable=True) from None
+        return reply
+
+    def _finish(self, response: dict[str, Json], request: Json, input_tokens: int) -> Json:
+        names = {wire_name(t["name"], self.name_limit): t["name"] for t in request.get("tools", ())}
+        content = response["content"]
+        make_ids_unique(content, request["messages"])
+        for block in content:
+            for name in ("type", *_TEXT_FIELDS.get(block["type"], ())):
+                if not isinstance(block[name], str):
+                    raise TypeError(f"a block's `{name}` is not text")
+            if block["type"] == "tool_use":
+                block["name"] = names.get(block["name"], block["name"])
+        usage = response["usage"] = dict.fromkeys(_COUNTS + _CACHE_COUNTS) | response["usage"]
+        for name in _COUNTS + _CACHE_COUNTS:
+            if usage[name] is not None and (type(usage[name]) is not int or usage[name] < 0):
+                raise TypeError(f"`{name}` is not a count")
+        if usage["input_tokens"] is None:
+            usage |= {"input_tokens": input_tokens, "estimated": True}
+        if usage["output_tokens"] is None:
+            output_tokens = min(estimate_tokens(encode(content)), request["max_tokens"])
+            usage |= {"output_tokens": output_tokens, "estimated": True}
+        return response
+
+
+_TEXT_FIELDS = {"text": ("text",), "tool_use": ("id", "name")}
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except _BAD_SHAPE as error:
+        unreadable = f"the reply is not what this API sends ({describe_exception(error)})"
+        raise ModelError(unreadable, retryable=True) from None
+
+
+async def _refusal(response: "httpx.Response", key: Key | None) -> ModelError:
+    import httpx
+
+    body = bytearray()
+    with suppress(httpx.HTTPError):  # The status alone says whether the call was turned away.
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > MAX_ERROR_BYTES:
+                break
+    error = refused(response.status_code, response.headers, bytes(body))
+    if response.status_code == 401:
+        advice = f"check the key in {key.source}" if key else "no key was sent; set `api_key_env`"
+        return ModelError(f"{error}; {advice}", retryable=error.retryable, billed=False)
+    return error
+
+
+async def _chunks(response: "httpx.Response") -> AsyncIterator[bytes]:
+    size = 0
+    async for chunk in response.aiter_bytes():
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+            raise ModelError(f"the reply is past the limit of {MAX_REPLY_BYTES >> 20} MB")
+        yield chunk
+
+
+async def _read_whole(response: "httpx.Response", reply: Reply, on_text: OnText) -> None:
+    body = b"".join([chunk async for chunk in _chunks(response)])
+    with _reading():
+        text = reply.add_whole(decode(body))
+    if text:
+        on_text(text)
+
+
+async def _read_stream(response: "httpx.Response", reply: Reply, on_text: OnText) -> None:
+    import httpx
+
+    splitter, chunks = EventSplitter(), _chunks(response)
+    async for chunk in chunks:
+        pieces = []
+        with _reading():
+            for data in splitter.feed(chunk):
+                if data == b"[DONE]":
+                    reply.ended = True
+                if not reply.ended:
+                    pieces.append(reply.add(decode(data)))
+            text = "".join(pieces)
+        if text:
+            on_text(text)
+        if reply.ended:
+            break
+    # Reading to the end lets the connection be used again. The reply is whole either way.
+    with suppress(httpx.HTTPError, TimeoutError):
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            async for _ in chunks:
+                pass

@@ -1,0 +1,54 @@
+"""Connections to one server.
+
+httpx's pool scans all its connections for each request, so it either gets slow or keeps few alive
+when a hundred streams are open. Each call here borrows a client with one connection instead.
+"""
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
+from urllib.parse import urlsplit
+
+import httpx
+
+from .loops import PerLoop
+
+MAX_IDLE = 256
+CONNECT_SECONDS = 10
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+class Pool:
+    def __init__(self, url: str, idle_seconds: float) -> None:
+        self._url = url
+        self._timeout = httpx.Timeout(idle_seconds, connect=min(idle_seconds, CONNECT_SECONDS))
+        self._use_proxies = urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1")
+        self._idle: PerLoop[list[httpx.AsyncClient]] = PerLoop(list)
+
+    @asynccontextmanager
+    async def post(self, body: bytes, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
+        idle = self._idle.get()
+        client = idle.pop() if idle else self._connect()
+        try:
+            async with client.stream("POST", self._url, content=body, headers=headers) as response:
+                yield response
+        except BaseException:
+            await client.aclose()
+            raise
+        if len(idle) < MAX_IDLE:
+            idle.append(client)
+        else:
+            await client.aclose()
+
+    async def close(self) -> None:
+        idle = self._idle.get()
+        while idle:
+            await idle.pop().aclose()
+
+    def _connect(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(verify=_tls(), timeout=self._timeout, trust_env=self._use_proxies)
