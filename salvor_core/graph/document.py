@@ -11,17 +11,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, model_validator
 from pydantic_core import core_schema
 
-_MAX = 2**32 - 1
+_LONGEST_WAIT = 100 * 365 * 86400
 
-Count = Annotated[int, Field(ge=0, le=_MAX)]
+Count = Annotated[int, Field(ge=0, lt=2**32)]
 # An integer must stay one: 60 and 60.0 hash differently.
 Seconds = Annotated[
     float,
     GetPydanticSchema(
         lambda *_: core_schema.union_schema(
-            [core_schema.int_schema(le=_MAX), core_schema.float_schema(le=_MAX)],
+            [core_schema.int_schema(le=_LONGEST_WAIT), core_schema.float_schema(le=_LONGEST_WAIT)],
             custom_error_type="seconds",
-            custom_error_message=f"Input should be a number of seconds up to {_MAX:,}",
+            custom_error_message="Input should be a number of seconds up to 100 years",
         )
     ),
 ]

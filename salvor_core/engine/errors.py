@@ -1,0 +1,106 @@
+"""Why a graph cannot go on. A failed call is not here: that is a `CallFailed`, and parks."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from ..graph import quote
+from ..log import Failure
+from ..specs import Agent
+from ..values import SalvorError, brief
+
+_MOST_LISTED = 50
+
+
+class EngineError(SalvorError):
+    """If `permanent`, every drive would meet it again, so the run fails for good."""
+
+    code = "engine_error"
+    permanent: ClassVar[bool] = False
+
+
+class UnknownAgent(EngineError):
+    code = "unknown_agent"
+
+    def __init__(self, wanted: str, known: Iterable[Agent[Any]] = ()) -> None:
+        listed = _listing(f"{brief(agent.name or agent.model)} ({agent.hash})" for agent in known)
+        super().__init__(
+            f"There is no agent {quote(wanted)}. Install the plugin that offers it, or pass it in"
+            f" `agents=`. Known agents: {listed}."
+        )
+        self.wanted = wanted
+
+
+class AgentHashMismatch(EngineError):
+    """A resolver answered a hash with an agent that has another."""
+
+    code = "unknown_agent"
+
+    def __init__(self, wanted: str, found: Agent[Any]) -> None:
+        super().__init__(
+            f"The agent offered for {wanted} is {quote(found.name or found.model)}, whose hash is"
+            f" {found.hash}. Offer the definition that the graph names, or update the graph."
+        )
+
+
+class UnknownTool(EngineError):
+    code = "unknown_tool"
+
+    def __init__(self, wanted: str, known: Iterable[str] = ()) -> None:
+        super().__init__(
+            f"There is no tool {quote(wanted)}. Install the plugin that offers it, or pass it in"
+            f" `tools=`. Known tools: {_listing(map(brief, known))}."
+        )
+        self.wanted = wanted
+
+
+class NodeError(EngineError):
+    """The recorded values do not fit a node. An `error` edge or a collecting map can take this."""
+
+    permanent = True
+
+    def __init__(self, node: str, scope: str | None, problem: str) -> None:
+        place = "" if scope is None else f" in {brief(scope)}"
+        super().__init__(f"node {quote(node)}{place}: {problem}")
+        self.node, self.scope = node, scope
+
+    @property
+    def failure(self) -> Failure:
+        return Failure("exception", str(self))
+
+
+class NoBranchCaseMatched(NodeError):
+    code = "no_branch_case_matched"
+
+
+class BranchDecisionUnmatched(NodeError):
+    code = "branch_decision_unmatched"
+
+
+class MapOverNotAList(NodeError):
+    code = "map_over_not_a_list"
+
+
+class MapTooLong(NodeError):
+    code = "limit_exceeded"
+
+
+class FoldBoundExceeded(NodeError):
+    code = "fold_bound_exceeded"
+
+
+class FoldNoComparableCandidate(NodeError):
+    code = "fold_no_comparable_candidate"
+
+
+class UnresolvedReference(NodeError):
+    code = "unresolved_reference"
+
+
+class NodeSchemaViolation(NodeError):
+    code = "node_schema_violation"
+
+
+def _listing(entries: Iterable[str]) -> str:
+    names = sorted(set(entries))
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more or "none"

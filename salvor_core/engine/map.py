@@ -1,0 +1,114 @@
+"""A map: the body runs on each item, in this lane or on lanes of their own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..context import MAX_ITEMS, CallFailed, Result, RunCtx
+from ..graph import MISSING, Step, quote
+from ..log import Failure
+from ..specs import Budgets
+from ..values import Json, brief_json
+from .errors import MapOverNotAList, MapTooLong, NodeError
+from .routing import Visit, gravest
+
+if TYPE_CHECKING:
+    from .walk import Walk
+
+
+def prepare(walk: Walk, step: Step, value: Json) -> list[Json]:
+    items = walk.bindings.items(step, value)
+    if not isinstance(items, list):
+        found = f"is not in {brief_json(value)}" if items is MISSING else f"is {brief_json(items)}"
+        problem = f"`over` needs a list, but {quote(step.spec['over'])} {found}"
+        raise MapOverNotAList(step.id, walk.scope, problem)
+    if len(items) > MAX_ITEMS:
+        problem = f"it has {len(items):,} items; the limit is {MAX_ITEMS:,} items per map"
+        raise MapTooLong(step.id, walk.scope, problem)
+    return items
+
+
+async def run(ctx: RunCtx, walk: Walk, step: Step, items: list[Json]) -> Visit:
+    await ctx.map_fanned_out(step.id, items, walk.scope)
+    fan = _Items(walk, step, items)
+    outputs = await (fan.in_line(ctx) if step.spec["concurrency"] == 1 else fan.on_lanes(ctx))
+    if (outcome := gravest(fan.outcomes)) is None:
+        walk.enforce(step, "output_schema", outputs)
+    return Visit(outputs, outcome)
+
+
+class _Items:
+    def __init__(self, walk: Walk, step: Step, items: list[Json]) -> None:
+        spec = step.spec
+        self.outcomes: set[str | None] = set()
+        self._walk, self._step, self._items = walk, step, items
+        self._collects = spec.get("on_error") == "collect"
+        self._caught = walk.catches(step)
+        self._failures: dict[int, Failure] = {}
+        self._failures_left: int = spec.get("max_failures", len(items)) if self._collects else 0
+        self._budgets = Budgets(**spec["budgets"]) if "budgets" in spec else None
+        self._on_budget = spec.get("on_budget", "park")
+
+    async def in_line(self, ctx: RunCtx) -> list[Json]:
+        outputs = []
+        for index in range(len(self._items)):
+            try:
+                with ctx.limit(self._budgets, on_budget=self._on_budget):
+                    result = Result(await self._item(ctx, index))
+            except (CallFailed, NodeError) as error:
+                if error.failure.performed or not self._failures_left:
+                    raise
+                self._failures_left -= 1
+                result = Result(error=CallFailed(error.failure))
+            ctx.item_finished(index, result)
+            outputs.append(await self._join(ctx, index, result))
+        return outputs
+
+    async def on_lanes(self, ctx: RunCtx) -> list[Json]:
+        # Past `max_failures`, `ctx.map` parks. Under an `error` edge it has to raise instead.
+        counts_here = self._caught and "max_failures" in self._step.spec
+        collects = self._collects and not counts_here
+        results = await ctx.map(
+            self._counted_item if counts_here else self._item,
+            range(len(self._items)),
+            concurrency=self._step.spec["concurrency"],
+            on_error="collect" if collects else "raise" if self._caught else "park",
+            max_failures=self._failures_left,
+            budgets=self._budgets,
+            on_budget=self._on_budget,
+        )
+        return [
+            await self._join(ctx, index, result if collects else Result(result))
+            for index, result in enumerate(results)
+        ]
+
+    async def _item(self, ctx: RunCtx, index: int) -> Json:
+        walk, step = self._walk, self._step
+        await ctx.map_iteration_started(step.id, index, walk.scope)
+        caught = self._caught or self._collects
+        visit = await walk.run_body(ctx, step, index, self._items[index], caught)
+        self.outcomes.add(visit.exit)
+        if visit.failure is not None:
+            self._failures[index] = visit.failure
+        return visit.value
+
+    async def _counted_item(self, ctx: RunCtx, index: int) -> Json:
+        try:
+            return await self._item(ctx, index)
+        except (CallFailed, NodeError) as error:
+            if error.failure.performed:
+                raise
+            self._failures_left -= 1
+            # Which failure is one too many depends on other lanes, so the verdict is recorded.
+            verdict = "too many items have failed" if self._failures_left < 0 else None
+            if await ctx.objection("max_failures", lambda: verdict):
+                raise
+            self._failures[index] = error.failure
+            return None
+
+    async def _join(self, ctx: RunCtx, index: int, result: Result) -> Json:
+        await ctx.map_iteration_joined(self._step.id, index, self._walk.scope)
+        if not self._collects:
+            return result.output
+        failure = self._failures.get(index, result.failure)
+        return {"output": result.output} if failure is None else {"failure": failure.to_dict()}

@@ -1,0 +1,51 @@
+"""Running a graph, as a whole run or as a part of one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..context import RunCtx
+from ..graph import Graph
+from ..specs import Agent, Tool
+from ..values import Json, clone, short_hash, to_json
+from .resolve import Resolver, resolve_graph
+from .walk import Walk
+
+
+@dataclass(frozen=True)
+class GraphOutcome:
+    """`output` is that of the last node in walk order that ran, or the input if none did."""
+
+    output: Json
+
+
+async def run_graph(
+    ctx: RunCtx,
+    graph: Graph,
+    input: object,
+    *,
+    agents: Resolver[Agent[Any]] | None = None,
+    tools: Resolver[Tool] | None = None,
+) -> GraphOutcome:
+    """Walk a graph to its end. In a context that has not begun, also record its head and end.
+
+    A resolver is a mapping or a function of a name or hash. Without one, what is not attached to
+    the graph is found through the context.
+    """
+    graph, agents, tools = resolve_graph(
+        graph,
+        ctx.find_agent if agents is None else agents,
+        ctx.find_tool if tools is None else tools,
+    )
+    whole_run = not ctx.started
+    if not whole_run or not ctx.replaying:
+        input = to_json(input)
+        graph.check_input(input)
+    async with ctx.batch():
+        if whole_run:
+            input = await ctx.begin_graph(graph.hash, input)
+        walk = Walk(agents, tools, None if whole_run else f"graph {short_hash(graph.hash)}")
+        with ctx.scope(graph.hash):
+            output = (await walk.run(ctx, graph.plan, input, None)).value
+        if whole_run:
+            await ctx.complete_run(output)
+    return GraphOutcome(clone(output))

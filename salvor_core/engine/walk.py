@@ -1,0 +1,134 @@
+"""One walk over a graph or a body: visit each node, in order or on lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from ..context import CallFailed, RunCtx
+from ..graph import ERROR, MISSING, Bindings, MissingReference, Plan, Step
+from ..specs import Agent, Tool
+from ..values import Json, join_violations, validate_against_schema
+from . import agent, branch, delay, fold, gate, map, tool
+from .errors import NodeError, NodeSchemaViolation, UnresolvedReference
+from .routing import Visit, arrive, gravest, recorded_outcome
+
+SKIP_REASON = "no live inbound edge: an upstream branch routed to another case"
+
+# What a kind works out before its node is entered, so that a failure here leaves no trace.
+_PREPARE: dict[str, Callable[[Walk, Step, Json], Any]] = {
+    "branch": branch.prepare,
+    "map": map.prepare,
+}
+_RUN: dict[str, Callable[[RunCtx, Walk, Step, Any], Awaitable[Visit]]] = {
+    "agent": agent.run,
+    "branch": branch.run,
+    "delay": delay.run,
+    "fold": fold.run,
+    "gate": gate.run,
+    "map": map.run,
+    "tool": tool.run,
+}
+
+
+class Walk:
+    """`scope` goes on its markers. `caught` is whether something around it takes its failures."""
+
+    __slots__ = ("_outcomes", "_visits", "agents", "bindings", "caught", "scope", "tools")
+
+    def __init__(
+        self,
+        agents: Mapping[str, Agent[Any]],
+        tools: Mapping[str, Tool],
+        scope: str | None,
+        caught: bool = False,
+    ) -> None:
+        self.agents, self.tools, self.scope, self.caught = agents, tools, scope, caught
+        self._visits: dict[str, Visit] = {}
+        self._outcomes = 0
+
+    async def run(self, ctx: RunCtx, plan: Plan, value: Json, outer: Bindings | None) -> Visit:
+        """The last output in walk order, and any refusal or expiry that guards nothing here."""
+        self.bindings = Bindings(plan.steps, self._visits, value, outer)
+        if plan.concurrency > 1 and len(plan.walk) > 1:
+            places = {step.id: index for index, step in enumerate(plan.walk)}
+            await ctx.map(
+                lambda lane, step: self._visit(lane, plan, step),
+                plan.walk,
+                concurrency=plan.concurrency,
+                on_error="raise" if self.caught else "park",
+                after=[[places[edge.source] for edge in step.inbound] for step in plan.walk],
+            )
+        else:
+            for step in plan.walk:
+                await self._visit(ctx, plan, step)
+        visits = self._visits
+        outputs = (visits[step.id].value for step in reversed(plan.walk))
+        last = next((output for output in outputs if output is not MISSING), value)
+        diverted = [step for step in plan.walk if visits[step.id].bit] if self._outcomes else []
+        return Visit(last, gravest(visits[s.id].exit for s in diverted if not s.has_edge(None)))
+
+    async def run_body(
+        self, ctx: RunCtx, step: Step, index: int, value: Json, caught: bool
+    ) -> Visit:
+        """One item of a map, or one pass of a fold."""
+        scope = f"{step.id}[{index}]" if self.scope is None else f"{self.scope}/{step.id}[{index}]"
+        inner, body = Walk(self.agents, self.tools, scope, caught), step.body
+        assert body is not None
+        with ctx.scope(index):
+            if isinstance(body, Plan):
+                return await inner.run(ctx, body, value, self.bindings)
+            inner.bindings = Bindings({}, {}, value, self.bindings)
+            return await _RUN[body.kind](ctx, inner, body, inner._prepare(body, value))
+
+    def catches(self, step: Step) -> bool:
+        """Whether a failure inside this node is taken by something, rather than parking."""
+        return self.caught or step.has_edge(ERROR)
+
+    def enforce(self, step: Step, field: str, value: Json) -> None:
+        """Raise unless `value` matches the schema in the node's `field`, if it has one."""
+        if field in step.spec and (violations := validate_against_schema(value, step.spec[field])):
+            problem = f"the value does not match its {field}: {join_violations(violations)}"
+            raise NodeSchemaViolation(step.id, self.scope, problem)
+
+    async def _visit(self, ctx: RunCtx, plan: Plan, step: Step) -> None:
+        value, blocked, cleared = (
+            arrive(plan, step, self._visits) if step.inbound else (self.bindings.item, 0, 0)
+        )
+        if value is MISSING:
+            await ctx.node_skipped(step.id, SKIP_REASON, self.scope)
+            self._visits[step.id] = visit = Visit(MISSING)
+            visit.blocked = blocked
+            return
+        entered = False
+        try:
+            prepared = self._prepare(step, value)
+            await ctx.node_entered(step.id, self.scope)
+            entered = True
+            with ctx.scope(step.id):
+                visit = await _RUN[step.kind](ctx, self, step, prepared)
+        except (CallFailed, NodeError) as error:
+            # A write that went out is no failure to route around: somebody must see to it.
+            if error.failure.performed or not step.has_edge(ERROR):
+                raise
+            if not entered:
+                await ctx.node_entered(step.id, self.scope)
+            visit = Visit(error.failure.to_dict(), ERROR)
+        outcome = None
+        if visit.exit is not None and step.kind != "branch":
+            visit.bit = 1 << self._outcomes
+            self._outcomes += 1
+            outcome = recorded_outcome(plan, step, visit)
+        visit.cleared = cleared
+        self._visits[step.id] = visit
+        await ctx.node_exited(step.id, self.scope, outcome)
+
+    def _prepare(self, step: Step, value: Json) -> Any:
+        try:
+            if step.kind in _PREPARE:
+                return _PREPARE[step.kind](self, step, value)
+            value = self.bindings.arguments(step, value)
+        except MissingReference as error:
+            raise UnresolvedReference(step.id, self.scope, str(error)) from None
+        self.enforce(step, "input_schema", value)
+        return value
