@@ -1,6 +1,6 @@
 """Run AI agents and graphs of them durably, on one replayable log."""
 
-from .authoring import tool
+from .authoring import GraphBuilder, tool
 from .graph import Graph, graph_hash
 from .log import Event, Failure, State, Suspend, event_detail, event_kind
 from .specs import NOT_PERFORMED, Agent, Budgets, Pricing, Tool, ToolCall, ToolError, hookimpl
@@ -13,6 +13,7 @@ __all__ = [
     "Event",
     "Failure",
     "Graph",
+    "GraphBuilder",
     "Pricing",
     "SalvorError",
     "State",

@@ -1,8 +1,10 @@
 """Ways to write tools, flows and graphs in Python."""
 
+from .builder import GraphBuilder
 from .tools import FunctionTool, tool
 
 __all__ = [
     "FunctionTool",
+    "GraphBuilder",
     "tool",
 ]
