@@ -64,14 +64,18 @@ def open_fixture(
     config: Config | None = None,
 ) -> Iterator[tuple[Agent[Any], Json]]:
     """Yield the agent and the input of a fixture, while its `model.json` answers as the model."""
-    from ..mock_model import MockModel, load_script
+    from ..anthropic import AnthropicClient
+    from ..mock_model import load_script, serve
 
     folder = Path(directory)
     definition = _read(folder / "agent.toml")
     with located(str(folder / "input.json")):
         input = parse_json(read_text(folder / "input.json"), str(folder / "input.json"))
-    with MockModel(load_script(folder / "model.json")) as model:
-        yield definition.build(find_tool, config, model_url=model.url), input
+    script = load_script(folder / "model.json", fixture=True)
+    with serve(script) as url:
+        # Scripts speak Messages whatever the model is, and have no use for the user's real key.
+        client = AnthropicClient(base_url=url, api_key="scripted", max_retries=0)
+        yield definition.build(find_tool, config, client=client), input
 
 
 def _format_of(path: Path) -> str:

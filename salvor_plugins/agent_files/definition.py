@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from salvor_core import Agent, Budgets, Pricing, Tool
-from salvor_core.specs import Config, ModelClient
+from salvor_core.specs import Config, ConfigError, ModelClient, ModelError, OnText
 from salvor_core.values import InvalidValue, Json, brief, parse_json, require_schema, to_json
 
 from ..mcp import read_servers, tools_of
@@ -56,11 +56,11 @@ class Definition:
         config: Config | None,
         *,
         connect: bool = True,
-        model_url: str | None = None,
+        client: ModelClient | None = None,
     ) -> Agent[Any]:
         table = self._table
         with located(self._source):
-            client = self._client(config or {}, model_url)
+            client = client or self._client(config)
             tools = [_find(name, find_tool) for name in table.get("tools", ())]
             tools += tools_of(self._servers if connect else ())
             _refuse_twins(tools)
@@ -85,11 +85,11 @@ class Definition:
         with located(f"`{key}_path`: {path}"):
             return parse(read_text(path))
 
-    def _client(self, config: Config, model_url: str | None) -> ModelClient | None:
+    def _client(self, config: Config | None) -> ModelClient | None:
         """None leaves the choice to the runtime."""
         llm = dict(self._table.get("llm", {}))
         variable = llm.pop("base_url_env", "")
-        if url := model_url or os.environ.get(variable, "").strip():
+        if url := os.environ.get(variable, "").strip():
             if not URL.accepts(url):
                 raise InvalidValue(f"`llm.base_url_env`: {variable} must hold {URL.name}")
             llm["base_url"] = url
@@ -97,7 +97,25 @@ class Definition:
             return None
         from ..providers import client_for
 
-        return client_for(self._table["model"], **llm)
+        try:
+            return client_for(self._table["model"], config=config, **llm)
+        except ConfigError as error:
+            if "base_url" in llm:
+                raise
+            return _Unreachable(f"{self._source}: {error}")
+
+
+class _Unreachable(ModelClient):
+    """Lets a file be loaded and hashed on a machine that is not set up to run it."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def check(self) -> None:
+        raise ConfigError(self._reason)
+
+    async def complete(self, request: dict[str, Json], on_text: OnText) -> Json:
+        raise ModelError(self._reason, billed=False)
 
 
 def _parse_schema(text: str) -> Json:
