@@ -20,6 +20,7 @@ from .store import (
     StoreError,
     StoreUnavailable,
 )
+from .tables import Tables, refusal_for
 from .tool import (
     EFFECTS,
     NOT_PERFORMED,
@@ -67,6 +68,7 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreUnavailable",
+    "Tables",
     "TextDelta",
     "Tool",
     "ToolCall",
@@ -76,4 +78,5 @@ __all__ = [
     "check_key_path",
     "hookimpl",
     "key_at_path",
+    "refusal_for",
 ]

@@ -1,0 +1,205 @@
+"""The store's methods, each one transaction or one query."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError
+from salvor_core.values import decode
+
+from .commits import SPAN, apply, span_of
+from .connections import SMALL, Connections
+from .drivers import NOBODY, Drivers
+from .listing import COLUMNS, find, to_row
+
+_FEW = 32  # Commits that may be made on the event loop.
+_WORTH_TRUNCATING = 256 * 1024
+_HELD = "id = ? AND epoch = ? AND owner = ?"
+
+
+class SqliteStore(Store):
+    """A store in one file. `busy_timeout` is the seconds to wait for another process's write."""
+
+    def __init__(self, path: str | os.PathLike[str], *, busy_timeout: float = 30.0) -> None:
+        if os.fspath(path) == ":memory:":
+            raise StoreError("A SQLite store needs a file. For a store in memory, use memory://.")
+        try:
+            # Every name of the file must lead to the same drivers' folder.
+            self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        except ValueError as error:
+            raise StoreError(f"{path!r} cannot name a store: {error}.") from error
+        self._busy_timeout = busy_timeout
+        self._connections: Connections | None = None
+        self._drivers = Drivers(self.path)
+
+    async def open(self) -> None:
+        if self._connections is None:
+            self._connections = Connections(self.path, self._busy_timeout)
+            self._drivers = Drivers(self.path)
+        try:
+            await asyncio.wrap_future(self._connections.ready)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        connections, self._connections = self._connections, None
+        if connections is not None:
+            await connections.close(self._drivers.leave)
+
+    async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
+        drivers = self._drivers
+        return await asyncio.wrap_future(
+            self._db.write_later(
+                lambda db: apply(db, commits, drivers.join()), small=_is_small(commits)
+            )
+        )
+
+    def append_now(self, commits: Sequence[Commit]) -> Sequence[Refusal | None] | None:
+        me = self._drivers.me
+        if me is None or not _is_small(commits):
+            return None
+        done = self._db.write_now(lambda db: apply(db, commits, me))
+        return done[0] if done else None
+
+    async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
+        return await self._numbered("records", run_id, max(0, min(from_seq, SPAN)))
+
+    async def runs(self, query: RunQuery) -> Sequence[RunRow]:
+        drivers = self._drivers
+        return await self._db.read(lambda db: find(db, query, drivers))
+
+    async def acquire(self, run_id: str) -> RunRow | None:
+        connections, drivers = self._db, self._drivers
+        taken: RunRow | None = None
+
+        def take(db: Connection) -> RunRow | None:
+            nonlocal taken
+            row = db.execute(f"SELECT {COLUMNS} FROM runs WHERE id = ?", (run_id,)).fetchone()
+            if row is None or (run := to_row(row, drivers.alive)).driven:
+                return None
+            db.execute(
+                "UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?",
+                (drivers.join(), run_id),
+            )
+            taken = run._replace(epoch=run.epoch + 1, driven=True)
+            return taken
+
+        def give_back(db: Connection) -> None:
+            if taken is not None:
+                _release(db, run_id, taken.epoch, drivers)
+
+        try:
+            # Only a power cut can undo an unsynced change of owner, and that ends every owner.
+            return await connections.write(take, sync=False, small=True)
+        except asyncio.CancelledError:
+            if connections is self._connections:  # Or the run would have a driver that is unaware.
+                connections.write_later(give_back, sync=False)
+            raise
+
+    async def release(self, run_id: str, epoch: int) -> None:
+        drivers = self._drivers
+        await self._db.write(
+            lambda db: _release(db, run_id, epoch, drivers), sync=False, small=True
+        )
+
+    async def post(self, run_id: str, message: bytes) -> bool:
+        def post(db: Connection) -> bool:
+            db.execute(
+                f"INSERT INTO mail SELECT key * {SPAN} + unread, ? FROM runs WHERE id = ?",
+                (message, run_id),
+            )
+            update = "UPDATE runs SET unread = unread + 1, due_at = 0 WHERE id = ?"
+            return db.execute(update, (run_id,)).rowcount > 0
+
+        return await self._db.write(post, small=len(message) <= SMALL)
+
+    async def mail(self, run_id: str) -> Sequence[bytes]:
+        return [message for _, message in await self._numbered("mail", run_id, 0)]
+
+    async def claim(self, key: str) -> bytes | None:
+        rows = await self._rows("SELECT key, value FROM claims WHERE key = ?", key)
+        return rows[0][1] if rows else None
+
+    async def put_documents(self, documents: Mapping[str, bytes]) -> None:
+        known = "SELECT 1 FROM documents WHERE key = ?"
+        new = await self._db.read(
+            lambda db: [
+                item for item in documents.items() if not db.execute(known, item[:1]).fetchall()
+            ]
+        )
+        if new:
+            await self._db.write(
+                lambda db: db.executemany("INSERT OR IGNORE INTO documents VALUES (?, ?)", new),
+                small=len(new) <= _FEW and sum(len(body) for _, body in new) <= SMALL,
+            )
+
+    async def documents(self, prefix: str) -> Mapping[str, bytes]:
+        # No UTF-8 text holds the byte FF, so that ends the range.
+        query = "SELECT key, body FROM documents WHERE key >= ?1 AND key < ?1 || x'FF'"
+        return dict(await self._rows(query, prefix))
+
+    async def delete(self, run_id: str, epoch: int) -> bool:
+        connections, held = self._db, (run_id, epoch, self._drivers.me)
+
+        def delete(db: Connection) -> bool:
+            row = db.execute(f"SELECT key, labels FROM runs WHERE {_HELD}", held).fetchone()
+            if row is None:
+                return False
+            key, labels = row[0], decode(row[1] or b"{}")
+            db.execute("DELETE FROM runs WHERE key = ?", (key,))
+            db.execute("DELETE FROM records WHERE id BETWEEN ? AND ?", span_of(key))
+            db.execute("DELETE FROM mail WHERE id BETWEEN ? AND ?", span_of(key))
+            db.executemany(
+                "DELETE FROM labels WHERE name = ? AND value = ? AND run = ?",
+                [(*label, key) for label in labels.items()],
+            )
+            db.execute("UPDATE deleted SET highest_key = max(highest_key, ?)", (key,))
+            return True
+
+        deleted = await connections.write(delete)
+        if deleted and connections is self._connections:
+            await asyncio.wrap_future(connections.on_writer(self._shrink))
+        return deleted
+
+    @property
+    def _db(self) -> Connections:
+        if self._connections is None or not self._connections.ready.done():
+            raise StoreError(f"The store {self.path} is not open. Await its open() first.")
+        return self._connections
+
+    async def _rows(self, query: str, *values: object) -> list[tuple[Any, bytes]]:
+        return await self._db.read(lambda db: db.execute(query, values).fetchall())
+
+    async def _numbered(self, table: str, run_id: str, first: int) -> list[tuple[int, bytes]]:
+        return await self._rows(
+            f"SELECT item.id % {SPAN}, body FROM runs CROSS JOIN {table} AS item WHERE runs.id = ?"
+            f" AND item.id >= key * {SPAN} + ? AND item.id < (key + 1) * {SPAN} ORDER BY item.id",
+            run_id,
+            first,
+        )
+
+    def _shrink(self, db: Connection) -> None:
+        """The files get shorter only at a checkpoint."""
+        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        on_disk = self.path.stat().st_size + os.path.getsize(f"{self.path}-wal")
+        if on_disk - db.execute(size).fetchone()[0] > _WORTH_TRUNCATING:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+
+def _release(db: Connection, run_id: str, epoch: int, drivers: Drivers) -> None:
+    db.execute(f"UPDATE runs SET owner = {NOBODY} WHERE {_HELD}", (run_id, epoch, drivers.me))
+
+
+def _is_small(commits: Sequence[Commit]) -> bool:
+    if len(commits) > _FEW:
+        return False
+    size = 0
+    for commit in commits:
+        size += len(commit.record or b"") + len(commit.summary)
+        for change in commit.claims:  # Each lands on a page of its own.
+            size += 4096 + len(change.value or b"")
+    return size <= SMALL
