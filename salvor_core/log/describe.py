@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from ..values import Json, brief, brief_json, short_hash
+from ..values import Json, as_text, brief, brief_json, short_hash
 from .events import Event
 from .sentinels import Failure, Suspend, decode_output
 
@@ -51,7 +51,7 @@ _FORMATS: dict[str, Callable[[Json], str]] = {
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "child_run"), short_hash),
     **dict.fromkeys(("input", "output", "items", "value", "payload", "performed"), brief_json),
     "usage": lambda usage: f"{usage['input_tokens']} in, {usage['output_tokens']} out",
-    "budget": lambda budget: brief(f"{budget['kind']} limit {budget['limit']}"),
+    "budget": lambda budget: brief(f"{as_text(budget['kind'])} limit {as_text(budget['limit'])}"),
 }
 _SUFFIXES = {
     "scope": " in {scope}",
@@ -70,7 +70,7 @@ class _Fields(dict[str, str]):
 
     def __missing__(self, name: str) -> str:
         value = self.payload.get(name, "")
-        return _FORMATS[name](value) if name in _FORMATS else brief(str(value))
+        return _FORMATS[name](value) if name in _FORMATS else brief(as_text(value))
 
 
 def event_kind(event: Event | Mapping[str, Json]) -> str:

@@ -4,11 +4,23 @@ from collections.abc import Mapping
 
 import orjson
 
-from ..values import InvalidValue, Json, SalvorError, canonical_json, decode, encode, parse_json
+from ..values import (
+    MAX_WRAPPED_DEPTH,
+    InvalidValue,
+    Json,
+    SalvorError,
+    brief_json,
+    canonical_json,
+    decode,
+    encode,
+    parse_json,
+    same_json,
+)
 from .timestamps import format_time, parse_time
 
 SCHEMA_VERSION = 1
 ROOT_LANE = ""
+_MAX_LANE_DEPTH = 512  # The fold recurses over a lane's ancestors.
 
 # `name?` is left out when unset. docs/log.md says what each field means.
 _KINDS = {
@@ -55,7 +67,7 @@ _KINDS = {
     "FoldConverged": "node winner_index reason scope?",
 }
 EVENT_FIELDS = {kind: tuple(f.rstrip("?") for f in text.split()) for kind, text in _KINDS.items()}
-_REQUIRED = {kind: {f for f in text.split() if f[-1] != "?"} for kind, text in _KINDS.items()}
+REQUIRED_FIELDS = {kind: {f for f in text.split() if f[-1] != "?"} for kind, text in _KINDS.items()}
 
 # Records whose keys keep this order on the wire; all other objects are canonical.
 _RECORDS = {
@@ -69,6 +81,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("seq", "index", "winner_index", "wait", "count"), int),
     **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
+    **dict.fromkeys(("kind", "child_run"), str),
     **dict.fromkeys(("observed", "cost_usd", "reserved_usd"), (int, float)),
     **dict.fromkeys(("labels", *_RECORDS), dict),
 }
@@ -144,28 +157,32 @@ class Event:
 
     @classmethod
     def from_json(cls, line: str | bytes) -> "Event":
-        return cls.from_dict(parse_json(line, "the event"))
+        return cls.from_dict(parse_json(line, "the event", MAX_WRAPPED_DEPTH))
 
     @classmethod
     def from_dict(cls, envelope: Mapping[str, Json]) -> "Event":
         """Read an envelope from outside. Unknown keys are ignored; an unknown kind is not."""
         seq = envelope.get("seq") if isinstance(envelope, Mapping) else None
-        if type(seq) is not int or seq < 0:
+        if type(seq) is not int or not _is_count(seq):
             raise InvalidValue("an event must be an object with a whole number in `seq`")
-        if (version := envelope.get("schema_version")) != SCHEMA_VERSION:
+        if not same_json(version := envelope.get("schema_version"), SCHEMA_VERSION):
             raise MalformedLog(
-                seq, f"schema version {version} is not supported", "BadSchemaVersion"
+                seq, f"schema version {brief_json(version)} is not supported", "BadSchemaVersion"
             )
         try:
             kind, given = envelope["event"]["kind"], envelope["event"]["payload"]
             if kind not in _KINDS:
-                raise MalformedLog(seq, f"{canonical_json(kind)} is not a kind of event")
+                raise MalformedLog(seq, f"{brief_json(kind)} is not a kind of event")
             payload = {
                 name: _checked(name, given[name])
                 for name in EVENT_FIELDS[kind]
-                if name in _REQUIRED[kind] or given.get(name) is not None
+                if name in REQUIRED_FIELDS[kind] or given.get(name) is not None
             }
             at, lane = parse_time(envelope["recorded_at"]), str(envelope.get("lane") or ROOT_LANE)
+            if lane.count("/") > _MAX_LANE_DEPTH:
+                raise ValueError("its lane is nested too deeply")
+            if kind == "Suspended" and not _is_count(payload.get("after", 0)):
+                raise TypeError("its `after` must be a position")
             return cls(str(envelope["run_id"]), seq, at, kind, payload, lane)
         except KeyError as error:
             raise MalformedLog(seq, f"it has no {error}") from None
@@ -204,10 +221,16 @@ def ordered_json(value: Json) -> str:
         return canonical_json(value)
 
 
+def _is_count(value: Json) -> bool:
+    return type(value) is int and 0 <= value < 2**64
+
+
 def _checked(name: str, value: Json) -> Json:
     if not issubclass(type(value), _FIELD_TYPES.get(name, object)):
         raise TypeError(f"its `{name}` has the wrong type")
-    if name == "usage" and not all(type(count) is int for count in value.values()):
+    if name in _FIELD_TYPES and isinstance(value, int) and not _is_count(value):
+        raise ValueError(f"its `{name}` is out of range")
+    if name == "usage" and not all(map(_is_count, value.values())):
         raise TypeError("its `usage` must hold whole numbers")
     if name in ("now", "deadline"):
         parse_time(value)

@@ -14,7 +14,7 @@ def project_graph(events: Iterable[Event]) -> dict[str, Json]:
     """
     head: dict[str, Json] = {}
     nodes: dict[str, dict[str, Json]] = {}
-    iterations: dict[tuple[str, str, int], dict[str, Json]] = {}
+    iterations: dict[tuple[str, str], dict[int, dict[str, Json]]] = {}
     by_lane: dict[str, dict[str, Json]] = {}
     entered: dict[str, None] = {}
     for event in events:
@@ -39,6 +39,7 @@ def project_graph(events: Iterable[Event]) -> dict[str, Json]:
             node["branch_case"] = payload["case"]
         elif kind == "MapFannedOut":
             node["map"] = {"items": payload["items"], "iterations": []}
+            iterations.pop(("map", name), None)
         else:
             loop = "map" if kind.startswith("Map") else "fold"
             empty = {"items": None} if loop == "map" else {}
@@ -49,10 +50,10 @@ def project_graph(events: Iterable[Event]) -> dict[str, Json]:
                 child = present(child_run=payload.get("child_run"))
                 entry = {"index": payload["index"], **child, "joined": False}
                 progress["iterations"].append(entry)
-                iterations.setdefault((loop, name, payload["index"]), entry)
+                iterations.setdefault((loop, name), {}).setdefault(payload["index"], entry)
                 if loop == "map":
                     by_lane[event.lane] = entry
-            elif joined := iterations.get((loop, name, payload["index"])):
+            elif joined := iterations.get((loop, name), {}).get(payload["index"]):
                 joined["joined"] = True
     return {
         "graph_hash": head.get("graph_hash"),

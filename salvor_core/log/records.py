@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-from ..values import Json, SalvorError, decode, encode
-from .events import EVENT_FIELDS, Event
+from ..values import Json, SalvorError, brief_json, decode, encode
+from .events import REQUIRED_FIELDS, Event
 
 GENESIS = bytes(32)
 
@@ -91,11 +91,15 @@ def unseal(
         try:
             start, *rows = unpack(body)
             for kind, offset, payload, *lane in rows:
-                if kind not in EVENT_FIELDS:
-                    raise ValueError(f"only a newer Salvor knows {kind} events")
+                if kind not in REQUIRED_FIELDS:
+                    raise ValueError(f"only a newer Salvor knows {brief_json(kind)} events")
+                if type(payload) is not dict or not payload.keys() >= REQUIRED_FIELDS[kind]:
+                    raise ValueError(f"its {kind} event lacks a field")
+                if type(start + offset) is not int or (lane and type(lane[0]) is not str):
+                    raise ValueError(f"its {kind} event has a bad time or lane")
                 events.append(Event(run_id, seq, start + offset, kind, payload, *lane))
                 seq += 1
-        except (ValueError, TypeError, RecursionError, zlib.error) as error:
+        except (ValueError, TypeError, OverflowError, RecursionError, zlib.error) as error:
             raise TamperEvident(run_id, seq, f"the record cannot be read: {error}") from None
         previous = link
     return events, previous

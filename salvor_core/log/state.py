@@ -11,6 +11,7 @@ from enum import StrEnum
 
 from ..values import Json
 from .events import HEADS, ROOT_LANE, TERMINALS, Event, in_wire_order, present
+from .timestamps import parse_time
 
 
 class State(StrEnum):
@@ -130,7 +131,7 @@ class RunState:
         payload = next(w for w in self.waits.values() if _wait_state(w) is state).payload
         if state is State.SLEEPING:
             timers = (wait.payload.get("deadline", "") for wait in self.waits.values())
-            return {"wake_at": min(timers)}
+            return {"wake_at": min(filter(None, timers), key=parse_time, default=None)}
         names = ("reason", "input_schema") if state is State.SUSPENDED else ("budget", "observed")
         return {name: in_wire_order(name, payload[name]) for name in names}
 
@@ -173,7 +174,7 @@ class RunState:
             self._open_model_calls -= 1
         elif intent.payload["effect"] == "write":
             self.open_write_count -= 1
-            self.doubts.pop(intent.seq, None)
+        self.doubts.pop(intent.seq, None)
 
     def _close_model_call(self, event: Event) -> None:
         self._close_call(event)
@@ -264,7 +265,6 @@ def describe_call(intent: Event) -> dict[str, Json]:
 
 
 def _wait_state(opening: Event) -> State:
-    kind = wait_kind(opening)
-    if kind == "budget":
+    if opening.kind == "BudgetExceeded":
         return State.BUDGET_EXCEEDED
-    return State.SLEEPING if kind == "timer" else State.SUSPENDED
+    return State.SLEEPING if wait_kind(opening) == "timer" else State.SUSPENDED

@@ -26,5 +26,8 @@ def parse_time(text: str) -> int:
     match = _TIMESTAMP.fullmatch(text)
     if match is None:
         raise ValueError(f"{text[:40]!r} is not an RFC 3339 timestamp")
-    whole = from_datetime(datetime.fromisoformat(match[1] + match[3]))
+    try:
+        whole = from_datetime(datetime.fromisoformat(match[1] + match[3]))
+    except OverflowError:
+        raise ValueError(f"{text!r} is outside the years 1 to 9999") from None
     return whole + int((match[2] or "").ljust(9, "0"))

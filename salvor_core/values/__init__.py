@@ -3,6 +3,7 @@
 from .canonical import (
     MAX_DEPTH,
     MAX_VALUE_BYTES,
+    MAX_WRAPPED_DEPTH,
     Json,
     as_text,
     canonical_json,
@@ -33,6 +34,7 @@ from .typed import Typed, TypedFields
 __all__ = [
     "MAX_DEPTH",
     "MAX_VALUE_BYTES",
+    "MAX_WRAPPED_DEPTH",
     "InvalidLabels",
     "InvalidValue",
     "Json",

@@ -6,7 +6,7 @@ not text) is rewritten first.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any, TypeAlias
 
@@ -19,9 +19,11 @@ Json: TypeAlias = Any
 
 MAX_VALUE_BYTES = 64 * 2**20
 MAX_DEPTH = 128
+MAX_WRAPPED_DEPTH = MAX_DEPTH + 8  # For an envelope or a record around a checked value.
 
 # pydantic spells dates and dataclasses, so that a value reads the same inside a model and out.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
+_ANY = pydantic_core.SchemaSerializer({"type": "any"})
 
 
 def encode(value: object) -> bytes:
@@ -56,20 +58,20 @@ def parse_int(digits: str) -> int:
     return int(parse_int(digits[:-low]) * 10**low + parse_int(digits[-low:]))
 
 
-def to_json(value: object) -> Json:
+def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
     """A fresh copy of `value` exactly as the log will hold it, checked against the limits."""
     if value is None or value is True or value is False:
         return value
     data = encode(value)
-    if len(data) <= 2 * MAX_DEPTH:
+    if len(data) <= 2 * max_depth:
         return decode(data)
     if len(data) > MAX_VALUE_BYTES:
         raise LimitExceeded(
             f"the value is {len(data):,} bytes of JSON; the limit is 64 MB per value"
         )
     copy = decode(data)
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-        _check_depth(copy)
+    if data.count(b"[") + data.count(b"{") > max_depth:
+        _check_depth(copy, max_depth)
     return copy
 
 
@@ -109,11 +111,36 @@ def _simplify(value: object) -> object:
         return sorted(value, key=encode)  # Set order changes from one process to the next.
     if isinstance(value, Mapping):
         return dict(value)
-    return pydantic_core.to_jsonable_python(value)
+    if isinstance(value, Iterator):
+        raise TypeError("it can be read only once, so it is left to the pass that is not redone")
+    simple = pydantic_core.to_jsonable_python(value)
+    _sort_sets(simple, value)
+    return simple
+
+
+def _sort_sets(simple: Json, original: Any) -> None:
+    """pydantic writes the sets inside a model in whatever order they have in this process."""
+    if not isinstance(simple, dict | list):
+        return
+    if getattr(type(original), "__pydantic_root_model__", False):
+        _sort_sets(simple, original.root)
+    elif isinstance(simple, list) and isinstance(original, list | tuple | set | frozenset):
+        for item, source in zip(simple, original, strict=False):
+            _sort_sets(item, source)
+        if isinstance(original, set | frozenset):
+            simple.sort(key=encode)
+    elif isinstance(simple, dict) and isinstance(original, Mapping):
+        _sort_sets(list(simple.values()), list(original.values()))
+    elif isinstance(simple, dict):
+        for key, item in simple.items():
+            if isinstance(item, dict | list):
+                fields = getattr(type(original), "__pydantic_fields__", {})
+                name = next((n for n in fields if fields[n].serialization_alias == key), key)
+                _sort_sets(item, getattr(original, name, None))
 
 
 def _rewrite(value: object, depth: int) -> object:
-    if depth > MAX_DEPTH + 8:  # The slack is for the record that wraps a checked value.
+    if depth > MAX_WRAPPED_DEPTH:
         raise _too_deep()
     if value is None or isinstance(value, bool):
         return value
@@ -122,10 +149,8 @@ def _rewrite(value: object, depth: int) -> object:
     if isinstance(value, float):
         return float(value)
     if isinstance(value, int):
-        from decimal import Decimal
-
-        return orjson.Fragment(format(Decimal(value), "f"))
-    if isinstance(value, list | tuple):
+        return value if value.bit_length() < 64 else orjson.Fragment(_digits(value))
+    if isinstance(value, list | tuple | Iterator):
         return [_rewrite(item, depth + 1) for item in value]
     if isinstance(value, dict):
         result = {_key(key): _rewrite(item, depth + 1) for key, item in value.items()}
@@ -135,7 +160,21 @@ def _rewrite(value: object, depth: int) -> object:
     try:
         return _rewrite(_simplify(value), depth)
     except UnicodeEncodeError:
-        return _rewrite(pydantic_core.SchemaSerializer({"type": "any"}).to_python(value), depth + 1)
+        return _rewrite(_ANY.to_python(value, by_alias=True), depth + 1)
+
+
+def _digits(number: int) -> str:
+    """`str`, without the interpreter's cap on the number of digits or its quadratic cost."""
+    import decimal
+
+    def convert(part: int) -> decimal.Decimal:
+        half = part.bit_length() // 2
+        if half < 2048:
+            return decimal.Decimal(part)
+        return convert(part >> half) * decimal.Decimal(2) ** half + convert(part & ~(-1 << half))
+
+    with decimal.localcontext(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX):
+        return format(convert(number), "f")
 
 
 def _key(key: object) -> str:
@@ -148,9 +187,9 @@ def _whole_characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _check_depth(value: Json) -> None:
+def _check_depth(value: Json, max_depth: int) -> None:
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(max_depth + 1):
         level = [item for item in level if isinstance(item, dict | list)]
         if not level:
             return

@@ -23,7 +23,9 @@ def describe_exception(error: BaseException) -> str:
     """The error and its causes as one line of plain data."""
     parts: list[str] = []
     current: BaseException | None = error
-    while current is not None and len(parts) < 8:
+    for _ in range(8):  # Causes may form a ring.
+        if current is None:
+            break
         try:
             text = str(current)
         except Exception:

@@ -10,7 +10,9 @@ from .errors import InvalidValue, LimitExceeded
 _MAX_DIGITS = 1_000_000  # Converting a number takes more than linear time.
 
 
-def parse_json(text: str | bytes, source: str = "the JSON text") -> Json:
+def parse_json(
+    text: str | bytes, source: str = "the JSON text", max_depth: int = MAX_DEPTH
+) -> Json:
     """Read a document, refusing whatever is ambiguous. `source` names it in errors."""
     if len(text) > MAX_VALUE_BYTES:
         raise LimitExceeded(f"{source} is too large; the limit is 64 MB per value")
@@ -24,7 +26,7 @@ def parse_json(text: str | bytes, source: str = "the JSON text") -> Json:
             parse_float=_finite,
             parse_constant=_finite,
         )
-        return to_json(value)
+        return to_json(value, max_depth)
     except json.JSONDecodeError as error:
         raise InvalidValue(f"{source}, {_explain(error)}") from None
     except UnicodeDecodeError as error:

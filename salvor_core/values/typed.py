@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from functools import cached_property
 from typing import Any, Generic, NotRequired, TypeVar
 
@@ -40,13 +41,18 @@ class Typed(Generic[T]):
         try:
             parsed = self._validator.validate_json(data, strict=True)
         except ValidationError as strict:
-            problems = [error for error in strict.errors() if not _is_whole_float(error)]
+            problems = [
+                error for error in strict.errors(include_url=False) if not _is_whole_float(error)
+            ]
             if not all(map(_may_be_spelling, problems)):
                 raise _violation(subject, problems) from None
             try:
                 parsed = self._validator.validate_json(data)
             except ValidationError as lax:
-                raise _violation(subject, lax.errors()) from None
+                raise _violation(subject, lax.errors(include_url=False)) from None
+        if self._plain is None and (b"true" in data or b"false" in data):
+            for path in _booleans_made_numbers(value, parsed):
+                raise SchemaViolation(subject, [Violation(path, "Input should not be a boolean")])
         return parsed
 
     @cached_property
@@ -133,6 +139,21 @@ def _may_be_spelling(error: ErrorDetails) -> bool:
             kind != "bool_type" or given not in (0, 1)
         )
     return not isinstance(given, int)
+
+
+def _booleans_made_numbers(given: Json, parsed: Any, path: str = "$") -> Iterator[str]:
+    """Even strict mode takes `true` for the 1 of an enum or a `Literal`."""
+    if isinstance(given, bool):
+        number = parsed.value if isinstance(parsed, Enum) else parsed
+        if type(number) in (int, float) and number == given:
+            yield brief(path, 200)
+    elif isinstance(given, list) and isinstance(parsed, list | tuple):
+        for index, pair in enumerate(zip(given, parsed, strict=False)):
+            yield from _booleans_made_numbers(*pair, f"{path}[{index}]")
+    elif isinstance(given, dict):
+        fields = parsed if isinstance(parsed, dict) else getattr(parsed, "__dict__", {})
+        for key, item in given.items():
+            yield from _booleans_made_numbers(item, fields.get(key), f"{path}.{key}")
 
 
 def _violation(subject: str, errors: list[ErrorDetails]) -> SchemaViolation:

@@ -1,0 +1,39 @@
+"""Hand-made logs for the tests of the pure layers."""
+
+from salvor_core.log import EVENT_FIELDS, Event
+
+RUN = "00000000-0000-4000-8000-000000000001"
+START = 1_783_598_400 * 10**9
+
+_SAMPLES = {
+    **dict.fromkeys(("seq", "index", "winner_index", "wait", "count", "after", "signal"), 0),
+    **dict.fromkeys(("observed", "cost_usd", "reserved_usd"), 0.5),
+    **dict.fromkeys(("now", "deadline"), "2030-01-01T00:00:00Z"),
+    "effect": "write",
+    "labels": {"desk": "eu"},
+    "usage": {"input_tokens": 3, "output_tokens": 2},
+    "budget": {"kind": "steps", "limit": 1.0},
+    "deduplicated_from": {"run_id": RUN, "seq": 1},
+    "unresolved_write": {"seq": 1, "tool": "x"},
+    "forked_from": {"run_id": RUN},
+}
+_RARE = {"scope", "fails", "kind", "after", "signal", "unresolved_write"}
+
+
+def step(kind, lane="", /, **fields):
+    """An event with a sample in each field that is not given."""
+    samples = {name: _SAMPLES.get(name, "x") for name in EVENT_FIELDS[kind] if name not in _RARE}
+    return kind, lane, samples | fields, "seq" in fields
+
+
+def log(*steps):
+    """A head and these events. Intents and outcomes get their `seq` unless it is given."""
+    events, intents = [], {}
+    for seq, given in enumerate(("RunStarted", *steps)):
+        kind, lane, payload, has_seq = step(given) if isinstance(given, str) else given
+        if kind.endswith("Requested"):
+            intents[lane] = seq
+        if "seq" in payload and not has_seq:
+            payload = payload | {"seq": intents.get(lane, 0)}
+        events.append(Event(RUN, seq, START + seq, kind, payload, lane))
+    return events
