@@ -17,7 +17,7 @@ class Arguments:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.subject = f"the input of {function.title}"
+        self.subject = f"input for {function.title}"
         if starred := function.named(Parameter.VAR_POSITIONAL):
             raise InvalidValue(
                 f"{function.title} takes *{starred[0]}, which no input can fill. Take a list"

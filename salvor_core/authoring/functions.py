@@ -14,6 +14,13 @@ from ..specs import ToolCall
 from ..values import InvalidValue, clean_text, describe_exception
 
 _NAMES_TOOL_CALL = re.compile(r"""(['"]|(\w+\.)?Optional\[|None *\| *)*(\w+\.)*ToolCall\b""")
+# Left to guess the style, the parser takes any line that starts with `:` or `@` for a section.
+_STYLE = re.compile(
+    r"^(?:(?P<GOOGLE>(?:Args|Arguments|Parameters|Returns|Raises):$)"
+    r"|(?P<NUMPYDOC>(?:Parameters|Returns|Raises)\n-+$)"
+    r"|(?P<REST>:(?:param|returns?|raises)\b))",
+    re.MULTILINE,
+)
 
 
 class Function:
@@ -30,8 +37,7 @@ class Function:
         # What a partial has fixed may be a credential: it is neither shown nor overridden.
         self.fixed = {k for f in layers if isinstance(f, functools.partial) for k in f.keywords}
         self.parameters = {k: p for k, p in signature.parameters.items() if k not in self.fixed}
-        if any(map(inspect.ismethod, layers)):
-            self.fixed |= {"self", "cls"} - self.parameters.keys()
+        self.fixed |= inspect.signature(self._inner).parameters.keys() - self.parameters.keys()
         code = [f for f in layers if inspect.isfunction(f)] or layers
         if inspect.isgeneratorfunction(code[0]) or inspect.isasyncgenfunction(code[0]):
             raise InvalidValue(f"{title} is a generator; return the whole result instead")
@@ -130,12 +136,15 @@ def docstring_of(call: Any) -> str | None:
 def read_docstring(doc: str | None) -> tuple[str, dict[str, str]]:
     """The description, and that of each argument, in Google, NumPy or Sphinx style."""
     text = clean_text(doc or "")
-    if "\n" not in text and not text.startswith(":"):
+    if (match := _STYLE.search(text)) is None:
         return text, {}
-    import docstring_parser
+    from docstring_parser import DocstringStyle, ParseError, parse
 
-    # The parser dedents again. A blank first line keeps it from flattening an opening `Args:`.
-    parsed = docstring_parser.parse("\n" + _reindent(text))
+    try:
+        # The parser dedents again. A blank first line keeps it from flattening an opening `Args:`.
+        parsed = parse("\n" + _reindent(text), DocstringStyle[str(match.lastgroup)])
+    except ParseError:
+        return text, {}
     arguments = {p.arg_name.lstrip("*"): clean_text(p.description or "") for p in parsed.params}
     return clean_text(parsed.description or ""), arguments
 

@@ -8,7 +8,8 @@ import math
 import re
 import types
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from ..specs import EFFECTS, Attempt, Effect, Tool, ToolCall, check_key_path, key_at_path
@@ -133,10 +134,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def declared_key(self, input: Json) -> str | None:
         if self._key_path is not None:
-            if isinstance(input, dict) and type(input.get(self._key_path)) is float:
-                # An integer argument spelled `5.0` must not slip past the claim on `5`.
-                input = input | self._arguments.parse(input)
-            return key_at_path(self.name, self._key_path, input)
+            declared = key_at_path(self.name, self._key_path, input)
+            # `5.0` is the same argument as `5`, so it must not slip past that claim.
+            is_float = type(reduce(getitem, self._key_path.split("."), input)) is float
+            return declared.removesuffix(".0") if is_float else declared
         if (companion := self._companions.get("idempotency_key")) is None:
             return None
         args, kwargs = companion.spread(input, ToolCall())
