@@ -6,7 +6,7 @@ from itertools import groupby
 
 from salvor_core.values import Json, as_text
 
-from ..providers.blocks import native
+from ..providers.blocks import native, tool_input
 from ..providers.client import Reply
 from ..providers.failures import cut_short, interrupted
 from .shared import message, tool_use, usage_of
@@ -101,10 +101,10 @@ class ChatReply(Reply):
             call = self._by_index.get(index)
             if call and name and id and call.id and id != call.id:  # Every call has index 0.
                 call = None
-        elif name:  # Gemini sends no index, and at times no id or the same one.
-            call = None
-        else:
+        else:  # Gemini sends no index, and at times no id or the same one for each whole call.
             call = self._by_id.get(id) if id else next(reversed(self._calls), None)
+            if call and name and (name != call.name or _is_object(function.get("arguments"))):
+                call = None
         if call is None:
             self._calls.append(call := _Call())
         if index is not None:
@@ -115,6 +115,11 @@ class ChatReply(Reply):
         if function.get("arguments") is not None:
             call.arguments.append(as_text(function["arguments"]))
         call.extra |= _extra(part)
+
+
+def _is_object(arguments: Json) -> bool:
+    text = as_text(arguments)
+    return text.strip() != "" and "invalid_arguments" not in tool_input(text)
 
 
 def _extra(part: Json) -> dict[str, Json]:

@@ -7,7 +7,7 @@ that it goes back to that provider and to no other.
 import re
 from collections.abc import Iterator
 from hashlib import sha256
-from uuid import uuid4
+from itertools import count
 
 from salvor_core.values import InvalidValue, Json, brief, encode, parse_json
 
@@ -32,8 +32,10 @@ def native(provider: str, data: dict[str, Json]) -> dict[str, Json]:
 
 
 def native_data(provider: str, block: Json) -> dict[str, Json]:
-    carried = block.get("native")
-    return carried["data"] if carried and carried["provider"] == provider else {}
+    match block.get("native"):
+        case {"provider": name, "data": dict(data)} if name == provider:
+            return data
+    return {}
 
 
 def tool_input(arguments: str) -> dict[str, Json]:
@@ -57,9 +59,10 @@ def make_ids_unique(content: list[Json], history: list[Json]) -> None:
     """Some servers give a call no id, or the same one twice; results are paired by id."""
     calls = [block for block in content if block["type"] == "tool_use"]
     used = {block["id"] for block in tool_uses(history)} if calls else set()
+    minted = (f"call_{len(history)}_{number}" for number in count(1))
     for call in calls:
-        if not call.get("id") or call["id"] in used:
-            call["id"] = f"call_{uuid4().hex[:24]}"
+        while not call.get("id") or call["id"] in used:
+            call["id"] = next(minted)
         used.add(call["id"])
 
 

@@ -27,8 +27,17 @@ MAX_ERROR_BYTES = 2**20
 _DRAIN_SECONDS = 1
 _BAD_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
-_COUNTS = ("input_tokens", "output_tokens")
-_CACHE_COUNTS = ("cache_creation_input_tokens", "cache_read_input_tokens")
+_COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_creation_input_tokens",
+    "cache_read_input_tokens",
+)
+_PRICED_DETAILS = (
+    ("cache_creation", "ephemeral_1h_input_tokens"),
+    ("server_tool_use", "web_search_requests"),
+)
+_TEXT_FIELDS = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 # A setting for one of these would undo the recorded request, or the money reserved for it.
 _RESERVED = {"model", "messages", "input", "system", "instructions", "stream", "n"} | {
     "max_tokens",
@@ -121,7 +130,7 @@ class HttpModelClient(ModelClient):
                 retry_after=error.retry_after,
             )
         else:
-            used = (response["usage"][name] or 0 for name in _COUNTS + _CACHE_COUNTS)
+            used = (response["usage"][name] or 0 for name in _COUNTS)
             self.limiter.settle(ticket, sum(used))
             return response
         if not failure.billed:
@@ -195,16 +204,11 @@ class HttpModelClient(ModelClient):
         names = {wire_name(t["name"], self.name_limit): t["name"] for t in request.get("tools", ())}
         content = response["content"]
         make_ids_unique(content, request["messages"])
+        usage = response["usage"] = dict.fromkeys(_COUNTS) | response["usage"]
+        _check_shape(response)
         for block in content:
-            for name in ("type", *_TEXT_FIELDS.get(block["type"], ())):
-                if not isinstance(block[name], str):
-                    raise TypeError(f"a block's `{name}` is not text")
             if block["type"] == "tool_use":
                 block["name"] = names.get(block["name"], block["name"])
-        usage = response["usage"] = dict.fromkeys(_COUNTS + _CACHE_COUNTS) | response["usage"]
-        for name in _COUNTS + _CACHE_COUNTS:
-            if usage[name] is not None and (type(usage[name]) is not int or usage[name] < 0):
-                raise TypeError(f"`{name}` is not a count")
         if usage["input_tokens"] is None:
             usage |= {"input_tokens": input_tokens, "estimated": True}
         if usage["output_tokens"] is None:
@@ -213,7 +217,19 @@ class HttpModelClient(ModelClient):
         return response
 
 
-_TEXT_FIELDS = {"text": ("text",), "tool_use": ("id", "name")}
+def _check_shape(response: Json) -> None:
+    """A recorded reply is priced and sent back for ever, so a malformed one must fail here."""
+    if not isinstance(response["stop_reason"], str | None):
+        raise TypeError("`stop_reason` is not text")
+    for block in response["content"]:
+        for name in ("type", *_TEXT_FIELDS.get(block["type"], ())):
+            if not isinstance(block[name], str):
+                raise TypeError(f"a block's `{name}` is not text")
+    usage = response["usage"]
+    counts = [usage[name] for name in _COUNTS]
+    counts += [(usage.get(table) or {}).get(name) for table, name in _PRICED_DETAILS]
+    if any(count is not None and (type(count) is not int or count < 0) for count in counts):
+        raise TypeError("`usage` holds something that is not a count")
 
 
 @contextmanager

@@ -1,0 +1,60 @@
+import pytest
+from genai_prices import Usage, calc_price
+
+from salvor_plugins.prices import salvor_prices
+
+MODEL = "claude-sonnet-4-5"  # $3 and $15 a million; past 200,000 input tokens, $6 and $22.50.
+
+
+def cost(model=MODEL, **usage):
+    return salvor_prices(model, {}).cost({"input_tokens": 0, "output_tokens": 0} | usage)
+
+
+def test_each_kind_of_token_has_its_own_price():
+    hour = {"ephemeral_1h_input_tokens": 1000, "ephemeral_5m_input_tokens": 0}
+    assert cost(input_tokens=1000, cache_read_input_tokens=None) == pytest.approx(0.003)
+    assert cost(output_tokens=1000) == pytest.approx(0.015)
+    assert cost(cache_read_input_tokens=1000) == pytest.approx(0.0003)
+    assert cost(cache_creation_input_tokens=1000) == pytest.approx(0.00375)
+    assert cost(cache_creation_input_tokens=1000, cache_creation=hour) == pytest.approx(0.006)
+    assert cost(server_tool_use={"web_search_requests": 2}) == pytest.approx(0.02)
+
+
+def test_cache_tokens_count_towards_the_long_context_tier():
+    assert cost(input_tokens=1000, cache_read_input_tokens=200_000) == pytest.approx(0.006 + 0.12)
+
+
+def test_the_tier_that_served_a_call_sets_its_price():
+    usual = cost("openai:gpt-6-luna", input_tokens=1000, service_tier="default")
+    assert cost("openai:gpt-6-luna", input_tokens=1000, service_tier="priority") > usual
+
+
+@pytest.mark.parametrize("model", [MODEL, "openai:gpt-6-luna", "gemini:gemini-3-pro-preview"])
+@pytest.mark.parametrize("size", [1000, 300_000])
+def test_no_way_of_caching_costs_more_than_the_worst_case(model, size):
+    hour = {"ephemeral_1h_input_tokens": size}
+    usages = [
+        {"input_tokens": size},
+        {"cache_read_input_tokens": size},
+        {"cache_creation_input_tokens": size},
+        {"cache_creation_input_tokens": size, "cache_creation": hour},
+    ]
+    dearest = max(cost(model, output_tokens=50, **usage) for usage in usages)
+    assert salvor_prices(model, {}).worst_case(size, 50) == dearest > 0
+
+
+@pytest.mark.parametrize(
+    "model", ["claude-unheard-of", "openai:", "gpt-4o", "ollama:gpt-4o", f"vllm:{MODEL}", "acme:m"]
+)
+def test_unknown_and_self_hosted_models_have_no_price(model):
+    assert salvor_prices(model, {}) is None
+
+
+def test_a_provider_of_ones_own_is_priced_by_its_url():
+    def priced(url):
+        return salvor_prices("ds:deepseek-chat", {"ds": {"api": "chat", "base_url": url}})
+
+    found = priced("https://api.deepseek.com/v1")
+    listed = calc_price(Usage(input_tokens=1000), "deepseek-chat", provider_id="deepseek")
+    assert found.cost({"input_tokens": 1000, "output_tokens": 0}) == float(listed.total_price)
+    assert priced("https://own.invalid/v1") is None
