@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from models.standin import Raw, sse
 from models.vendors import Chat, Messages, chunk
+
 from salvor_core.specs import ModelError
 from salvor_plugins.providers import client
 from salvor_plugins.providers.sse import EventSplitter
@@ -42,7 +42,7 @@ def reply(*blocks, **fields):
         reply({"type": "tool_result"}),
         reply(stop_reason=[1]),
         reply(usage={"input_tokens": -1}),
-        reply(usage={"output_tokens": "7"}),
+        reply(usage={"cache_read_input_tokens": "7"}),
         reply(usage={"cache_creation": "x"}),
         reply(usage={"server_tool_use": {"web_search_requests": 1.5}}),
     ],
