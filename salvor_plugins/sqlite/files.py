@@ -97,6 +97,8 @@ def open_writer(path: Path) -> sqlite3.Connection:
     create_private(path)
     if not path.is_file():
         raise StoreError(f"The store {path} is not a file. Name a file, such as salvor.db.")
+    if not os.access(path, os.W_OK):  # SQLite would leave side files that are read-only too.
+        raise StoreError(f"The store {path} {_ADVICE[sqlite3.SQLITE_READONLY]}")
     # On closing, a writable connection would move another program's log into its database.
     mode = "ro" if os.path.exists(f"{path}-wal") else "rw"
     with closing(connect(path, mode)) as db, transaction(db, "DEFERRED"):

@@ -1,0 +1,19 @@
+"""The one suite that every store must pass. It needs pytest."""
+
+import pytest
+
+pytest.register_assert_rewrite(  # So that a failure shows both sides, as in one's own tests.
+    *(
+        f"{__name__}.{module}"
+        for module in ("keeping", "mail_and_claims", "ownership", "records", "steps")
+    )
+)
+
+from .keeping import Keeping  # noqa: E402
+from .mail_and_claims import MailAndClaims  # noqa: E402
+from .ownership import Ownership  # noqa: E402
+from .records import Records  # noqa: E402
+
+
+class StoreContract(Records, Ownership, MailAndClaims, Keeping):
+    """Subclass this as `TestSomething`, and give it a `make_store` fixture."""
