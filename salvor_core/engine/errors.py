@@ -21,11 +21,11 @@ class EngineError(SalvorError):
 class UnknownAgent(EngineError):
     code = "unknown_agent"
 
-    def __init__(self, wanted: str, known: Iterable[Agent[Any]] = ()) -> None:
+    def __init__(self, wanted: str, known: Iterable[Agent[Any]] = (), note: str = "") -> None:
         listed = _listing(f"{brief(agent.name or agent.model)} ({agent.hash})" for agent in known)
         super().__init__(
             f"There is no agent {quote(wanted)}. Install the plugin that offers it, or pass it in"
-            f" `agents=`. Known agents: {listed}."
+            f" `agents=`. Known agents: {listed}.{note}"
         )
         self.wanted = wanted
 
@@ -45,10 +45,10 @@ class AgentHashMismatch(EngineError):
 class UnknownTool(EngineError):
     code = "unknown_tool"
 
-    def __init__(self, wanted: str, known: Iterable[str] = ()) -> None:
+    def __init__(self, wanted: str, known: Iterable[str] = (), note: str = "") -> None:
         super().__init__(
             f"There is no tool {quote(wanted)}. Install the plugin that offers it, or pass it in"
-            f" `tools=`. Known tools: {_listing(map(brief, known))}."
+            f" `tools=`. Known tools: {_listing(map(brief, known))}.{note}"
         )
         self.wanted = wanted
 

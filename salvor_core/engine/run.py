@@ -7,7 +7,7 @@ from ..context import RunCtx
 from ..graph import Graph
 from ..specs import Agent, Tool
 from ..values import Json, clone, short_hash, to_json
-from .resolve import Resolver, resolve_graph
+from .resolve import Resolver, attached_agents, attached_tools, either, resolve_graph
 from .walk import Walk
 
 
@@ -33,8 +33,8 @@ async def run_graph(
     """
     graph, agents, tools = resolve_graph(
         graph,
-        ctx.find_agent if agents is None else agents,
-        ctx.find_tool if tools is None else tools,
+        either(attached_agents(graph), ctx.find_agent) if agents is None else agents,
+        either(attached_tools(graph), ctx.find_tool) if tools is None else tools,
     )
     whole_run = not ctx.started
     if not whole_run or not ctx.replaying:
