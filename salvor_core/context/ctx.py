@@ -371,7 +371,7 @@ class RunCtx(Markers):
             return str(lane.emit("Decided", {"name": name, "value": problem}).payload["value"])
 
     async def child_started(
-        self, program: str, input: Json, **definition: str
+        self, program: str, input: Json, **definition: Json
     ) -> Mapping[str, Json]:
         """Mark the start of a child, and return what was recorded. Its definition may change."""
         lane, compared = self._lane, {"program": program, "input": input}
@@ -380,6 +380,10 @@ class RunCtx(Markers):
 
     async def child_finished(self, program: str) -> None:
         await self._mark("ChildFinished", {"program": program}, None)
+
+    def stop(self, error: Exception) -> BaseException:
+        """Stop this drive with an error that the flow cannot catch. Raise the result."""
+        return self._lane.session.halt(error)
 
     def item_finished(self, index: int, result: Result) -> None:
         """Let `Runtime.items` see the result of an item that did not run on a lane."""
@@ -405,7 +409,7 @@ class RunCtx(Markers):
 
     @asynccontextmanager
     async def batch(self) -> AsyncIterator[None]:
-        """Let each result share a commit with the next intent. For code with no effects of its own."""
+        """Let each result share a commit with the next intent. For code that has no effects."""
         lane = self._lane
         before, lane.batched = lane.batched, True
         try:
@@ -468,7 +472,8 @@ async def run_session(session: Session, body: Callable[[RunCtx], Awaitable[objec
     session.root.task = asyncio.current_task()
     error: BaseException | None = None
     try:
-        await body(RunCtx(session.root))
+        if not session.halted:
+            await body(RunCtx(session.root))
     except BaseException as raised:
         error = raised
     await conclude(session, error)

@@ -68,6 +68,7 @@ class Journal:
         self.epoch = 0
         self._now = services.clock.now
         self._committed = 0
+        self._progress_epoch = 1  # The last epoch in which a driver got anything done.
         self._chain = GENESIS
         self._listing: Listing | None = None
         self._claims: list[tuple[Event, ClaimChange]] = []
@@ -89,7 +90,10 @@ class Journal:
         try:
             events = await read_log(writer.store, row)
             journal._committed = len(events)
-            journal._chain = bytes.fromhex(Summary.of(row).chain)
+            summary, due_at = Summary.of(row), row.listing.due_at
+            journal._chain = bytes.fromhex(summary.chain)
+            journal._progress_epoch, journal.held = summary.epoch, summary.held
+            journal.runnable, journal.retry_at = due_at == 0, due_at or None
             journal._reset(events)
             if row.unread:
                 await journal._read_mail()
@@ -168,13 +172,16 @@ class Journal:
         record = seal(events, self._chain) if events else None
         release = self._closing or (state.terminal is not None and not state.calls)
         listing = self._next_listing(release)
+        if events or release:
+            self._progress_epoch = self.epoch or 1
+        chain = record[:32] if record else self._chain
         commit = Commit(
             self.run_id,
             self.epoch,
             self._committed,
             state.next_seq,
             record,
-            summarize(state, self.epoch or 1, record[:32] if record else self._chain, self.held),
+            summarize(state, self._progress_epoch, chain, self.held),
             None if listing == self._listing and not self._mail_read else listing,
             None if self.epoch or not state.head else state.head.payload.get("labels", {}),
             self._mail_read,

@@ -66,7 +66,7 @@ def find_write(state: RunState, seq: int) -> Event | None:
 
 
 class Mailroom:
-    """Turns messages into events. Senders have checked them; one that has lost a race is dropped."""
+    """Turns messages into events. Senders check them; one that has lost a race is dropped."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -75,12 +75,15 @@ class Mailroom:
 
     def deliver(self, message: Message) -> None:
         self.expire_due(message["at"])
-        if message["verb"] == "resolve":
+        verb, ended = message["verb"], self._journal.state.terminal is not None
+        if verb == "resolve":
             self._resolve(message)
-        elif self._journal.state.terminal is None:
-            {"answer": self._answer, "signal": self._signal, "abandon": self._abandon}[
-                message["verb"]
-            ](message)
+        elif verb == "answer" and not ended:
+            self._answer(message)
+        elif verb == "signal" and not ended:
+            self._signal(message)
+        elif verb == "abandon" and not ended:
+            self._abandon(message)
 
     def late_result(self, seq: int, output: Json) -> Message:
         at = self._journal.services.clock.now()
@@ -118,7 +121,7 @@ class Mailroom:
         elif (
             is_write(intent) and kind != "ToolCallInDoubt" and find_write(journal.state, intent.seq)
         ):
-            kept = {name: payload[name] for name in ("output", "by") if name in payload}
+            kept = {name: value for name, value in payload.items() if name in ("output", "by")}
             fields = {"seq": intent.seq, "performed": kind == "ToolCallCompleted", **kept}
             event = journal.emit("WriteResolved", fields, intent.lane)
         else:
@@ -150,7 +153,7 @@ class Mailroom:
 
     def _resolve(self, message: Message) -> None:
         if intent := find_write(self._journal.state, message["seq"]):
-            fields = {k: message[k] for k in ("output", "settled_by", "by") if k in message}
+            fields = {k: v for k, v in message.items() if k in ("output", "settled_by", "by")}
             kind = "ToolCallCompleted" if "output" in message else "ToolCallNotPerformed"
             if event := self.close_call(intent, kind, fields):
                 self._announce(event)

@@ -1,5 +1,6 @@
 """A model request that grows by one message at a time, and is hashed as it grows."""
 
+import copy
 from collections.abc import Mapping
 from hashlib import sha256
 
@@ -37,6 +38,11 @@ class ModelRequest:
         self._digest.update(b"," + data if self.messages else data)
         self.messages.append(message)
         self.token_bound += len(data) + (_media_correction(message) if b'"source"' in data else 0)
+
+    def copy(self) -> "ModelRequest":
+        twin = copy.copy(self)
+        twin.messages, twin._digest = self.messages.copy(), self._digest.copy()
+        return twin
 
     def measured(self, tokens: int) -> None:
         """Replace the bound on the messages so far with what the provider counted."""

@@ -23,7 +23,7 @@ class Result(Generic[T]):
 
     @property
     def failure(self) -> Failure | None:
-        return self.error and self.error.failure
+        return None if self.error is None else self.error.failure
 
     @property
     def output(self) -> T:

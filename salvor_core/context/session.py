@@ -63,7 +63,7 @@ class Session:
         self._sleeper: asyncio.Task[None] | None = None
         if journal is not None:
             self.journal = journal
-            journal.runnable = False
+            journal.runnable, journal.retry_at, journal.held = False, None, None
             journal.on_stop = self._stopped_by_journal
             journal.mailroom.on_event = self._deliver
             self.live = self.cursor.next is None

@@ -21,7 +21,7 @@ class Summary(NamedTuple):
 
     state: str  # As it reads while a driver is at work.
     writing: bool  # Whether a write is open, which is a doubt once there is no driver.
-    epoch: int
+    epoch: int  # The last in which a driver recorded something or released the run.
     chain: str  # The last record's hash, by which a cut-off log is noticed.
     updated_at: int
     input_tokens: int

@@ -2,6 +2,7 @@
 
 from .expressions import Expression, compare, parse_expression
 from .findings import Finding, InvalidGraph, quote
+from .fork import ForkError, ForkPlan, WriteHazard, plan_fork
 from .graph import Graph, graph_hash, graph_schema
 from .mermaid import to_mermaid
 from .normalise import MAX_NODES
@@ -20,17 +21,21 @@ __all__ = [
     "Expression",
     "ExpressionError",
     "Finding",
+    "ForkError",
+    "ForkPlan",
     "Graph",
     "InvalidGraph",
     "MissingReference",
     "Path",
     "Plan",
     "Step",
+    "WriteHazard",
     "compare",
     "graph_hash",
     "graph_schema",
     "parse_expression",
     "parse_reference",
+    "plan_fork",
     "quote",
     "to_mermaid",
 ]

@@ -26,7 +26,8 @@ _MAX_LANE_DEPTH = 512  # The fold recurses over a lane's ancestors.
 _KINDS = {
     "RunStarted": "agent_def_hash input labels? forked_from? name? definition? budgets? after?"
     " lineage?",
-    "GraphRunStarted": "graph_hash input labels? forked_from? name? definitions? budgets? lineage?",
+    "GraphRunStarted": "graph_hash input labels? forked_from? unpinned? definitions? budgets?"
+    " lineage?",
     "FlowRunStarted": "flow input labels? forked_from? budgets? lineage?",
     "ModelCallRequested": "seq request_hash request_body? model? reserved_usd?",
     "ModelCallCompleted": "seq response usage cost_usd? redone?",
@@ -50,7 +51,7 @@ _KINDS = {
     "LaneStarted": "",
     "LaneFinished": "failure?",
     "LaneFailed": "error",
-    "ChildStarted": "program input hash? definition?",
+    "ChildStarted": "program input hash? definition? definitions?",
     "ChildFinished": "program",
     "RunCompleted": "output",
     "RunFailed": "error",

@@ -1,6 +1,5 @@
 """The agent loop, written on the public `RunCtx` alone."""
 
-from .content import without_reasoning
 from .dialogue import Dialogue, drive_loop
 from .failures import FailureTracker, compact_error_message
 from .turn import AgentStopped, unfinished
@@ -12,5 +11,4 @@ __all__ = [
     "compact_error_message",
     "drive_loop",
     "unfinished",
-    "without_reasoning",
 ]

@@ -16,6 +16,10 @@ def user_content(input: Json) -> Json:
     return [item if _is_media(item) or _is_text(item) else _text(as_text(item)) for item in items]
 
 
+def as_blocks(content: Json) -> list[Json]:
+    return [_text(content)] if isinstance(content, str) else list(content)
+
+
 def result_content(output: Json) -> Json:
     """A tool's output for the model: bounded text, or blocks if it holds images or documents."""
     if isinstance(output, str):

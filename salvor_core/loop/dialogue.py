@@ -1,7 +1,7 @@
 """The agent loop: ask the model, run the tools that it calls, and repeat until it answers."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any
@@ -19,8 +19,9 @@ from ..values import (
     to_json,
     validate_against_schema,
 )
-from .content import assistant_message, tool_result, user_content
+from .content import as_blocks, assistant_message, tool_result, user_content, without_reasoning
 from .failures import FailureTracker
+from .inputs import object_schema, unwrap_input
 from .turn import AgentStopped, Turn
 
 DEFAULT_MAX_STEPS = 100
@@ -30,7 +31,10 @@ _ANSWER_DESCRIPTION = (
     "Deliver your final reply by calling this tool; its input is the reply itself, and nothing"
     " else you write is read as the answer."
 )
-_NO_CALL = f"That turn called no tool. Call a tool, or deliver your final reply by calling `{ANSWER_TOOL}`."
+_NO_CALL = (
+    "That turn called no tool. Call a tool, or deliver your final reply by calling"
+    f" `{ANSWER_TOOL}`."
+)
 _BAD_ANSWER = (
     f"`{ANSWER_TOOL}` was called with input that does not match its schema: {{}}. Call it again"
     " with input in the declared shape."
@@ -44,12 +48,14 @@ _ACCEPTED = "Your answer was delivered."
 _FINISHED = (None, "end_turn", "stop_sequence", "tool_use")
 _FENCED = re.compile(r"\s*```(?:json)?\s(.*)```\s*", re.DOTALL)
 _NO_ANSWER = object()
+_SIGNED = ("model", "system", "tools")  # What a provider signs reasoning against.
 
 
 class Dialogue:
     """One conversation with an agent. `ask` may be called again to go on with it.
 
-    `output_schema` is the agent's own if left out; None asks for plain text.
+    `output_schema` is the agent's own if left out; None asks for plain text. `after` is a
+    conversation to continue, which is left as it is.
     """
 
     def __init__(
@@ -57,44 +63,61 @@ class Dialogue:
         agent: Agent[Any],
         *,
         output_schema: Json | EllipsisType = ...,
-        history: Iterable[Json] = (),
+        after: "Dialogue | None" = None,
     ) -> None:
         self.agent = agent
-        self.turn: Turn | None = None  # The tool calls that are under way.
+        self._turn: Turn | None = None  # The tool calls that are under way.
         self._schema = agent.output_schema if output_schema is ... else output_schema
         self._typed = agent.output if output_schema is ... else None
-        # A tool's input is always an object, so any other answer travels inside one.
-        self._wrapped = self._schema is not None and not _describes_object(self._schema)
         self._tracker = FailureTracker()
         self._owed: list[Json] = []  # Results that must open the next user message.
-        self._request = ModelRequest(self._empty_request())
-        for message in history:
-            self._request.append(message)
+        self._settings = self._empty_request()
+        self._request = ModelRequest(self._settings)
+        if after is not None:
+            self._continue(after)
+
+    @property
+    def messages(self) -> list[Json]:
+        owed = [{"content": self._owed, "role": "user"}] if self._owed else []
+        return self._request.messages + owed
 
     async def ask(self, ctx: RunCtx, input: object) -> Json:
         """The agent's answer, as JSON."""
         budgets = self.agent.budgets
         if budgets == Budgets() and not ctx.limits_steps:
             budgets = replace(budgets, max_steps=DEFAULT_MAX_STEPS)
-        self._settle_owed()
-        self._say(user_content(to_json(input)))
+        content = user_content(to_json(input))
+        self._say(self._owed + as_blocks(content) if self._owed else content)
+        self._owed = []
         with ctx.limit(budgets):
             async with ctx.batch():
                 while (answer := await self._step(ctx)) is _NO_ANSWER:
                     pass
         return clone(answer)
 
-    def messages(self, unfinished: Callable[[tuple[str, int] | None], Result]) -> list[Json]:
-        """The conversation so far, in which every tool call has exactly one result.
+    def close_turn(self, unfinished: Callable[[tuple[str, int] | None], Result]) -> None:
+        """After a run that stopped in mid-turn, give every tool call exactly one result.
 
         `unfinished` is asked about each call that has none, with the place where it began.
         """
-        owed = self._owed
-        if turn := self.turn:
-            missing = [index for index in range(len(turn.calls)) if index not in turn.results]
-            results = {index: unfinished(turn.positions.get(index)) for index in missing}
-            owed = turn.blocks(FailureTracker(), results)
-        return self._request.messages + ([{"content": owed, "role": "user"}] if owed else [])
+        if turn := self._turn:
+            for index in range(len(turn.calls)):
+                if index not in turn.results:
+                    turn.results[index] = unfinished(turn.places.get(index))
+            self._owed, self._turn = turn.blocks(FailureTracker()), None
+
+    def _continue(self, earlier: "Dialogue") -> None:
+        messages, self._owed = earlier._request.messages, earlier._owed
+        unanswered = bool(messages) and messages[-1]["role"] == "user"
+        if unanswered:  # Roles must alternate, so it opens the next user message.
+            messages, self._owed = messages[:-1], as_blocks(messages[-1]["content"])
+        elif earlier._settings == self._settings:
+            self._request = earlier._request.copy()
+            return
+        if any(earlier._settings.get(k) != self._settings.get(k) for k in _SIGNED):
+            messages = without_reasoning(messages)
+        for message in messages:
+            self._request.append(message)
 
     async def _step(self, ctx: RunCtx) -> Json:
         agent = self.agent
@@ -115,10 +138,10 @@ class Dialogue:
         structured = self._schema is not None
         if structured and len(calls) == 1 and calls[0].get("name") == ANSWER_TOOL:
             return await self._take_answer(ctx, calls[0])
-        self.turn = Turn(calls, agent.tools, structured)
-        await self.turn.run(ctx)
-        self._say(self.turn.blocks(self._tracker))
-        self.turn = None
+        self._turn = Turn(calls, agent.tools, structured)
+        await self._turn.run(ctx)
+        self._say(self._turn.blocks(self._tracker))
+        self._turn = None
         return _NO_ANSWER
 
     async def _take_text(self, ctx: RunCtx, reply: Reply) -> Json:
@@ -136,9 +159,7 @@ class Dialogue:
         return answer
 
     async def _take_answer(self, ctx: RunCtx, call: Json) -> Json:
-        answer = call.get("input")
-        if self._wrapped and isinstance(answer, dict) and set(answer) == {"value"}:
-            answer = answer["value"]
+        answer = unwrap_input(call.get("input"), self._schema)
         problem = call.get("invalid_arguments") or await ctx.objection(
             ANSWER_TOOL, lambda: self._problem(answer)
         )
@@ -154,25 +175,17 @@ class Dialogue:
             return typed_problem(self._typed, answer)
         return join_violations(validate_against_schema(answer, self._schema)) or None
 
-    def _settle_owed(self) -> None:
-        if self._owed:
-            self._say(self._owed)
-            self._owed = []
-
     def _say(self, content: Json) -> None:
         self._request.append({"content": content, "role": "user"})
 
     def _empty_request(self) -> dict[str, Json]:
         agent = self.agent
         tools = [
-            {key: tool[key] for key in ("name", "description", "input_schema")}
+            _offer(tool["name"], tool["description"], tool["input_schema"])
             for tool in agent.definition["tools"]
         ]
         if self._schema is not None:
-            schema = _wrap(self._schema) if self._wrapped else self._schema
-            tools.append(
-                {"name": ANSWER_TOOL, "description": _ANSWER_DESCRIPTION, "input_schema": schema}
-            )
+            tools.append(_offer(ANSWER_TOOL, _ANSWER_DESCRIPTION, self._schema))
         return present(
             model=agent.model,
             max_tokens=agent.max_response_tokens,
@@ -216,13 +229,5 @@ async def drive_loop(
     return agent.output.parse(answer) if typed and agent.output and output_schema is ... else answer
 
 
-def _describes_object(schema: Json) -> bool:
-    return isinstance(schema, dict) and schema.get("type") == "object"
-
-
-def _wrap(schema: Json) -> Json:
-    wrapper = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
-    if isinstance(schema, dict) and "$defs" in schema:  # References start from the new root.
-        inner = {key: value for key, value in schema.items() if key != "$defs"}
-        return {**wrapper, "properties": {"value": inner}, "$defs": schema["$defs"]}
-    return wrapper
+def _offer(name: str, description: str, schema: Json) -> Json:
+    return {"name": name, "description": description, "input_schema": object_schema(schema)}

@@ -8,6 +8,7 @@ from ..specs import ANSWER_TOOL, Tool
 from ..values import Json
 from .content import result_content, tool_result
 from .failures import FailureTracker
+from .inputs import unwrap_input
 
 _READS_AT_ONCE = 16
 
@@ -27,7 +28,7 @@ class Turn:
     def __init__(self, calls: list[Json], tools: Mapping[str, Tool], structured: bool) -> None:
         self.calls = calls
         self.results: dict[int, Result] = {}
-        self.positions: dict[int, tuple[str, int]] = {}  # Lane and last seq before each call.
+        self.places: dict[int, tuple[str, int]] = {}  # Lane and last seq before each call.
         self._tools = tools
         self._structured = structured
 
@@ -41,14 +42,14 @@ class Turn:
             at_once = 1 if any(tool.asks_approval for tool in tools) else _READS_AT_ONCE
             await ctx.map(self._call, wanted, concurrency=at_once, after=_order(tools))
 
-    def blocks(self, tracker: FailureTracker, unfinished: Mapping[int, Result] = {}) -> list[Json]:
+    def blocks(self, tracker: FailureTracker) -> list[Json]:
         """One result for each call, in order."""
         blocks = []
         for index, call in enumerate(self.calls):
             if mistake := self._mistake(call):
                 blocks.append(tool_result(call, mistake, is_error=True))
                 continue
-            result = self.results.get(index) or unfinished[index]
+            result = self.results[index]
             if result.failure is None:
                 tracker.success()
                 blocks.append(tool_result(call, result_content(result.output)))
@@ -59,9 +60,11 @@ class Turn:
 
     async def _call(self, ctx: RunCtx, index: int) -> None:
         call = self.calls[index]
-        self.positions[index] = ctx.place
+        tool = self._tools[call["name"]]
+        input = unwrap_input(call.get("input"), tool.input_schema)
+        self.places[index] = ctx.place
         try:
-            self.results[index] = await ctx.tool_call(self._tools[call["name"]], call.get("input"))
+            self.results[index] = await ctx.tool_call(tool, input)
         except AgentStopped as error:  # A sub-agent that gives up is a result like any other.
             self.results[index] = Result(error=error)
 

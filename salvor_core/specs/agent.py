@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from typing_extensions import TypeVar
 
@@ -15,6 +15,8 @@ from .tool import Attempt, Tool
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
+
+    from ..runtime import Run
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
@@ -28,6 +30,8 @@ class Agent(Generic[Output]):
     `client` replaces the provider that `model` would choose. `settings` go to the provider as they
     are, and are stored with the run, so they must hold no credentials.
     """
+
+    runner: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -87,6 +91,14 @@ class Agent(Generic[Output]):
     @cached_property
     def hash(self) -> str:
         return hash_value(self.definition)
+
+    def run_sync(self, input: object = None, **options: Any) -> Run[Output]:
+        """Run to the end or to a wait, from a script or a notebook, and return the run.
+
+        `options` are those of `Runtime.open` and `Runtime.start`, such as `store=` and `after=`.
+        """
+        run: Run[Output] = Agent.runner(self, input, **options)
+        return run
 
     def as_tool(
         self, name: str | None = None, description: str | None = None, *, approval: bool = False

@@ -1,0 +1,126 @@
+"""Reading runs without owning them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from time import monotonic
+from typing import Any
+
+from ..context import UnknownRun
+from ..context.summary import ACTIVE, Summary, find_row, read_log
+from ..log import GENESIS, Event, RunState, State, TamperEvident, unseal
+from ..specs import Clock, RunQuery, RunRow, Store
+from .following import Followers, Live
+from .programs import Programs
+from .runs import Run, RunInfo
+
+_PAGE = 1000
+_START_PATIENCE = 1.0  # Seconds for which a stream waits for a run that is only now being started.
+
+
+class Reader:
+    def __init__(
+        self,
+        store: Store,
+        programs: Programs,
+        followers: Followers,
+        clock: Clock,
+        is_active: Callable[[str], bool],
+    ) -> None:
+        self._store, self._programs, self._followers = store, programs, followers
+        self._clock, self._is_active = clock, is_active
+
+    async def log(self, run_id: str) -> tuple[RunRow, list[Event]]:
+        row = await find_row(self._store, run_id)
+        return row, await read_log(self._store, row)
+
+    async def info(self, run_id: str) -> RunInfo:
+        return info_of(await find_row(self._store, run_id))
+
+    async def get(self, run_id: str) -> Run[Any]:
+        row, events = await self.log(run_id)
+        output_type = self._programs.output_type(events[0])
+        return Run(RunState(events), Summary.of(row), row.driven, output_type)
+
+    async def list(
+        self,
+        labels: Mapping[str, str],
+        states: Collection[State] | None,
+        waiting: bool,
+        limit: int | None,
+        after: str | None,
+        newest_first: bool,
+    ) -> list[RunInfo]:
+        # A driven run's state changes too often to index, so those are sifted here.
+        phases = None if states is None else [ACTIVE, *(state.value for state in states)]
+        query = RunQuery(phases=phases, labels=labels, waiting=waiting, newest_first=newest_first)
+        query.after = None if after is None else (await find_row(self._store, after)).position
+        found: list[RunInfo] = []
+        while limit is None or len(found) < limit:
+            query.limit = _PAGE if limit is None or states else min(_PAGE, limit - len(found))
+            rows = await self._store.runs(query)
+            found += (run for run in map(info_of, rows) if states is None or run.state in states)
+            if len(rows) < query.limit:
+                break
+            query.after = rows[-1].position
+        return found[:limit]
+
+    def is_resting(self, row: RunRow) -> bool:
+        """Whether nothing more will happen until somebody acts or some time passes."""
+        if row.driven or self._is_active(row.run_id):
+            return False
+        return row.listing.due_at is None or row.listing.due_at > self._clock.now()
+
+    async def wait(self, run_id: str, until_ended: bool) -> Run[Any]:
+        with self._followers.follow(run_id) as follower:
+            while True:
+                row = await find_row(self._store, run_id)
+                if self.is_resting(row) and (not until_ended or info_of(row).state.terminal):
+                    run = await self.get(run_id)
+                    if run.event_count == row.next_seq:
+                        return run
+                await follower.pause()
+
+    async def stream(
+        self, run_id: str, from_seq: int, until_ended: bool
+    ) -> AsyncIterator[Event | Live]:
+        seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_PATIENCE
+        with self._followers.follow(run_id) as follower:
+            await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
+            while True:
+                try:
+                    row = await find_row(self._store, run_id)
+                except UnknownRun:
+                    if seq or (monotonic() > give_up_at and not self._is_active(run_id)):
+                        raise
+                    await follower.pause()
+                    continue
+                done = self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
+                records = await self._store.read(run_id, seq) if row.next_seq > seq else ()
+                events, chain = unseal(run_id, records, seq, chain)
+                if seq + len(events) < row.next_seq:
+                    raise TamperEvident(run_id, seq + len(events), "the end of the log is missing")
+                for event in events:
+                    # Text comes after its call's intent, and before its outcome.
+                    while follower.text and follower.text[0].seq < event.seq:
+                        yield follower.text.popleft()
+                    if event.seq >= from_seq:
+                        yield event
+                seq += len(events)
+                while follower.text and follower.text[0].seq < seq:
+                    yield follower.text.popleft()
+                if done:
+                    return
+                await follower.pause()
+
+
+def info_of(row: RunRow) -> RunInfo:
+    """A damaged run is listed as held, so that it hides no other."""
+    try:
+        summary = Summary.of(row)
+        return RunInfo(row.run_id, summary, row.labels, row.next_seq, row.driven)
+    except (TamperEvident, ValueError):
+        damaged = ("running", False, 0, "", 0, 0, 0, 0.0, 0, 0, "its summary is damaged", 0)
+        summary = Summary(*damaged, "unknown", "", None, None, None)
+        return RunInfo(row.run_id, summary, row.labels, row.next_seq, row.driven)

@@ -1,0 +1,131 @@
+"""Replays with no live call and no commit, for what a log implies but does not hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ..context import ModelRequest, Result, RunCtx, WrongState, run_session
+from ..context.services import Services
+from ..context.session import Session, Watcher
+from ..log import Event, Failure, RunState, decode_output, is_write
+from ..loop import Dialogue, unfinished
+from ..specs import Agent
+from ..values import Json, clone
+from .programs import Program, Programs, Recent
+from .reading import Reader
+
+
+@dataclass(frozen=True)
+class Item:
+    """A finished item of a map. `map` is the map's position in the program."""
+
+    map: str
+    index: int
+    output: Any
+    failure: Failure | None
+
+
+class Findings:
+    """A `Watcher` that keeps the finished items, and the request of one model call."""
+
+    def __init__(self, request_seq: int | None = None) -> None:
+        self.items: list[Item] = []
+        self.body: dict[str, Json] | None = None
+        self._request_seq = request_seq
+
+    def request(self, intent: Event, request: ModelRequest) -> None:
+        if intent.seq == self._request_seq:
+            self.body = clone(request.body())
+
+    def item(self, position: str, index: int, result: Result[Any]) -> None:
+        output = None if result.failure else result.output
+        self.items.append(Item(position, index, output, result.failure))
+
+
+class Replays:
+    def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
+        self._programs, self._reader = programs, reader
+        self._services = replace(services, run_child=partial(programs.run_child, live=False))
+        self._dialogues: Recent[Dialogue] = Recent(256)  # Of runs that have ended.
+
+    async def replay(
+        self, events: Sequence[Event], program: Program, watcher: Watcher | None = None
+    ) -> None:
+        """Raises what a drive of this log would raise before it went live."""
+        dialogue = await self.dialogue_for(events[0], program)
+        await self._run(events, program, dialogue, watcher)
+
+    async def dialogue_for(self, head: Event, program: Program) -> Dialogue | None:
+        """A fresh dialogue for an agent run, holding the history that the run continues."""
+        if not isinstance(program.target, Agent):
+            return None
+        previous = head.payload.get("after")
+        return Dialogue(program.target, after=previous and await self.conversation(previous))
+
+    def keep(self, run_id: str, dialogue: Dialogue) -> None:
+        self._dialogues.put(run_id, dialogue)
+
+    async def conversation(self, run_id: str) -> Dialogue:
+        """The conversation up to the end of this run, rebuilt from each run that it continues."""
+        logs: list[list[Event]] = []
+        earlier: str | None = run_id
+        while earlier is not None and self._dialogues.get(earlier) is None:
+            events = (await self._reader.log(earlier))[1]
+            if events[0].kind != "RunStarted":
+                raise WrongState(f"Run {earlier} is not an agent run, so it has no conversation.")
+            logs.append(events)
+            earlier = events[0].payload.get("after")
+        dialogue = self._dialogues.get(earlier)
+        for events in reversed(logs):
+            program = await self._programs.load(events[0], with_code=False)
+            assert isinstance(program.target, Agent)
+            dialogue = Dialogue(program.target, after=dialogue)
+            await self._run(events, program, dialogue, None)
+            dialogue.close_turn(partial(_fate, events))
+            state = RunState(events)
+            if events is logs[0] and state.terminal is not None and not state.calls:
+                self.keep(run_id, dialogue)
+        assert dialogue is not None
+        return dialogue
+
+    async def _run(
+        self,
+        events: Sequence[Event],
+        program: Program,
+        dialogue: Dialogue | None,
+        watcher: Watcher | None,
+    ) -> None:
+        async def body(ctx: RunCtx) -> None:
+            await program.run(ctx, events[0].payload["input"], dialogue)
+
+        session = Session(events[0].run_id, events, self._services, watcher=watcher)
+        await run_session(session, body)
+        if session.error is not None:
+            raise session.error
+
+
+def _fate(events: Sequence[Event], place: tuple[str, int] | None) -> Result:
+    """The truth about a tool call that the run never got a result from."""
+    lane, start = place or (None, len(events))
+    later = [event for event in events[start + 1 :] if event.lane == lane]
+    if any(event.kind == "ChildStarted" for event in later):
+        return unfinished("The agent did not finish. Some of its calls may have been made.")
+    calls = [event for event in later if event.kind.startswith(("ToolCall", "WriteResolved"))]
+    last = calls[-1] if calls else None
+    if (
+        last is None
+        or last.kind == "ToolCallNotPerformed"
+        or last.payload.get("performed") is False
+    ):
+        return unfinished("This call was not run.")
+    if last.kind == "WriteResolved":
+        output = decode_output(last.payload.get("output"))
+        return unfinished(output.message) if isinstance(output, Failure) else Result(output)
+    if last.kind == "ToolCallCompleted":
+        return unfinished("This call was made, and asked a question that was not answered.")
+    if last.kind == "ToolCallRequested" and not is_write(last):
+        return unfinished("This call was started and did not finish; its outcome is unknown.")
+    return unfinished("The outcome of this call is unknown: it may or may not have happened.")

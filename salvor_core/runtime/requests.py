@@ -1,0 +1,204 @@
+"""What callers ask of a run, checked against its state and turned into messages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..context import WrongState
+from ..context.mail import Message, check_answer
+from ..log import Event, RunState, State, encode_output, present, wait_kind
+from ..values import InvalidValue, Json, brief, to_json
+from .runs import doubts_of
+
+UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
+
+
+@dataclass
+class View:
+    """A run as a request finds it."""
+
+    events: Sequence[Event]
+    state: RunState
+    driven: bool  # By somebody other than the caller.
+    now: int
+
+    @property
+    def run_id(self) -> str:
+        return self.events[0].run_id
+
+    def require_open(self) -> None:
+        if self.state.terminal is not None:
+            raise WrongState(f"Run {self.run_id} has ended: it is {self.state.status()}.")
+
+
+Request = Callable[[View], list[Message]]
+
+
+def recovery(view: View) -> list[Message]:
+    """Nobody has to decide anything about a model call that failed, so recovering retries it."""
+    failures = _retryable(view.state)
+    outages = [wait for wait in failures if wait.payload["value"]["kind"] == "model"]
+    return [_answer(wait, None) for wait in outages] or _wake(view)
+
+
+def answer(input: object, wait: int | None) -> Request:
+    given = input is not UNSET
+    value = to_json(input) if given else None
+
+    def request(view: View) -> list[Message]:
+        waits, failures = view.state.waits, _retryable(view.state)
+        if wait is None and not given and view.state.terminal is not None:
+            return []
+        if (
+            wait is None
+            and value is None
+            and failures
+            and (not given or len(failures) == len(waits))
+        ):
+            return [_answer(failure, None) for failure in failures]
+        if wait is None and not given:
+            if view.state.status() in (State.SUSPENDED, State.BUDGET_EXCEEDED):
+                for opening in waits.values():
+                    _require_answer(opening)
+            return _wake(view)
+        opening = _choose(view, wait)
+        if not given or opening.payload.get("performed"):
+            _require_answer(opening)
+        check_answer(opening, value, view.now)
+        return [_answer(opening, value)]
+
+    return request
+
+
+def signal(name: str, payload: object) -> Request:
+    message = {"verb": "signal", "name": to_json(str(name)), "payload": to_json(payload)}
+
+    def request(view: View) -> list[Message]:
+        view.require_open()
+        return [message]
+
+    return request
+
+
+def resolution(output: object, performed: bool | None, seq: int | None) -> Request:
+    if (output is UNSET and performed is None) or (output is not UNSET and performed is False):
+        raise InvalidValue("give the write's output if it happened, or performed=False if not")
+    value = None if output is UNSET else to_json(output)
+
+    def request(view: View) -> list[Message]:
+        doubts = {doubt.seq: None for doubt in doubts_of(view.state, view.driven)}
+        unusable = [w for w in view.state.waits.values() if w.payload.get("performed")]
+        targets = doubts | {_intent_before(view.events, wait): wait for wait in unusable}
+        chosen = next((s for s, wait in targets.items() if wait and wait.seq == seq), seq)
+        if not targets:
+            state = view.state.status(view.driven)
+            raise WrongState(f"Run {view.run_id} has no write to resolve: it is {state}.")
+        if chosen not in targets and (chosen is not None or len(targets) > 1):
+            listed = ", ".join(map(str, targets))
+            raise WrongState(f"Say which write of run {view.run_id} to resolve, by seq: {listed}.")
+        chosen = next(iter(targets)) if chosen is None else chosen
+        if (wait := targets[chosen]) is None:
+            found = {} if performed is False else {"output": encode_output(value)}
+            return [{"verb": "resolve", "seq": chosen, "settled_by": "resolve", **found}]
+        if performed is False:
+            raise WrongState(
+                f"The write at event {chosen} did happen: only its output is unusable."
+            )
+        check_answer(wait, value, view.now)
+        return [_answer(wait, value)]
+
+    return request
+
+
+def abandonment(reason: str | None) -> Request:
+    def request(view: View) -> list[Message]:
+        view.require_open()
+        return [{"verb": "abandon", **present(reason=reason and to_json(str(reason)))}]
+
+    return request
+
+
+def confirm(messages: Sequence[Message], since: Sequence[Event], run_id: str) -> None:
+    """Raise if something else reached the run first, so that a posted message was dropped."""
+    for message in messages:
+        for event in since:
+            if _supersedes(event, message):
+                raise WrongState(
+                    f"Run {run_id} moved on before this could be recorded: see its {event.kind}"
+                    f" at event {event.seq}."
+                )
+            if _records(event, message):
+                break
+
+
+def _records(event: Event, message: Message) -> bool:
+    if message["verb"] == "answer":
+        return bool(event.payload.get("mail") == message["id"])
+    if message["verb"] == "resolve":
+        return event.payload.get("seq") == message["seq"] and event.kind != "ToolCallInDoubt"
+    return event.kind == {"signal": "SignalReceived", "abandon": "RunAbandoned"}[message["verb"]]
+
+
+def _supersedes(event: Event, message: Message) -> bool:
+    if message["verb"] == "resolve":
+        same = ("output" in event.payload, event.payload.get("output"))
+        return _records(event, message) and same != ("output" in message, message.get("output"))
+    if _records(event, message):
+        return False
+    closes = event.kind in ("Resumed", "WaitExpired") and event.payload["wait"] == message.get(
+        "wait"
+    )
+    return closes or event.kind in ("RunCompleted", "RunFailed", "RunAbandoned")
+
+
+def _wake(view: View) -> list[Message]:
+    """Have a worker look at the run again, unless it has a driver anyway."""
+    return [] if view.driven else [{"verb": "wake"}]
+
+
+def _answer(wait: Event, value: Json) -> Message:
+    return {"verb": "answer", "wait": wait.seq, "input": value}
+
+
+def _retryable(state: RunState) -> list[Event]:
+    failures = (wait for wait in state.waits.values() if wait_kind(wait) == "failure")
+    return [wait for wait in failures if not wait.payload.get("performed")]
+
+
+def _require_answer(wait: Event) -> None:
+    subject = f"Wait {wait.seq} of run {wait.run_id}"
+    if wait.payload.get("performed"):
+        raise WrongState(
+            f"{subject} is for a write that happened, so it is not made again. Use resolve to"
+            " replace its output."
+        )
+    if wait_kind(wait) not in ("failure", "timer", "claim"):
+        raise InvalidValue(f"{subject} needs an answer, and none was given.")
+
+
+def _choose(view: View, wait: int | None) -> Event:
+    waits, run_id = view.state.waits, view.run_id
+    if wait is not None and wait in waits:
+        return waits[wait]
+    if wait is None and len(waits) == 1:
+        return next(iter(waits.values()))
+    listed = brief(", ".join(map(str, waits)), 200)
+    if wait is None and waits:
+        raise WrongState(f"Run {run_id} has {len(waits)} open waits; say which one: {listed}.")
+    closings = (e for e in reversed(view.events) if e.kind in ("Resumed", "WaitExpired"))
+    if last := next((e for e in closings if wait in (None, e.payload.get("wait"))), None):
+        what = "has expired" if last.kind == "WaitExpired" else "was answered already"
+        detail = f"wait {last.payload.get('wait')} {what}"
+    else:
+        detail = f"it is {view.state.status(view.driven)}"
+    which = "no open wait" if wait is None else f"no open wait {wait}"
+    raise WrongState(
+        f"Run {run_id} has {which}: {detail}." + (f" Open: {listed}." if waits else "")
+    )
+
+
+def _intent_before(events: Sequence[Event], wait: Event) -> int:
+    earlier = (events[seq] for seq in range(wait.seq, 0, -1))
+    return next(e.seq for e in earlier if e.lane == wait.lane and e.kind == "ToolCallRequested")
