@@ -2,7 +2,7 @@
 
 from salvor_core.values import Json, as_text, canonical_json
 
-from ..providers.blocks import OUR_TYPES, blocks_of, native, native_data, text_of, wire_name
+from ..providers.blocks import blocks_of, native, native_data, text_of, wire_name
 from ..providers.client import HttpModelClient, Reply
 from ..providers.failures import cut_short, interrupted
 from .shared import (
@@ -66,7 +66,7 @@ class ResponsesClient(HttpModelClient):
             elif block["type"] == "text":
                 phase = {k: v for k, v in own.get("item", {}).items() if k == "phase"}
                 items.append({"role": "assistant", "content": block["text"], **phase})
-            elif block["type"] in OUR_TYPES and own:
+            elif own and reasoned:
                 items.append(own)
         while items and items[-1].get("type") == "reasoning":
             items.pop()
