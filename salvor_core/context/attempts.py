@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from contextlib import nullcontext
 from functools import partial
 from inspect import isawaitable
-from typing import cast
+from typing import Any, cast
 
 from ..log import Event
 from ..specs import Attempt, Tool, ToolCall
@@ -23,9 +23,9 @@ def new_call(lane: Lane, intent: Event | None, attempt: int) -> ToolCall:
 def make_attempt(
     lane: Lane, tool: Tool, intent: Event, attempt: Attempt, call: ToolCall
 ) -> Awaitable[object]:
-    if not tool.threaded and tool.timeout is None:
-        return cast("Awaitable[object]", attempt(call))
-    return _guarded(lane, tool, intent, attempt, call)
+    plain = not tool.threaded and tool.timeout is None
+    make = partial(attempt, call) if plain else partial(_guarded, lane, tool, intent, attempt, call)
+    return lane.session.services.around_call(tool.effect, intent, cast("Any", make))
 
 
 async def within_timeout(tool: Tool, work: Awaitable[object]) -> object:

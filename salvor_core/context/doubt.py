@@ -61,8 +61,10 @@ async def settle_doubt(
 
 async def _probe(lane: Lane, tool: Tool, intent: Event, attempt: int) -> object:
     async def ask() -> object:
-        call = new_call(lane, intent, attempt)
-        return await within_timeout(tool, tool.probe(intent.payload["input"], call))
+        input, call = intent.payload["input"], new_call(lane, intent, attempt)
+        return await lane.session.services.around_call(
+            "reconcile", intent, lambda: within_timeout(tool, tool.probe(input, call))
+        )
 
     if (verdict := await ask()) is not NOT_PERFORMED:
         return verdict

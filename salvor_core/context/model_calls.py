@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 from ..log import Event, Failure, present
 from ..specs import (
@@ -90,6 +91,7 @@ class ModelCall:
         self.failures += outcome.kind == "ModelCallFailed" and "redone" not in outcome.payload
         if pause:
             lane.calling = "pause"
+            lane.leave_line()
             await lane.hand_over()
             await lane.commit()
             await lane.session.services.clock.sleep(pause)
@@ -115,7 +117,8 @@ class ModelCall:
         lane, services = self.lane, self.lane.session.services
         await lane.commit_intent()
         try:
-            response = _checked(await client.complete(self.request.body(), self._relay(intent)))
+            complete = partial(client.complete, self.request.body(), self._relay(intent))
+            response = _checked(await services.around_call("model", intent, complete))
             prices = self._prices()
             cost = present(cost_usd=prices and prices.cost(response["usage"]))
         except Exception as raised:

@@ -32,6 +32,10 @@ def _choose_client(model: str, own: ModelClient | None) -> ModelClient:
     return own or _needs_runtime()
 
 
+def _just_call(kind: str, intent: Event, call: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
+    return call()
+
+
 def _random_bits() -> int:
     return random.SystemRandom().getrandbits(64)
 
@@ -48,4 +52,6 @@ class Services:
     run_child: Callable[[RunCtx, Any, Any], Awaitable[Any]] = _needs_runtime
     on_events: Callable[[Sequence[Event]], None] = lambda _: None
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
+    # Is handed the kind, the intent and the making of each live call. A crash sweep cuts in here.
+    around_call: Callable[[str, Event, Callable[[], Awaitable[Any]]], Awaitable[Any]] = _just_call
     threads: Threads = field(default_factory=Threads)

@@ -1,12 +1,15 @@
 """Running one program from code that is not async: a script, or a notebook."""
 
 import asyncio
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from .runs import Run
 from .runtime import Runtime
+
+T = TypeVar("T")
 
 _START_OPTIONS = ("run_id", "labels", "budgets", "after")
 
@@ -19,21 +22,26 @@ def run_sync(program: Any, input: object = None, **options: Any) -> Run[Any]:
         async with Runtime.open(**options) as runtime:
             return await runtime.start(program, input, **start)
 
+    return block_on(main())
+
+
+def block_on(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, also on a thread that has a loop running."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:
-        return _beside_a_loop(main())
-    return asyncio.run(main())
+        return _beside_a_loop(work)
+    return asyncio.run(work)
 
 
-def _beside_a_loop(work: Any) -> Run[Any]:
+def _beside_a_loop(work: Coroutine[Any, Any, T]) -> T:
     """A notebook's thread has a loop running already, so the run gets a thread of its own."""
     loop = asyncio.new_event_loop()
-    task: asyncio.Task[Run[Any]] = loop.create_task(work)
+    task = loop.create_task(work)
 
-    def run() -> Run[Any]:
+    def run() -> T:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(asyncio.wait_for(task, None))
 

@@ -4,15 +4,22 @@ from typing import TYPE_CHECKING
 
 from .clock import ManualClock
 from .scripted import ScriptedModel, calls
+from .sweep import UNANSWERED, Fault, SweepReport, Trial, crash_sweep, crash_sweep_async
 
 if TYPE_CHECKING:
     from .contract import StoreContract
 
 __all__ = [
+    "UNANSWERED",
+    "Fault",
     "ManualClock",
     "ScriptedModel",
     "StoreContract",
+    "SweepReport",
+    "Trial",
     "calls",
+    "crash_sweep",
+    "crash_sweep_async",
 ]
 
 

@@ -1,0 +1,146 @@
+"""The run under test, and how a life takes it as far as it will go."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from inspect import isawaitable
+from typing import Any, Final, TypeAlias
+
+from ...context.mail import deadline_of
+from ...context.summary import find_row
+from ...log import SECOND, Event, RunState, State, wait_kind
+from ...runtime import Doubt, Run, Runtime, Wait
+from ...specs import NOT_PERFORMED, RunQuery
+from ..clock import ManualClock
+
+UNANSWERED: Final[Any] = type("Unanswered", (), {"__repr__": lambda _: "UNANSWERED"})()
+"""An answer that leaves its wait open, so that its deadline passes if it has one."""
+
+Answers: TypeAlias = Sequence[object] | Mapping[str, object] | Callable[[Wait], object]
+
+_BY = "crash_sweep"
+_LOOK_AGAIN = 0.05
+_NEEDS_NOBODY = ("timer", "claim")
+
+
+async def outcome_of(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call one of the user's functions, which may be async."""
+    result = function(*arguments)
+    return await result if isawaitable(result) else result
+
+
+class Fortune(ManualClock):
+    """Time and chance that follow from the log alone, so that a crash changes neither.
+
+    Only a deadline moves the time on. Back-off and `settle_after` pass in no time at all.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed, self._draws = seed, 0
+        self._timers: set[int] = set()
+
+    def resume_from(self, events: Sequence[Event]) -> None:
+        self.move_to(events[-1].at)
+        self._draws = sum(event.kind == "RandomObserved" for event in events)
+        self.watch(events)
+
+    def watch(self, events: Sequence[Event]) -> None:
+        timers = (e for e in events if e.kind == "Suspended" and wait_kind(e) == "timer")
+        self._timers.update(filter(None, map(deadline_of, timers)))
+
+    def move_to(self, at: int) -> None:
+        self._now = max(self._now, at)
+
+    def random(self) -> int:
+        self._draws += 1
+        return int.from_bytes(sha256(f"{self._seed} {self._draws}".encode()).digest()[:8])
+
+    async def sleep(self, seconds: float) -> None:
+        self._timers = {at for at in self._timers if at > self._now}
+        if self._timers and (due := min(self._timers)) <= self._now + seconds * SECOND:
+            self.move_to(due)
+        await asyncio.sleep(0)
+
+
+@dataclass
+class Subject:
+    program: Any
+    input: object
+    answers: Answers
+    resolve: Callable[[Doubt], object] | None
+    seed: int
+    timeout: float
+    start_options: Mapping[str, Any]
+    runtime_options: Mapping[str, Any]
+    # One id serves every trial, so that keys and outputs which derive from it can be compared.
+    run_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+
+    async def drive(self, runtime: Runtime, fortune: Fortune) -> None:
+        """Start or recover the run and play everybody that it waits for, then replay it."""
+        if await runtime.store.runs(RunQuery(run_id=self.run_id)):
+            fortune.resume_from(await runtime.history(self.run_id))
+        runtime.observe(fortune.watch)
+        run = await self._go_on(runtime)
+        while not run.state.terminal and (moved := await self._step(runtime, fortune, run)):
+            run = moved
+        if run.state is State.COMPLETED:
+            await runtime.recover(self.run_id)
+
+    async def _go_on(self, runtime: Runtime) -> Run[Any]:
+        """Under a known id, starting does what a worker would, with the program at hand."""
+        return await runtime.start(  # type: ignore[no-any-return]
+            self.program, self.input, run_id=self.run_id, **self.start_options
+        )
+
+    async def _step(self, runtime: Runtime, fortune: Fortune, run: Run[Any]) -> Run[Any] | None:
+        events = await runtime.history(run.id)
+        deadlines = set(filter(None, map(deadline_of, RunState(events).waits.values())))
+        due_at = (await find_row(runtime.store, run.id)).listing.due_at
+        if due_at is not None and due_at not in deadlines:
+            await asyncio.sleep(_LOOK_AGAIN)  # It waits for something real, such as a thread.
+            return await runtime.recover(run.id)
+        if run.doubts:
+            return await self._settle(runtime, run.doubts[0])
+        for wait in run.waits:
+            if (answer := await self._answer(wait, events)) is UNANSWERED:
+                continue
+            if wait.kind == "signal":
+                return await runtime.signal(run.id, wait.value, answer, by=_BY)
+            return await runtime.resume(run.id, answer, wait=wait.id, by=_BY)
+        if due_at is None:
+            return None
+        fortune.move_to(due_at)
+        return await self._go_on(runtime)
+
+    async def _settle(self, runtime: Runtime, doubt: Doubt) -> Run[Any] | None:
+        if self.resolve is None:
+            return None
+        output = await outcome_of(self.resolve, doubt)
+        verdict = {"performed": False} if output is NOT_PERFORMED else {"output": output}
+        await runtime.resolve(self.run_id, seq=doubt.seq, by=_BY, **verdict)
+        return await self._go_on(runtime)
+
+    async def _answer(self, wait: Wait, events: Sequence[Event]) -> object:
+        answers = self.answers
+        if wait.kind in _NEEDS_NOBODY:
+            return UNANSWERED
+        if callable(answers):
+            return await outcome_of(answers, wait)
+        if isinstance(answers, Mapping):
+            signal = wait.value if wait.kind == "signal" else None
+            node = None if wait.kind == "failure" else wait.node
+            names = (name for name in (node, signal, wait.reason, wait.kind) if name in answers)
+            return next((answers[name] for name in names if name is not None), UNANSWERED)
+        asked = [
+            event.seq
+            for event in events
+            if event.kind in ("Suspended", "BudgetExceeded")
+            and wait_kind(event) not in (*_NEEDS_NOBODY, "failure")
+            and not event.payload.get("fails")
+        ]
+        return dict(zip(asked, answers, strict=False)).get(wait.id, UNANSWERED)

@@ -1,0 +1,264 @@
+"""The sweep itself: a clean run, and then a trial for each point that it passed."""
+
+from __future__ import annotations
+
+import os
+import random
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from ...runtime import Doubt, Flow, Run, Runtime
+from ...runtime.blocking import block_on
+from ...runtime.runtime import StoreTarget
+from ...specs import ClaimChange, Commit, ConfigError, RunQuery, Store
+from ...values import InvalidValue, SalvorError, describe_exception
+from .life import Life, Note
+from .report import Fault, SweepReport, Trial
+from .subject import Answers, Subject, outcome_of
+from .verdicts import Verdict, broken_promises, compare_worlds, ending_of, repeated_writes, show
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ...specs import Agent, Budgets, Config, ModelClient, Tool
+
+_THEN = ", then "
+_FOR_START = ("labels", "budgets")
+_FOR_RUNTIME = ("tools", "agents", "flows", "deps", "config", "client", "plugins", "extra_plugins")
+
+
+class SweepOptions(TypedDict, total=False):
+    """docs/testing.md explains each. Those after `timeout` are `start`'s and `Runtime.open`'s."""
+
+    answers: Answers
+    reset: Callable[[], object] | None
+    observe: Callable[[], object] | None
+    check: Callable[[Run[Any]], object] | None
+    compare: Callable[[Run[Any]], object] | None
+    resolve: Callable[[Doubt], object] | None
+    kill: bool
+    during_recovery: bool
+    sample: int | None
+    seed: int
+    only: str | None
+    store: StoreTarget | None
+    timeout: float
+    labels: Mapping[str, str] | None
+    budgets: Budgets | None
+    tools: Iterable[Tool]
+    agents: Iterable[Agent[Any]]
+    flows: Iterable[Flow[Any]]
+    deps: object
+    config: Config | None
+    client: ModelClient | None
+    plugins: Iterable[str] | None
+    extra_plugins: Iterable[object]
+
+
+def crash_sweep(
+    program: object, input: object = None, **options: Unpack[SweepOptions]
+) -> SweepReport:
+    """Crash a run before and after every commit and call, recover it, and report each fault.
+
+    `reset` puts the outside world back before each trial, and what `observe` returns afterwards
+    must match the clean run's. Tools and models are really called, many times over.
+    """
+    return block_on(crash_sweep_async(program, input, **options))
+
+
+async def crash_sweep_async(
+    program: object, input: object = None, **options: Unpack[SweepOptions]
+) -> SweepReport:
+    """`crash_sweep` on the caller's event loop, for tools and checks that belong to that loop."""
+    _check_options(options)
+    given: dict[str, Any] = {
+        name: list(value) if isinstance(value, Iterator) else value  # Every life reads them.
+        for name, value in options.items()
+    }
+    subject = Subject(
+        *(program, input, given.get("answers", ()), options.get("resolve")),
+        *(options.get("seed", 0), options.get("timeout", 60.0)),
+        {name: given[name] for name in _FOR_START if name in given},
+        {name: given[name] for name in _FOR_RUNTIME if name in given},
+    )
+    async with AsyncExitStack() as stack:
+        if (target := options.get("store")) is None:
+            target = "memory://"
+            if options.get("kill"):
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="salvor-sweep-"))
+                target = os.path.join(folder, "sweep.db")
+        sweep = _Sweep(subject, target, options)
+        if options.get("kill"):
+            from .processes import processes
+
+            sweep.live = await stack.enter_async_context(processes(subject, sweep.store))
+        return await sweep.run()
+
+
+@dataclass
+class _Played:
+    trial: Trial
+    lives: list[list[Note]]
+    ending: object
+
+    @property
+    def notes(self) -> list[Note]:
+        return [note for life in self.lives for note in life]
+
+    def blame(self, verdicts: Iterable[Verdict]) -> None:
+        trial = self.trial
+        trial.faults += (Fault(trial.point, trial.detail, *verdict) for verdict in verdicts)
+
+
+class _Sweep:
+    def __init__(self, subject: Subject, target: StoreTarget, options: SweepOptions) -> None:
+        self._subject, self._options = subject, options
+        self._random = random.Random(subject.seed)
+        catalog = Runtime.open(**subject.runtime_options).catalog
+        self.store = target if isinstance(target, Store) else catalog.open_store(target)
+        self._inspector = Runtime.open(self.store, **subject.runtime_options)
+        self._untouched: object = None  # What is observed before a clean run.
+        self.live: Callable[[str | None], Awaitable[list[Note]]] = self._live_here
+
+    async def run(self) -> SweepReport:
+        clean = await self._play([])
+        self._require_usable(clean)
+        points = _points(clean.lives[0])
+        report = SweepReport(clean.trial, len(points), self._options.get("kill", False))
+        # What differs even without a crash is reported once, and then no longer compared.
+        again = await self._play([])
+        endings, worlds = list(_endings(clean, again)), list(_worlds(clean, again))
+        clean.blame((kind, f"on a second run, {text}") for kind, text in endings + worlds)
+        async for played in self._trials(points):
+            if not played.trial.crashes:
+                report.unreached += 1
+                continue
+            report.trials.append(played.trial)
+            played.blame(repeated_writes(clean.notes, played.notes))
+            if not any("error" in note for note in played.notes):
+                played.blame(() if worlds else _worlds(clean, played))
+                played.blame(() if endings else _endings(clean, played))
+        if (only := self._options.get("only")) and not report.trials:
+            raise InvalidValue(f"The run never reaches {only!r}. Name a point as a report does.")
+        return report
+
+    async def _trials(self, points: list[str]) -> AsyncIterator[_Played]:
+        if only := self._options.get("only"):
+            yield await self._play(only.split(_THEN))
+            return
+        sample = self._options.get("sample")
+        for point in self._some(points, sample):
+            yield (played := await self._play([point]))
+            if self._options.get("during_recovery") and played.trial.crashes:
+                for second in self._some(_recovery_points(played.lives[-1]), sample and 1):
+                    yield await self._play([point, second])
+
+    def _some(self, points: list[str], count: int | None) -> list[str]:
+        if count is None or count >= len(points):
+            return points
+        return [points[i] for i in sorted(self._random.sample(range(len(points)), count))]
+
+    async def _play(self, crashes: Sequence[str]) -> _Played:
+        options = self._options
+        if reset := options.get("reset"):
+            await outcome_of(reset)
+        self._untouched = None if crashes else await self._observe()
+        lives: list[list[Note]] = []
+        try:
+            for crash_at in (*crashes, None):
+                lives.append(await self.live(crash_at))
+                if not any(note.get("crashed") for note in lives[-1]):
+                    break
+        finally:
+            run, records = await self._take_run([note for life in lives for note in life])
+        met = [note for life in lives for note in life if note.get("crashed")]
+        point = _THEN.join(note["point"] for note in met) or "no crash"
+        detail = "; ".join(note["detail"] for note in met)
+        trial = Trial(point, detail, len(met), run, await self._observe())
+        played = _Played(trial, lives, None)
+        played.blame(broken_promises(played.notes, records))
+        if run is not None and not trial.faults and not (crashes and trial.in_doubt):
+            played.ending = await outcome_of(options.get("compare") or ending_of, run)
+            played.blame(await self._check(run))
+        return played
+
+    async def _live_here(self, crash_at: str | None) -> list[Note]:
+        notes: list[Note] = []
+        await Life(self._subject, crash_at, notes.append).live(self.store)
+        return notes
+
+    async def _observe(self) -> object:
+        observe = self._options.get("observe")
+        return observe and deepcopy(await outcome_of(observe))
+
+    async def _check(self, run: Run[Any]) -> list[Verdict]:
+        try:
+            if (check := self._options.get("check")) and await outcome_of(check, run) is False:
+                return [("check", "it returned False")]
+        except Exception as error:
+            return [("check", describe_exception(error))]
+        return []
+
+    async def _take_run(self, notes: list[Note]) -> tuple[Run[Any] | None, dict[int, bytes]]:
+        """Read the run, and remove it and its claims so that the next trial starts from nothing."""
+        run_id, store = self._subject.run_id, self.store
+        async with self._inspector as runtime:
+            if not await store.runs(RunQuery(run_id=run_id)):
+                return None, {}
+            run, records = await runtime.get(run_id), dict(await store.read(run_id))
+            if (row := await store.acquire(run_id)) is None:
+                raise ConfigError("Something else drives the sweep's run. Use a store of its own.")
+            if claims := [ClaimChange(key, None) for n in notes for key in n.get("claims", ())]:
+                at = run_id, row.epoch, row.next_seq, row.next_seq
+                await store.append([Commit(*at, None, row.summary, claims=claims)])
+            await store.delete(run_id, row.epoch)
+        return run, records
+
+    def _require_usable(self, clean: _Played) -> None:
+        """A sweep that could not fail would prove nothing."""
+        if errors := [fault for fault in clean.trial.faults if fault.kind == "error"]:
+            raise SalvorError(f"The run fails even without a crash: {errors[0].message}")
+        if clean.trial.run is None:
+            raise ConfigError("kill=True needs a store that outlives a process, such as a file.")
+        wrote = any("wrote" in note for note in clean.notes)
+        blind = self._options.get("observe") and clean.trial.observed == self._untouched
+        if wrote and blind and self._options.get("kill"):
+            raise ConfigError(
+                "observe saw nothing of the run's writes. With kill=True the tools run in other"
+                " processes, so the world must be a file, a database or a server."
+            )
+
+
+def _check_options(options: SweepOptions) -> None:
+    if unknown := sorted(options.keys() - SweepOptions.__optional_keys__):
+        known = ", ".join(SweepOptions.__annotations__)
+        raise InvalidValue(f"`{unknown[0]}` is not an option of crash_sweep; they are {known}")
+    if (sample := options.get("sample")) is not None and (type(sample) is not int or sample < 1):
+        raise InvalidValue(f"sample must be a whole number above zero, not {sample!r}")
+    answers = options.get("answers", ())
+    if isinstance(answers, str) or not (callable(answers) or isinstance(answers, Iterable)):
+        raise InvalidValue("answers must be a list, a mapping or a function of the wait")
+
+
+def _points(life: Sequence[Note]) -> list[str]:
+    return [note["point"] for note in life if "point" in note]
+
+
+def _recovery_points(life: Sequence[Note]) -> list[str]:
+    """Recovery is over once something new is recorded. Later points are like a first life's."""
+    recorded = next((i for i, note in enumerate(life) if "committed" in note), len(life))
+    return _points(life[: recorded + 2])
+
+
+def _worlds(clean: _Played, played: _Played) -> Iterator[Verdict]:
+    finished = played.trial.in_doubt == clean.trial.in_doubt
+    return compare_worlds(clean.trial.observed, played.trial.observed, finished)
+
+
+def _endings(clean: _Played, played: _Played) -> Iterator[Verdict]:
+    if None not in (clean.ending, played.ending) and played.ending != clean.ending:
+        yield "differs", f"it ended as {show(played.ending)}, not {show(clean.ending)}"
