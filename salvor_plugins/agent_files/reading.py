@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 8 * 2**20
 
 
 class AgentFileError(InvalidValue):
-    """An agent definition cannot be read or built. The message starts with where it came from."""
+    """An agent definition cannot be read or built. The message says where it came from."""
 
 
 @contextmanager

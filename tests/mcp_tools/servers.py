@@ -55,6 +55,11 @@ class Small:
     def starts(self):
         return [int(pid) for pid in self.lines("starts")]
 
+    @property
+    def family(self):
+        """The server, and the processes of its wrapper script."""
+        return [*self.lines("family"), *self.starts]
+
 
 class Http:
     """The SDK server on a port that stays ours across restarts."""
