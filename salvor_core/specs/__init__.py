@@ -3,6 +3,7 @@
 from .agent import ANSWER_TOOL, Agent
 from .budgets import Budgets, Prices, Pricing
 from .clock import Clock
+from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
 from .hooks import HOOK_SPECS, AgentResolver, Config, LogStore, Observer, ToolResolver, hookimpl
 from .model import AttemptRestarted, ConfigError, ModelClient, ModelError, OnText, TextDelta
 from .store import (
@@ -36,9 +37,11 @@ from .tool import (
 
 __all__ = [
     "ANSWER_TOOL",
+    "DEFAULT_QUEUE",
     "EFFECTS",
     "HOOK_SPECS",
     "NOT_PERFORMED",
+    "QUEUE_LABEL",
     "Agent",
     "AgentResolver",
     "Attempt",
@@ -50,6 +53,7 @@ __all__ = [
     "Commit",
     "Config",
     "ConfigError",
+    "Dispatcher",
     "Effect",
     "Fenced",
     "Listing",
@@ -75,6 +79,7 @@ __all__ = [
     "ToolError",
     "ToolResolver",
     "UnusableOutput",
+    "WorkLoop",
     "check_key_path",
     "hookimpl",
     "key_at_path",

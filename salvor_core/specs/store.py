@@ -103,6 +103,7 @@ class RunQuery:
     run_id: str | None = None
     phases: Sequence[str] | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    without_labels: Sequence[tuple[str, str | None]] = ()  # None stands for any value.
     waiting: bool = False  # Only runs whose listing is `waiting`.
     with_mail: bool = False  # Only runs with unread mail.
     due_by: int | None = None  # Only runs with `due_at` at or before this, and no live driver.

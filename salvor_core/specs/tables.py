@@ -94,6 +94,10 @@ class _Run:
             and (not query.waiting or waiting)
             and (query.after is None or (self.position - query.after) * direction > 0)
             and query.labels.items() <= self.labels.items()
+            and not any(
+                name in self.labels and value in (None, self.labels[name])
+                for name, value in query.without_labels
+            )
             and (query.due_by is None or self.owner is None or not alive(self.owner))
         )
 

@@ -68,6 +68,10 @@ def _select(db: sqlite3.Connection, query: RunQuery, gone: Sequence[int]) -> lis
         lead, *others = sorted([lead, *others], key=lambda condition: _count(db, condition))
     tests = [lead.seek or lead.test, *(other.test for other in others)]
     values = [value for condition in (lead, *others) for value in condition.values]
+    for name, value in query.without_labels:
+        label = "name = ?" if value is None else "name = ? AND value = ? AND run = key"
+        tests.append(f"(labels IS NULL OR key NOT IN (SELECT run FROM labels WHERE {label}))")
+        values += [name] if value is None else [name, value]
     if query.after is not None:
         tests.append(f"{lead.order} {'<' if query.newest_first else '>'} ?")
         values.append(clamp(query.after))

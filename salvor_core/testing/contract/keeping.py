@@ -40,6 +40,10 @@ class Keeping(Fixtures):
             ({"labels": {"desk": "eu"}}, "ecb"),
             ({"labels": {"desk": "eu", "tier": "1"}}, "c"),
             ({"labels": {"tier": "eu"}}, ""),
+            ({"without_labels": [("tier", None)]}, "eaf"),
+            ({"without_labels": [("tier", "1"), ("desk", "e")]}, "ebaf"),
+            ({"without_labels": [("tier", "2")], "labels": {"desk": "eu"}}, "ec"),
+            ({"without_labels": [("desk", None)], "due_by": 100}, "f"),
             ({"waiting": True}, "cb"),
             ({"with_mail": True}, "ef"),
             ({"due_by": 0}, "df"),
@@ -84,6 +88,9 @@ class Keeping(Fixtures):
             assert (await row(store, f"run {n}")).labels == {text: "key", "value": text}
             assert await ids(store, labels={text: "key"}) == [f"run {n}"]
             assert await ids(store, labels={"value": text}) == [f"run {n}"]
+            others = [f"run {other}" for other in range(len(AWKWARD)) if other != n]
+            assert await ids(store, without_labels=[(text, None)]) == others
+            assert await ids(store, without_labels=[("value", text)]) == others
             assert await store.claim(text) == text.encode()
             expected = {key: key.encode() for key in AWKWARD if key.startswith(text)}
             assert await store.documents(text) == expected

@@ -1,0 +1,37 @@
+"""`postgresql://`: one store for the workers of many machines, and their dispatch."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from salvor_core.specs import Config, ConfigError, Store, hookimpl
+
+if TYPE_CHECKING:
+    from .store import PostgresStore
+
+__all__ = ["PostgresStore"]
+
+
+@hookimpl
+def salvor_open_store(url: str, config: Config) -> Store | None:
+    if not url.startswith(("postgresql://", "postgres://")):
+        return None
+    from .settings import options_from
+
+    store: Store = _load("store").PostgresStore(url, **options_from(config))
+    return store
+
+
+def _load(module: str) -> ModuleType:
+    try:
+        return import_module(f"{__name__}.{module}")
+    except ImportError as error:
+        raise ConfigError(
+            "A Postgres store needs the `postgres` extra: pip install 'salvor-core[postgres]'"
+        ) from error
+
+
+def __getattr__(name: str) -> object:
+    if name == "PostgresStore":
+        return _load("store").PostgresStore
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

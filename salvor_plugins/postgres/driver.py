@@ -1,0 +1,108 @@
+"""One opening of the store as a driver: its lease, its writes, and what it knows of the others.
+
+A write whose reply never came may still be on its way, in a socket or a pooler's queue. So each
+write carries the driver's *generation*, and after such a loss the generation is raised before the
+next one. From then on the lost write has either landed, where a read finds it, or never will.
+"""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from salvor_core.specs import StoreError
+
+from .connections import Address, Connections
+from .heartbeat import Heartbeat
+from .neighbours import Neighbours
+
+_LEAVING_PATIENCE = 2.0  # Seconds. A driver that cannot say goodbye counts as one that crashed.
+
+
+def new_ticket() -> int:
+    """A positive `bigint` that nobody else has."""
+    return (int.from_bytes(os.urandom(8)) >> 2) + 1
+
+
+class Driver:
+    def __init__(
+        self,
+        connections: Connections,
+        direct: Address,
+        store_identity: str,
+        lease: float,
+        presume_dead_after: float | None,
+    ) -> None:
+        self.id = new_ticket()
+        self._connections = connections
+        presumption = None if presume_dead_after is None else timedelta(seconds=presume_dead_after)
+        name = f"{socket.gethostname()}:{os.getpid()}"
+        self._terms = (self.id, name, timedelta(seconds=lease), presumption)
+        self._neighbours = Neighbours(store_identity, self.id)
+        self._heartbeat = Heartbeat(direct, self._terms, lease, self._neighbours)
+        self._generation, self._fenced = 1, 0  # The first write joins, so a reader never does.
+        self._fencing = asyncio.Lock()
+
+    async def write(self, query: str, *values: object) -> list[Any]:
+        """Run a statement whose `$1` and `$2` are this driver and its generation."""
+        while self._fenced != self._generation:
+            await self._fence()
+        generation = self._generation
+        try:
+            return await self._connections.fetch(query, (self.id, generation, *values))
+        except BaseException:
+            self._generation = max(self._generation, generation + 1)
+            raise
+
+    async def bury_neighbours(self) -> bool:
+        """Free the runs of this machine's drivers that have ended. Returns whether any had."""
+        _, ended = self._neighbours.census()
+        for driver in ended:
+            await self._bury(driver)
+        return bool(ended)
+
+    async def bury_all_known_dead(self) -> None:
+        await self.bury_neighbours()
+        if seconds := await self._sweep():
+            await asyncio.sleep(seconds)
+            await self._sweep()
+
+    async def leave(self) -> None:
+        if self._heartbeat.ident is None:
+            return
+        self._heartbeat.stopping.set()
+        try:
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(_LEAVING_PATIENCE):
+                    while self._heartbeat.is_alive():  # A last beat would enrol the driver again.
+                        await asyncio.sleep(0.001)
+                    try:
+                        await self._bury(self.id)
+                    except StoreError:  # The connection may have been lost long ago.
+                        await self._bury(self.id)
+        finally:
+            self._neighbours.leave()
+
+    async def _fence(self) -> None:
+        async with self._fencing:
+            generation = self._generation
+            if self._fenced == generation:
+                return
+            if self._heartbeat.ident is None:
+                self._neighbours.join()
+                self._heartbeat.start()
+            fence = "SELECT salvor.fence($1, $2, $3, $4, $5)"
+            await self._connections.fetch(fence, (*self._terms, generation))
+            self._fenced = generation
+
+    async def _sweep(self) -> float | None:
+        running, _ = self._neighbours.census()
+        sweep = "SELECT salvor.sweep($1, $2::bigint[])"
+        seconds: float | None = (await self._connections.fetch(sweep, (self.id, running)))[0][0]
+        return seconds
+
+    async def _bury(self, driver: int) -> None:
+        await self._connections.fetch("SELECT salvor.bury($1)", (driver,))
+        self._neighbours.forget(driver)

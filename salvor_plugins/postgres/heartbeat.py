@@ -1,0 +1,52 @@
+"""Renewing a driver's lease, on a thread and a connection of its own.
+
+So the lease depends neither on the event loop being free nor on a connection being spare, and the
+connection shows the server that the process still exists.
+"""
+
+import logging
+import threading
+from collections.abc import Sequence
+from time import monotonic
+
+import psycopg
+
+from .connections import Address
+from .neighbours import Neighbours
+
+_BEATS_PER_LEASE = 5
+_BEAT = "SELECT salvor.beat(%s, %s, %s, %s, %s, %s::bigint[])"
+
+logger = logging.getLogger("salvor")
+
+
+class Heartbeat(threading.Thread):
+    def __init__(
+        self, address: Address, driver: Sequence[object], lease: float, neighbours: Neighbours
+    ) -> None:
+        super().__init__(name="salvor-heartbeat", daemon=True)
+        self.stopping = threading.Event()
+        self._address, self._driver, self._neighbours = address, driver, neighbours
+        self._period = lease / _BEATS_PER_LEASE
+        self._failing = False
+
+    def run(self) -> None:
+        while not self.stopping.is_set():
+            try:
+                with psycopg.connect(
+                    self._address.conninfo, autocommit=True, prepare_threshold=None
+                ) as connection:
+                    self._beat_on(connection)
+            except psycopg.Error as error:
+                if not self._failing:
+                    logger.warning("Renewing the lease failed: %s", self._address.failure(error))
+                self._failing = True
+                self.stopping.wait(min(self._period, 0.2))
+
+    def _beat_on(self, connection: psycopg.Connection[object]) -> None:
+        while not self.stopping.is_set():
+            next_beat = monotonic() + self._period
+            running, _ = self._neighbours.census()
+            connection.execute(_BEAT, (*self._driver, connection.info.backend_pid, running))
+            self._failing = False
+            self.stopping.wait(next_beat - monotonic())

@@ -1,0 +1,79 @@
+"""Bringing a database to the current format. Any number of processes may try at once."""
+
+from importlib.resources import files
+
+from psycopg import errors, sql
+
+from salvor_core.specs import StoreError
+
+from .connections import Connection, Connections
+
+# The scripts that lead to each format in turn. A released script is never edited.
+_STEPS = [("1_tables.sql", "1_drivers.sql", "1_runs.sql")]
+FORMAT = len(_STEPS)
+
+# It names the space of two-part advisory locks that are Salvor's. 0 to 63 are for claims.
+SCHEMA_LOCK = "pg_advisory_xact_lock(1935764598, -1)"
+
+_DESCRIBE = """SELECT version, current_setting('transaction_isolation'), identity || '-' ||
+    (SELECT oid FROM pg_database WHERE datname = current_database()) FROM salvor.format"""
+
+# One statement, so that a process which freezes half way cannot keep the lock.
+_STEP = f"""
+DECLARE
+    found_version integer := 0;
+BEGIN
+    PERFORM {SCHEMA_LOCK};
+    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'salvor') THEN
+        CREATE SCHEMA salvor;
+    ELSIF EXISTS (SELECT FROM pg_tables WHERE schemaname = 'salvor' AND tablename = 'format') THEN
+        SELECT version INTO found_version FROM salvor.format;
+    END IF;
+    IF found_version = {{version}} - 1 THEN
+        EXECUTE {{script}};
+        UPDATE salvor.format SET version = {{version}};
+    END IF;
+END"""
+
+
+async def migrate(connections: Connections) -> str:
+    """Returns a name that tells this store from every other."""
+    where = f"The store at {connections.address}"
+
+    async def migrate(connection: Connection) -> str:
+        version, isolation, identity = await _describe(connection)
+        if isolation != "read committed":
+            raise StoreError(
+                f"{where} runs transactions at {isolation}, and Salvor needs read committed. Set"
+                " default_transaction_isolation to that for its role or database."
+            )
+        if version > FORMAT:
+            raise StoreError(
+                f"{where} has format {version}, and this Salvor knows formats up to {FORMAT}."
+                " Upgrade salvor-core."
+            )
+        if version == FORMAT:
+            return identity
+        script = "".join((files(__package__) / "sql" / n).read_text() for n in _STEPS[version])
+        await run_block(connection, sql.SQL(_STEP).format(version=version + 1, script=script))
+        return await migrate(connection)
+
+    return await connections.use(migrate)
+
+
+async def identify(connections: Connections) -> str:
+    """What `migrate` would return, or nothing if there is no store. This changes nothing."""
+    return (await connections.use(_describe))[2]
+
+
+async def run_block(connection: Connection, block: sql.Composed) -> None:
+    await connection.execute(sql.SQL("DO {}").format(block.as_string(connection)))
+
+
+async def _describe(connection: Connection) -> tuple[int, str, str]:
+    try:
+        cursor = await connection.execute(_DESCRIBE)
+    except errors.UndefinedTable:
+        cursor = await connection.execute("SELECT 0, current_setting('transaction_isolation'), ''")
+    version, isolation, identity = (await cursor.fetchall())[0]
+    return version, isolation, identity
