@@ -41,7 +41,8 @@ def _is_valid(tool: Tool, input: Json) -> bool:
 
 
 async def _is_needed(lane: Lane, tool: Tool, input: Json) -> bool:
-    await lane.commit()  # The predicate is the user's code, and may be slow.
+    lane.leave_line()  # The predicate is the user's code, and may be slow.
+    await lane.commit()
     try:
         return bool(await tool.needs_approval(input, new_call(lane, None, 1)))
     except Exception:

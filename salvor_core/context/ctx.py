@@ -441,10 +441,8 @@ class RunCtx(Markers):
     async def _observe(self, kind: str, field: str, read: Callable[[], Json]) -> Json:
         lane = self._lane
         with lane:
-            event = (
-                lane.take(kind, {}) if await lane.replayed() else lane.emit(kind, {field: read()})
-            )
-        return event.payload[field]
+            observed = {} if await lane.replayed() else {field: read()}
+            return (await lane.record(kind, observed, {})).payload[field]
 
     async def _wait(
         self, kind: str, reason: str, schema: Json, timeout: Duration | None, **shown: Json

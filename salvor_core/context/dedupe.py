@@ -16,6 +16,7 @@ async def take_claim(
     lane: Lane, tool: Tool, key: str, input: Json
 ) -> ClaimChange | dict[str, Json]:
     """The change that takes the claim, or the outcome to record without running the tool."""
+    lane.leave_line()
     try:
         found = await _await_claim(lane, tool, key, input)
     except StoreError as error:  # It is not recorded, so a flow must not catch it.

@@ -13,11 +13,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from ..log import Divergence, Failure
+from ..log import Divergence, Event, Failure
 from ..values import InvalidValue, describe_exception, to_json
 from .errors import CallFailed, OperationCancelled, Stop
 from .lane import Blocked, Lane, Position
 from .results import Result
+from .tasks import start_task
 from .waits import can_retry, park_on_failure
 
 OnError = Literal["park", "collect", "raise"]
@@ -76,16 +77,17 @@ class Fan:
         finally:
             parent.children = None
             del session.fans[self._name]
+        await parent.take_turn()
         if session.halted:
             raise session.halt()
         if self._errors:
             raise self._errors[min(self._errors)]
         return self._results
 
-    def replay_start(self, index: int) -> bool:
+    def replay_start(self, index: int, event: Event) -> bool:
         known = index < len(self._started) and not self._started[index]
         if known and not self._session.halted:
-            self._start(index)
+            self._start(index).reach(event)
         return known
 
     def fill(self) -> None:
@@ -117,7 +119,10 @@ class Fan:
         self.fill()
 
     def finish_if_done(self) -> None:
-        if self._done():
+        if self._done() and self.parent.blocked is Blocked.CHILDREN:
+            line = self._session.line
+            line[self.parent] = None  # It takes the place of its last lane.
+            line.move_to_end(self.parent, last=False)
             self.parent.wake()
 
     def _done(self) -> bool:
@@ -153,7 +158,12 @@ class Fan:
         self._started[index] = True
         self._unstarted -= 1
         session.running += 1
-        self._tasks[index] = asyncio.create_task(self._run_lane(lane, index))
+
+        def never_started() -> None:
+            session.halt(OperationCancelled(session.run_id))
+            self._leave(lane, index)
+
+        self._tasks[index] = start_task(self._run_lane(lane, index), never_started)
         return lane
 
     async def _run_lane(self, lane: Lane, index: int) -> None:
@@ -169,16 +179,24 @@ class Fan:
         except BaseException as error:
             session.halt(error)
         finally:
-            lane.busy = True  # A context that was kept is of no use any more.
-            del session.lanes[lane.name], self._tasks[index]
-            lane.vacate()
-            self.fill()
-            self.finish_if_done()
-            if session.live and self._tasks:
-                session.journal.commit_soon()  # The others may be in slow calls.
-            session.lane_stopped()
+            self._leave(lane, index)
+
+    def _leave(self, lane: Lane, index: int) -> None:
+        session = self._session
+        if index not in self._tasks:
+            return
+        lane.busy = True  # A context that was kept is of no use any more.
+        del session.lanes[lane.name], self._tasks[index]
+        lane.leave_line()
+        lane.vacate()
+        self.fill()
+        self.finish_if_done()
+        if session.live and self._tasks:
+            session.journal.commit_soon()  # The others may be in slow calls.
+        session.lane_stopped()
 
     async def _run_item(self, lane: Lane, index: int) -> None:
+        await lane.take_turn()
         try:
             output = await self._work(lane, index)
         except Exception as error:

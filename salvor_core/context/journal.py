@@ -195,7 +195,7 @@ class Journal:
     def settle(self, problem: Exception | None) -> None:
         """Take the store's verdict on the commit in flight."""
         if problem is not None:
-            self.writer.spawn(self._repair(problem))
+            self.writer.spawn(self._repair(problem), self.fail)
             return
         flight, self._flight, self._busy = self._flight, None, False
         assert flight is not None
@@ -233,25 +233,22 @@ class Journal:
         return Listing(phase, due_at, waiting or state.open_write_count > 0)
 
     async def _repair(self, problem: Exception) -> None:
-        try:
-            refusal = problem if isinstance(problem, Refusal) else await self._retry(problem)
-            if refusal is None:
-                self.settle(None)
-                return
-            self._take_back()
-            if isinstance(refusal, MailWaiting):
-                await self._read_mail()
-            elif isinstance(refusal, ClaimTaken) and self.epoch:
-                await self._drop_claimant(refusal.key)
-            elif isinstance(refusal, Fenced):
-                raise OwnershipLost(
-                    f"This process lost run {self.run_id} to another driver, and has stopped."
-                )
-            else:
-                raise refusal
-            self.writer.enqueue(self)
-        except BaseException as error:
-            self.fail(error)
+        refusal = problem if isinstance(problem, Refusal) else await self._retry(problem)
+        if refusal is None:
+            self.settle(None)
+            return
+        self._take_back()
+        if isinstance(refusal, MailWaiting):
+            await self._read_mail()
+        elif isinstance(refusal, ClaimTaken) and self.epoch:
+            await self._drop_claimant(refusal.key)
+        elif isinstance(refusal, Fenced):
+            raise OwnershipLost(
+                f"This process lost run {self.run_id} to another driver, and has stopped."
+            )
+        else:
+            raise refusal
+        self.writer.enqueue(self)
 
     async def _retry(self, error: Exception) -> Refusal | None:
         """After an append that raised: find out whether it landed, and make it again if not."""
@@ -332,7 +329,7 @@ class Journal:
             del self.writer.journals[self.run_id]
         if isinstance(self.failure, OwnershipLost):
             await self._hand_over_results()
-        elif not self.released and (self.epoch or type(self.failure) is StoreError):
+        elif not self.released and (self.epoch or not isinstance(self.failure, Refusal)):
             await self.writer.abandon_ownership(self.run_id, self.epoch or 1)
 
     async def _hand_over_results(self) -> None:

@@ -9,7 +9,7 @@ from hashlib import sha256
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from ..log import SECOND, Event
+from ..log import INTENTS, SECOND, Event
 from ..values import Json, SalvorError, encode
 from .errors import ContextError, OperationCancelled, Stop
 
@@ -19,8 +19,12 @@ if TYPE_CHECKING:
     from .session import Session
 
 
+_NOT_RESULTS = INTENTS | {"ToolCallInDoubt"}
+
+
 class Blocked(enum.Enum):
     TURN = enum.auto()  # For its next recorded event, or for the end of the replay.
+    LINE = enum.auto()  # For lanes with earlier results to be handed theirs.
     SLOT = enum.auto()
     CHILDREN = enum.auto()
     BUDGET = enum.auto()
@@ -67,6 +71,7 @@ class Lane:
         self.unanswered: Event | None = None  # Between `suspend` and `await_resume`.
         self.delivered: Event | None = None  # Recorded for this lane from outside.
         self.task: asyncio.Task[Any] | None = None
+        self.interruptions = 0  # Times that the session itself has cancelled the task.
         self.busy = False
         self.calling: str | None = None  # The effect of the call in flight, or "model".
         self.unwound = False  # Its code has raised, so only a new drive can take it further.
@@ -91,6 +96,8 @@ class Lane:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self.busy, self.calling = False, None
+        if self.session.line and not self.batched:
+            self.leave_line()
         if error is None or isinstance(error, Exception):
             return
         if isinstance(error, asyncio.CancelledError):
@@ -116,34 +123,63 @@ class Lane:
 
     def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
         try:
-            self.last = event = self.session.cursor.take(kind, compared)
+            event = self.session.cursor.take(kind, compared)
         except SalvorError as error:
             raise self.session.halt(error) from None
+        self.reach(event)
         self.session.advance()
         return event
 
     def emit(self, kind: str, payload: dict[str, Json]) -> Event:
         if self.session.halted:
             raise self.session.halt()
-        self.last = event = self.session.journal.emit(kind, payload, self.name)
+        return self.reach(self.session.journal.emit(kind, payload, self.name))
+
+    def reach(self, event: Event) -> Event:
+        """Make this the lane's latest event, and with a result, join the back of the line."""
+        self.last = event
+        if len(self.session.lanes) > 1:
+            self.leave_line()
+            if event.kind not in _NOT_RESULTS:
+                self.session.line[self] = None
         return event
+
+    def leave_line(self) -> None:
+        line = self.session.line
+        if self in line:
+            del line[self]
+            if line and (first := next(iter(line))).blocked is Blocked.LINE:
+                first.wake()
+
+    async def take_turn(self) -> None:
+        """Let code go on in `seq` order, live as on replay, so that it may share state."""
+        line = self.session.line
+        if not self.batched:
+            while self in line and next(iter(line)) is not self:
+                await self.block(Blocked.LINE)
+            self.leave_line()
 
     async def record(
         self, kind: str, payload: dict[str, Json], compared: Mapping[str, Json] | None = None
     ) -> Event:
         """Match the next recorded event, or emit this one. By default every field is compared."""
         if not self.session.live and await self.replayed():
-            return self.take(kind, payload if compared is None else compared)
-        return self.emit(kind, payload)
+            event = self.take(kind, payload if compared is None else compared)
+        else:
+            event = self.emit(kind, payload)
+        if self.session.line:
+            await self.take_turn()
+        return event
 
     async def recorded_outcome(self, intent: Event) -> Event | None:
         """How a replayed call ended, or None if the log leaves it open."""
         if await self.replayed() is None:
             return self.take_delivery()
         try:
-            self.last = event = self.session.cursor.take_outcome(intent)
+            event = self.session.cursor.take_outcome(intent)
         except SalvorError as error:
             raise self.session.halt(error) from None
+        self.reach(event)
         self.session.advance()
         return event
 
@@ -152,12 +188,10 @@ class Lane:
         event = self.session.journal.mailroom.close_call(intent, kind, payload)
         if event is None or event.kind != kind:
             raise self.session.halt()
-        self.last = event
-        return event
+        return self.reach(event)
 
     def take_delivery(self) -> Event | None:
         event, self.delivered = self.delivered, None
-        self.last = event or self.last
         return event
 
     async def commit(self) -> None:
@@ -175,6 +209,8 @@ class Lane:
         session = self.session
         if session.live and not self.batched:
             await session.journal.commit(session.running == 1)
+        if session.line:
+            await self.take_turn()
         if session.halted:
             raise session.halt()
 
@@ -189,6 +225,8 @@ class Lane:
         if not session.halted or reason is Blocked.CHILDREN:
             if session.live and session.journal.owes:
                 session.journal.commit_soon()
+            if reason is not Blocked.LINE:
+                self.leave_line()
             self.blocked = reason
             self._waker = asyncio.get_running_loop().create_future()
             session.lane_stopped()

@@ -84,7 +84,7 @@ class Markers:
         if scope is not None:
             fields["scope"] = scope
         with lane:
-            if lane.session.live:
+            if lane.session.live and lane.batched:
                 lane.emit(kind, fields)
             else:
                 await lane.record(kind, fields)

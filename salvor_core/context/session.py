@@ -8,6 +8,7 @@ with events still unmatched it has diverged, and otherwise the run rests.
 from __future__ import annotations
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -53,10 +54,12 @@ class Session:
         self.live = False
         self.settling = False  # Just gone live: lanes with unfinished calls speak first.
         self.halted = False
+        self.stopped = False  # Told to stop from outside, so nobody here should drive it again.
         self.error: BaseException | None = None
         self.running = 1
         self.root = Lane(self)
         self.lanes = {"": self.root}
+        self.line: OrderedDict[Lane, None] = OrderedDict()  # Lanes with a result, in `seq` order.
         self.fans: dict[str, Fan] = {}
         self.on_live: Callable[[], None] = lambda: None
         self._dry = journal is None
@@ -87,6 +90,7 @@ class Session:
         """Leave the run for another driver, cancelling every call but those of these kinds."""
         if not self.halted:
             self.leave_runnable()
+        self.stopped = True
         self.halt()
         self.interrupt(spare)
 
@@ -100,7 +104,7 @@ class Session:
             unwinding = lane.busy and lane.calling is None  # It will meet the halt by itself.
             if lane.task not in (None, current) and lane.calling not in spare and not unwinding:
                 assert lane.task is not None
-                lane.task.cancel()
+                lane.interruptions += lane.task.cancel()
 
     def advance(self) -> None:
         """Pass the turn on, after an event was taken or a fan was opened."""
@@ -112,7 +116,7 @@ class Session:
                     lane.wake()
                 return
             name, _, index = event.lane.rpartition(".")
-            if name not in self.fans or not self.fans[name].replay_start(int(index)):
+            if name not in self.fans or not self.fans[name].replay_start(int(index), event):
                 return
             cursor.starts_left[name] -= 1
             cursor.take("LaneStarted", {})
@@ -160,7 +164,7 @@ class Session:
         lane = self.lanes.get(event.lane)
         if lane is None or lane.unwound or self.halted:
             return False
-        lane.delivered = event
+        lane.delivered = lane.reach(event)
         if lane.blocked in (Blocked.OUTSIDE, Blocked.RETRY):
             lane.wake()
         return True

@@ -1,6 +1,7 @@
 """How a drive ends: what becomes of an uncaught error, and how the run is released."""
 
 import asyncio
+from contextlib import suppress
 
 from ..log import Divergence
 from ..values import brief, describe_exception
@@ -28,18 +29,20 @@ async def conclude(session: Session, error: BaseException | None) -> None:
     except (Stop, asyncio.CancelledError):
         pass
     session.halt()
+    while root.task is not None and root.task.cancelling():
+        root.task.uncancel()  # What is left to do is to record, which must not be cut short.
     root.task = None
     while root.busy or len(session.lanes) > 1:
-        await asyncio.sleep(0.002)
+        with suppress(asyncio.CancelledError):  # Whoever cancels this has cancelled them too.
+            await asyncio.sleep(0.002)
 
 
 def _cancelled(session: Session) -> None:
-    """A cancellation that came all the way out is not the flow's own timeout, and no fault."""
+    """Only a cancellation from outside the run is no fault of its own."""
     task = asyncio.current_task()
-    if task is None or not task.cancelling():
+    if task is None or task.cancelling() <= session.root.interruptions:
         session.halt(OperationCancelled(session.run_id))
         return
-    task.uncancel()
     if isinstance(session.error, OperationCancelled):
         session.error = None
         session.leave_runnable()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ..specs import RunRow, Store, StoreError
+from .tasks import start_task
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -23,6 +24,7 @@ class Writer:
         self.store = store
         self.journals: dict[str, Journal] = {}  # The runs that this driver owns or is creating.
         self._queue: list[Journal] = []
+        self._batch: list[Journal] = []
         self._flushing = False
         self._last_yield = 0.0
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -49,10 +51,22 @@ class Writer:
         self._queue.append(journal)
         if not self._flushing:
             self._flushing = True
-            self.spawn(self._flush())
+            self.spawn(self._flush(), self._give_up)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+    def spawn(
+        self, work: Coroutine[Any, Any, None], on_error: Callable[[BaseException], None]
+    ) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except BaseException as error:
+                on_error(error)
+
+        def never_started() -> None:
+            work.close()
+            on_error(asyncio.CancelledError())
+
+        task = start_task(guarded(), never_started)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -78,21 +92,17 @@ class Writer:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _flush(self) -> None:
-        batch: list[Journal] = []
-        try:
-            while self._queue:
-                batch, self._queue = self._queue, []
-                await self._append(batch)
-        except BaseException as error:
-            # Nobody else would wake the runs that wait for these commits.
-            for journal in batch + self._queue:
-                journal.fail(error)
-            self._queue = []
-            if isinstance(error, asyncio.CancelledError):
-                raise
-        finally:
-            self._flushing = False
-            self._last_yield = monotonic()
+        while self._queue:
+            self._batch, self._queue = self._queue, []
+            await self._append(self._batch)
+        self._batch, self._flushing, self._last_yield = [], False, monotonic()
+
+    def _give_up(self, error: BaseException) -> None:
+        """Nobody else would wake the runs that wait for these commits."""
+        waiting = self._batch + self._queue
+        self._batch, self._queue, self._flushing = [], [], False
+        for journal in waiting:
+            journal.fail(error)
 
     async def _append(self, batch: list[Journal]) -> None:
         commits = [journal.seal() for journal in batch]

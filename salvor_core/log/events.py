@@ -25,7 +25,7 @@ _MAX_LANE_DEPTH = 512  # The fold recurses over a lane's ancestors.
 # `name?` is left out when unset. docs/log.md says what each field means.
 _KINDS = {
     "RunStarted": "agent_def_hash input labels? forked_from? name? definition? budgets? after?"
-    " lineage?",
+    " after_events? lineage?",
     "GraphRunStarted": "graph_hash input labels? forked_from? unpinned? definitions? budgets?"
     " lineage?",
     "FlowRunStarted": "flow input labels? forked_from? budgets? lineage?",

@@ -40,7 +40,7 @@ def without_reasoning(messages: list[Json]) -> list[Json]:
 
     def stripped(message: Json) -> Json:
         if message["role"] != "assistant":
-            return message
+            return dict(message)
         blocks = [block for block in message["content"] if block.get("type") not in _REASONING]
         return assistant_message(blocks)
 

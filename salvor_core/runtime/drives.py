@@ -17,6 +17,7 @@ from ..context.services import Services
 from ..context.session import Session
 from ..context.session_end import close_session
 from ..context.summary import Summary, find_row, summarize
+from ..context.tasks import start_task
 from ..context.writer import Writer
 from ..log import Event, RunState, State, present
 from ..specs import Budgets, ClaimChange, RunQuery, StoreError
@@ -179,7 +180,6 @@ class Drives:
                 if not outcome.done():
                     outcome.set_result(result)
             except asyncio.CancelledError:
-                outcome.cancel()
                 raise
             except BaseException as error:
                 if outcome.done():
@@ -187,10 +187,15 @@ class Drives:
                 else:
                     outcome.set_exception(error)
             finally:
+                leave()
+
+        def leave() -> None:
+            outcome.cancel()  # Unless it is settled already.
+            if self.active.get(run_id) is drive:
                 del self.active[run_id]
                 self._followers.nudge(run_id)
 
-        drive.task = asyncio.create_task(own())
+        drive.task = start_task(own(), leave)
         try:
             return await outcome
         except asyncio.CancelledError:
@@ -260,7 +265,7 @@ class Drives:
         session.on_live = record_staged
         if drive.spare is not None:
             session.stop(drive.spare)
-        if self._ticker is None:
+        if self._ticker is None or self._ticker.done():
             self._ticker = asyncio.create_task(self._tick())
         await run_session(session, body)
         drive.session = None
@@ -271,8 +276,13 @@ class Drives:
         finally:
             self._announce(journal)
         if dialogue is not None and journal.state.status() is State.COMPLETED:
-            self._replays.keep(head.run_id, dialogue)
-        if journal.runnable and drive.spare is None and journal.state.terminal is None:
+            self._replays.keep(head.run_id, journal.state.next_seq, dialogue)
+        if (
+            journal.runnable
+            and drive.spare is None
+            and not (session.stopped or journal.state.terminal)
+        ):
+            self._programs.remember(head, program)
             # Something came for a lane that had already stopped, and only a replay reaches it.
             if again := await self._take_up(drive, head.run_id, lambda _: [], None, True):
                 return again

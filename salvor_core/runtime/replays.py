@@ -10,7 +10,7 @@ from typing import Any
 from ..context import ModelRequest, Result, RunCtx, WrongState, run_session
 from ..context.services import Services
 from ..context.session import Session, Watcher
-from ..log import Event, Failure, RunState, decode_output, is_write
+from ..log import Event, Failure, decode_output, is_write
 from ..loop import Dialogue, unfinished
 from ..specs import Agent
 from ..values import Json, clone
@@ -49,7 +49,7 @@ class Replays:
     def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
         self._programs, self._reader = programs, reader
         self._services = replace(services, run_child=partial(programs.run_child, live=False))
-        self._dialogues: Recent[Dialogue] = Recent(256)  # Of runs that have ended.
+        self._dialogues: Recent[Dialogue] = Recent(256)  # By run id and length of log.
 
     async def replay(
         self, events: Sequence[Event], program: Program, watcher: Watcher | None = None
@@ -62,22 +62,22 @@ class Replays:
         """A fresh dialogue for an agent run, holding the history that the run continues."""
         if not isinstance(program.target, Agent):
             return None
-        previous = head.payload.get("after")
-        return Dialogue(program.target, after=previous and await self.conversation(previous))
+        previous = _continued_by(head)
+        return Dialogue(program.target, after=previous and await self.conversation(*previous))
 
-    def keep(self, run_id: str, dialogue: Dialogue) -> None:
-        self._dialogues.put(run_id, dialogue)
+    def keep(self, run_id: str, event_count: int, dialogue: Dialogue) -> None:
+        self._dialogues.put((run_id, event_count), dialogue)
 
-    async def conversation(self, run_id: str) -> Dialogue:
-        """The conversation up to the end of this run, rebuilt from each run that it continues."""
+    async def conversation(self, run_id: str, event_count: int) -> Dialogue:
+        """The conversation up to this point of a run, rebuilt from each run that it continues."""
         logs: list[list[Event]] = []
-        earlier: str | None = run_id
+        earlier: tuple[str, int] | None = run_id, event_count
         while earlier is not None and self._dialogues.get(earlier) is None:
-            events = (await self._reader.log(earlier))[1]
+            events = (await self._reader.log(earlier[0]))[1][: earlier[1]]
             if events[0].kind != "RunStarted":
-                raise WrongState(f"Run {earlier} is not an agent run, so it has no conversation.")
+                raise WrongState(f"Run {run_id} is not an agent run, so it has no conversation.")
             logs.append(events)
-            earlier = events[0].payload.get("after")
+            earlier = _continued_by(events[0])
         dialogue = self._dialogues.get(earlier)
         for events in reversed(logs):
             program = await self._programs.load(events[0], with_code=False)
@@ -85,10 +85,8 @@ class Replays:
             dialogue = Dialogue(program.target, after=dialogue)
             await self._run(events, program, dialogue, None)
             dialogue.close_turn(partial(_fate, events))
-            state = RunState(events)
-            if events is logs[0] and state.terminal is not None and not state.calls:
-                self.keep(run_id, dialogue)
         assert dialogue is not None
+        self.keep(run_id, event_count, dialogue)
         return dialogue
 
     async def _run(
@@ -105,6 +103,11 @@ class Replays:
         await run_session(session, body)
         if session.error is not None:
             raise session.error
+
+
+def _continued_by(head: Event) -> tuple[str, int] | None:
+    after = head.payload.get("after")
+    return None if after is None else (after, head.payload["after_events"])
 
 
 def _fate(events: Sequence[Event], place: tuple[str, int] | None) -> Result:

@@ -385,7 +385,8 @@ class Runtime:
 
     async def messages(self, run_id: str) -> builtins.list[Json]:
         """An agent run's conversation, with all the runs that it continues."""
-        dialogue = await self._parts.replays.conversation(run_uuid(run_id))
+        run = await self._parts.reader.info(run_uuid(run_id))
+        dialogue = await self._parts.replays.conversation(run.id, run.event_count)
         return builtins.list(map(clone, dialogue.messages))
 
     async def items(self, run_id: str) -> builtins.list[Item]:

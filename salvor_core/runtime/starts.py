@@ -15,7 +15,7 @@ from ..values import InvalidValue, Json, SalvorError, same_json, to_json, valida
 from .drives import Drives
 from .programs import Program, Programs
 from .reading import Reader
-from .runs import Run
+from .runs import Run, RunInfo
 
 
 class RunIdTaken(SalvorError):
@@ -45,13 +45,14 @@ class Starts:
     ) -> Run[Any]:
         if budgets is not None and not isinstance(budgets, Budgets):
             raise InvalidValue("budgets must be a Budgets")
-        if after is not None:
-            inherited = await self._check_previous(after, program)
-            labels = (inherited or None) if labels is None else labels
+        previous = None if after is None else await self._check_previous(after, program)
+        if previous is not None and labels is None:
+            labels = previous.labels or None
         fields = {**program.fields, "input": to_json(input)} | present(
             labels=None if labels is None else validate_labels(labels),
             budgets=budgets and budgets.to_dict(),
             after=after,
+            after_events=previous and previous.event_count,  # A later `resolve` must not change it.
         )
         program.check_input(fields["input"])
         if not detach:  # Otherwise the worker's keys are the ones that count.
@@ -104,7 +105,7 @@ class Starts:
             return None
         return run
 
-    async def _check_previous(self, after: str, program: Program) -> dict[str, str]:
+    async def _check_previous(self, after: str, program: Program) -> RunInfo:
         previous = await self._reader.info(after)
         if not isinstance(program.target, Agent) or previous.kind != "agent":
             raise InvalidValue("only an agent can continue a conversation, and only an agent's")
@@ -113,7 +114,7 @@ class Starts:
                 f"Run {after} is {previous.state}. Let it finish, or abandon it, before following"
                 " it up."
             )
-        return previous.labels
+        return previous
 
 
 def _difference(head: Event, kind: str, fields: Mapping[str, Json]) -> str | None:
