@@ -58,6 +58,7 @@ class Plugins:
         self.all: list[Plugin] = []
         self._manager = pluggy.PluginManager("salvor")
         self._registered: dict[int, Plugin] = {}
+        self._started = False
         for specs in HOOK_SPECS:
             self._manager.add_hookspecs(specs)
         if allowed is None and (listed := os.environ.get("SALVOR_PLUGINS")) is not None:
@@ -104,6 +105,11 @@ class Plugins:
         return only(answers, what)
 
     async def start(self, stack: AsyncExitStack) -> None:
+        """Enter each plugin's lifespan until `stack` closes, unless that has been done already."""
+        if self._started:
+            return
+        self._started = True
+        stack.callback(setattr, self, "_started", False)
         for plugin, impl in self.implementations("salvor_lifespan"):
             try:
                 if (lifespan := self.call(impl)) is not None:

@@ -126,9 +126,7 @@ class Runtime:
         if self._open is not None:
             raise SalvorError("This runtime is open already.")
         catalog, services, followers = self.catalog, self._services, self._followers
-        store = (
-            self._target if isinstance(self._target, Store) else catalog.open_store(self._target)
-        )
+        store = self.store
         async with AsyncExitStack() as stack:
             await store.open()
             stack.push_async_callback(store.close)
@@ -162,8 +160,23 @@ class Runtime:
             raise
 
     @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    @property
     def store(self) -> Store:
-        return self._parts.store
+        """Until the runtime is open, this store is not open either."""
+        target = self._open.store if self._open else self._target
+        return target if isinstance(target, Store) else self.catalog.open_store(target)
+
+    def preflight(
+        self, program: object, *, budgets: Budgets | None = None, detach: bool = False
+    ) -> None:
+        """Raise what `start` would for a missing agent, tool, key or price. It needs no opening."""
+        programs = self._open.programs if self._open else Programs(self.catalog, self.store)
+        prepared = programs.prepare(program)
+        if not detach:
+            programs.preflight(prepared, budgets)
 
     @overload
     async def start(

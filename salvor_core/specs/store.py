@@ -118,6 +118,10 @@ class Store(ABC):
     Methods may be called concurrently, from one event loop. Failures raise `StoreError`.
     """
 
+    async def exists(self) -> bool:
+        """False if `open` would create the storage. Optional, and may be asked before `open`."""
+        return True
+
     async def open(self) -> None:  # noqa: B027
         """Connect, and create or check the storage. Called before anything else."""
 

@@ -29,6 +29,7 @@ from .schema import (
 )
 from .shapes import clean_text
 from .text import parse_json
+from .toml import parse_toml
 from .typed import Typed, TypedFields
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "join_violations",
     "json_path",
     "parse_json",
+    "parse_toml",
     "printable",
     "require_schema",
     "same_json",

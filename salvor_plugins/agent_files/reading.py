@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from salvor_core import SalvorError
-from salvor_core.values import InvalidValue, Json, brief, parse_json, printable
+from salvor_core.values import InvalidValue, Json, brief, parse_json, parse_toml, printable
 
 FORMATS = ("toml", "json")
 MAX_FILE_BYTES = 8 * 2**20
@@ -57,42 +57,4 @@ def parse_table(text: str, format: str, source: str) -> Json:
         return parse_json(text, source)
     if format != "toml":
         raise InvalidValue(f"the format must be `toml` or `json`, not `{brief(format)}`")
-    import tomllib
-
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidValue(f"{source}, {_explain(str(error), text)}") from None
-    except RecursionError:
-        raise InvalidValue("it is nested too deeply") from None
-    except ValueError:
-        raise InvalidValue("a number has too many digits") from None
-
-
-def _explain(message: str, text: str) -> str:
-    """tomllib says where it stopped, but seldom what the writer did."""
-    cause, _, place = message.rpartition(" (at ")
-    lines = text.split("\n")
-    number, column = [*map(int, re.findall(r"\d+", place))] or (len(lines), len(lines[-1]) + 1)
-    line = lines[number - 1]
-    before, rest = line[: column - 1], line[column - 1 :]
-    if cause == "Cannot overwrite a value":
-        key = re.match(r"\s*([\w.-]+|\"[^\"]*\")\s*=", line)
-        cause = f"duplicate key `{brief(key[1])}`" if key else "this key already has a value"
-    elif text.lstrip().startswith("{"):
-        cause = "this looks like JSON, but is being read as TOML"
-    elif rest.startswith(("\u2018", "\u2019", "\u201c", "\u201d")):
-        cause = 'TOML needs straight quotes (")'
-    elif rest.startswith("\xa0"):
-        cause = "a no-break space stands where TOML needs a plain one"
-    elif rest.startswith(("//", ";")):
-        cause = "a TOML comment starts with #"
-    elif rest.strip() == "," or (rest.startswith("}") and before.rstrip().endswith(",")):
-        cause = "TOML does not allow a trailing comma here"
-    elif cause == "Invalid value":
-        cause = "invalid value; text needs quotes, and true and false are lower case"
-    elif cause.startswith(("Unescaped '\\'", "Invalid hex value")):
-        cause = "a backslash in double quotes starts an escape; double it, or use single quotes"
-    else:
-        cause = brief(cause[:1].lower() + cause[1:], 200)
-    return f"line {number} column {column}: {cause}"
+    return parse_toml(text, source)

@@ -35,6 +35,9 @@ class SqliteStore(Store):
         self._connections: Connections | None = None
         self._drivers = Drivers(self.path)
 
+    async def exists(self) -> bool:
+        return os.path.exists(self.path)
+
     async def open(self) -> None:
         if self._connections is None:
             self._connections = Connections(self.path, self._busy_timeout)

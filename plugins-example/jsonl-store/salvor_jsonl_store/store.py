@@ -27,6 +27,9 @@ class JsonlStore(Store):
         self._me = ""
         self._presence: FileIO | None = None  # Locked for as long as this driver is alive.
 
+    async def exists(self) -> bool:
+        return os.path.exists(self.folder)
+
     async def open(self) -> None:
         def join(_: Tables) -> None:
             for file in self.folder.glob("*.driver"):

@@ -1,0 +1,138 @@
+"""The top command. A verb's module is imported when it is used, and plugins only if need be."""
+
+import importlib
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import click
+
+from ..runtime import Plugin, Plugins
+from ..runtime.plugins import only
+from ..values import SalvorError
+from .options import Options, accept_global_options
+from .output import complain, note, show_traceback
+
+# Each verb, and where its command is in this package.
+VERBS = {
+    "abandon": "continuing:abandon",
+    "agent": "installed:agent",
+    "check": "workers:check",
+    "completions": "completions:completions",
+    "fork": "forking:fork",
+    "graph": "graphs:graph",
+    "history": "inspecting:history",
+    "items": "inspecting:items",
+    "list": "listing:list_runs",
+    "plugins": "installed:plugins",
+    "replay": "inspecting:replay",
+    "request": "inspecting:request",
+    "resolve": "continuing:resolve",
+    "resume": "continuing:resume",
+    "run": "starting:run",
+    "signal": "continuing:signal",
+    "tool": "installed:tool",
+    "waits": "listing:waits",
+    "worker": "workers:worker",
+}
+
+_HINTS = {
+    "unknown_agent": " Install its package, or pass --agent, --plugin or --app.",
+    "unknown_tool": " Install its package, or pass --agent, --plugin or --app.",
+    "unknown_flow": " Install its package, or pass --plugin or --app.",
+}
+
+
+class _Verbs(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["salvor.arguments"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        try:
+            offers = _offers(ctx)[1]
+        except SalvorError as error:  # Help must work whatever is broken.
+            complain(error)
+            offers = {}
+        return sorted({*VERBS, *(name for name, offered in offers.items() if len(offered) == 1)})
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in VERBS:
+            module, _, attribute = VERBS[name].partition(":")
+            command: click.Command = getattr(
+                importlib.import_module(f"{__package__}.{module}"), attribute
+            )
+            return command
+        plugins, offers = _offers(ctx)
+        if name in offers or ctx.resilient_parsing:
+            return only(offers.get(name, []), f"The command `{name}`")
+        from difflib import get_close_matches
+
+        near = get_close_matches(name, [*VERBS, *offers], 1)
+        hint = f" Did you mean `{near[0]}`?" if near else ""
+        raise click.UsageError(f"There is no command `{name}`.{hint}{plugins.trouble()}", ctx)
+
+
+def _offers(ctx: click.Context) -> tuple[Plugins, dict[str, list[tuple[Plugin, click.Command]]]]:
+    """The plugins' commands by name. `--plugin` may follow the verb that it provides."""
+    if "salvor.offers" not in ctx.meta:
+        scanner = click.command(add_help_option=False)(accept_global_options(lambda: None))
+        arguments = list(ctx.meta.get("salvor.arguments", ()))
+        options = Options.of(
+            scanner.make_context(
+                None, arguments, ignore_unknown_options=True, resilient_parsing=True
+            )
+        )
+        options.allow_local_imports()
+        plugins = Plugins(options.config(), None, options.plugins)
+        offers: dict[str, list[tuple[Plugin, click.Command]]] = {}
+        for plugin, command in plugins.collect("salvor_commands", click.Command):
+            offers.setdefault(command.name or "", []).append((plugin, command))
+        ctx.meta["salvor.offers"] = plugins, offers
+    return ctx.meta["salvor.offers"]  # type: ignore[no-any-return]
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="salvor-core", message="salvor %(version)s")
+@accept_global_options
+def salvor() -> None:
+    """Run AI agents and graphs of them durably."""
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"salvor: {self.format(record)}")
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """A refusal is one line and exit code 1, misuse is one line and 2, and a bug is a traceback."""
+    logging.lastResort = _Warnings(logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # As JSON must be, whatever the locale.
+    try:
+        code = salvor.main(arguments, "salvor", standalone_mode=False)
+        sys.exit(code if type(code) is int else 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        with suppress(BrokenPipeError):
+            error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        where = getattr(error, "ctx", None)
+        message = " ".join(error.format_message().split())
+        complain(f"{message} See `{where.command_path} --help`." if where else message)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except Exception as error:
+        show_error(error)
+        sys.exit(1)
+
+
+def show_error(error: Exception) -> None:
+    if isinstance(error, SalvorError):
+        complain(f"{error}{_HINTS.get(error.code, '')}")
+    else:
+        show_traceback(error)

@@ -1,0 +1,97 @@
+"""Progress on standard error: a line for each new event, and on a terminal live text and bars."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from ..log import Event, history_line
+from ..runtime import Runtime
+from ..specs import AttemptRestarted, TextDelta
+from ..values import printable
+from .output import in_colour, is_terminal, write_aside
+
+if TYPE_CHECKING:
+    from .bars import Bars
+
+
+@contextmanager
+def showing_progress(runtime: Runtime, run_id: str, earlier: Sequence[Event]) -> Iterator[None]:
+    """Show one run. On a terminal, its `earlier` events say how far its maps have come."""
+    terminal = _Terminal(run_id, earlier) if is_terminal(sys.stderr) else None
+
+    def write_lines(events: Sequence[Event]) -> None:
+        if events[0].run_id == run_id:
+            write_aside(_lines(events))
+
+    stop = (
+        runtime.observe(terminal.on_events, terminal.on_text)
+        if terminal
+        else runtime.observe(write_lines)
+    )
+    try:
+        yield
+    finally:
+        stop()
+        if terminal:
+            terminal.close()
+
+
+def show_with_run_id(events: Sequence[Event]) -> None:
+    """For a worker, whose runs are interleaved."""
+    write_aside(_lines(events, f"{events[0].run_id}  "))
+
+
+def _lines(events: Sequence[Event], prefix: str = "") -> str:
+    return "".join([f"{prefix}{history_line(event)}\n" for event in events])
+
+
+class _Terminal:
+    def __init__(self, run_id: str, earlier: Sequence[Event]) -> None:
+        from .bars import Bars
+
+        self._run_id = run_id
+        self._bars: Bars = Bars(earlier)
+        self._speaker: int | None = None  # The one model call whose text is being shown.
+        self._passed_over: set[int] = (
+            set()
+        )  # Calls that began to speak while another had the floor.
+        self._mid_line = False
+
+    def on_events(self, events: Sequence[Event]) -> None:
+        if events[0].run_id != self._run_id:
+            return
+        for event in events:
+            if event.kind in ("ModelCallCompleted", "ModelCallFailed"):
+                self._passed_over.discard(event.payload["seq"])
+                self._speaker = None if self._speaker == event.payload["seq"] else self._speaker
+        if shown := [event for event in events if self._bars.follow(event)]:
+            self._end_line()
+            self._bars.write_above(_lines(shown))
+        self._bars.draw()
+
+    def on_text(self, item: TextDelta | AttemptRestarted) -> None:
+        if item.run_id != self._run_id:
+            return
+        if self._bars.active or self._speaker not in (None, item.seq):
+            self._passed_over.add(item.seq)
+        if item.seq in self._passed_over:
+            return
+        self._speaker = item.seq
+        text = item.text if isinstance(item, TextDelta) else " [starting again]\n"
+        if text := printable(text.replace("\r\n", "\n"), keep="\n\t"):
+            self._mid_line = not text.endswith("\n")
+            write_aside(click.style(text, fg="cyan") if in_colour(sys.stderr) else text)
+
+    def close(self) -> None:
+        self._end_line()
+        self._bars.close()
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            self._mid_line = False
+            write_aside("\n")

@@ -1,0 +1,144 @@
+"""What a command says about the run that it leaves, and the commands that would continue it."""
+
+import json
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+import click
+
+from ..log import State
+from ..runtime import Doubt, Run, Wait
+from ..values import Json, brief, brief_json, validate_against_schema
+from .output import echo, echo_json
+from .pasting import Invocation
+
+_MOST_SHOWN = 10
+_PLACEHOLDER = "<json>"  # Not JSON, so pasting it unchanged answers nothing.
+
+
+def spelled(state: State) -> str:
+    return state.value.replace("_", "-")
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S}Z"
+
+
+def report(run: Run[Any], invocation: Invocation, as_json: bool) -> None:
+    """Print a run's output, or else where it rests and how to go on."""
+    if as_json:
+        echo_json(run.to_dict())
+    elif run.state is State.COMPLETED:
+        echo_json(run.output)
+    else:
+        echo("\n".join(_describe(run, invocation)))
+
+
+def exit_for(run: Run[Any]) -> None:
+    """Parking is no error, unless the run parked because something went wrong."""
+    if run.state is State.FAILED or run.doubts or any(w.kind == "failure" for w in run.waits):
+        raise click.exceptions.Exit(1)
+
+
+def _describe(run: Run[Any], invocation: Invocation) -> Iterator[str]:
+    if run.state is State.FAILED:
+        yield f"Run {run.id} failed: {brief(run.error or '', 2000)}"
+        return
+    resume = invocation.command("resume", run.id)
+    if run.state is State.ABANDONED:
+        reason = run.status.get("reason")
+        yield f"Run {run.id} was abandoned" + (f": {brief(reason, 600)}" if reason else ".")
+    elif run.doubts:
+        yield f"Run {run.id} needs reconciliation: a write may or may not have happened."
+    elif run.driven:
+        yield f"Run {run.id} is being driven by another process. Follow it with:"
+        yield f"  {invocation.command('history', run.id, '--follow', code=False)}"
+    elif run.state in (State.SUSPENDED, State.BUDGET_EXCEEDED, State.SLEEPING):
+        yield f"Run {run.id} is parked: {spelled(run.state)}."
+    else:
+        yield f"Run {run.id} is ready for a worker. Or continue it here:"
+        yield f"  {resume}"
+    for doubt in run.doubts[:_MOST_SHOWN]:
+        yield from ("", *_describe_doubt(run, doubt, invocation))
+    for wait in run.waits[:_MOST_SHOWN]:
+        yield from ("", *_describe_wait(wait, invocation))
+    if len(run.doubts) > _MOST_SHOWN:
+        yield f"\nThere are {len(run.doubts):,} writes in doubt. List them with:"
+        yield f"  {invocation.command('replay', run.id, '--json', code=False)}"
+    if len(run.waits) > _MOST_SHOWN:
+        yield f"\nThere are {len(run.waits):,} open waits. List them with:"
+        yield f"  {invocation.command('waits', run.id, code=False)}"
+    if sum(wait.kind == "failure" for wait in run.waits) > 1:
+        yield f"\nMake every failed call afresh with:\n  {resume}"
+    if invocation.hides_store:
+        yield "\nThe store's URL holds a password. Put the URL in SALVOR_STORE first."
+
+
+def _describe_doubt(run: Run[Any], doubt: Doubt, invocation: Invocation) -> Iterator[str]:
+    resolve = ("resolve", run.id, "--seq", doubt.seq)
+    yield f"Write {doubt.seq}: {brief(doubt.tool)}, begun at {doubt.recorded_at}"
+    yield f"  input: {brief_json(doubt.input, 2000)}"
+    yield f"  key:   {brief(doubt.idempotency_key or 'none', 200)}"
+    yield f"  cause: {brief(doubt.error, 600)}"
+    yield "  Find out whether it happened. If it did, give its output; if not, say so:"
+    yield f"    {invocation.command(*resolve, '--output', _PLACEHOLDER)}"
+    yield f"    {invocation.command(*resolve, '--not-performed')}"
+
+
+def _describe_wait(wait: Wait, invocation: Invocation) -> Iterator[str]:
+    place = f" at `{brief(wait.node)}`" if wait.node else ""
+    yield f"Wait {wait.id} ({wait.kind}{place}): {brief(wait.reason, 2000)}"
+    if wait.kind in ("gate", "ask", "tool", "approval"):
+        if wait.value is not None:
+            yield f"  value:  {brief_json(wait.value, 2000)}"
+        yield f"  schema: {brief_json(wait.input_schema, 2000)}"
+    if wait.deadline is not None:
+        yield f"  until:  {moment(wait.deadline)}"
+    advice, words = _continuation(wait)
+    yield f"  {advice}:"
+    yield f"    {invocation.command(*words)}"
+
+
+def _continuation(wait: Wait) -> tuple[str, tuple[object, ...]]:
+    resume = ("resume", wait.run_id, "--wait", wait.id)
+    match wait.kind:
+        case "timer":
+            return "A worker wakes it then. Or, once it is due", resume
+        case "claim":
+            return "Once the other run's write is settled", resume
+        case "signal":
+            name = wait.value
+            if not name.startswith("-"):
+                return "Send the signal with", ("signal", wait.run_id, name)
+        case "failure" if wait.value.get("performed"):
+            resolve = ("resolve", wait.run_id, "--seq", wait.id, "--output", _PLACEHOLDER)
+            return "The write happened. Give an output in place of its own", resolve
+        case "failure":
+            return "Make the call afresh with", resume
+        case "budget":
+            return "Extend the budget with", (*resume, "--input", json.dumps(_extension(wait)))
+    if (answer := _yes(wait)) is not None:
+        return "Approve with this, or refuse with false", (*resume, "--input", json.dumps(answer))
+    return "Answer with", (*resume, "--input", _PLACEHOLDER)
+
+
+def _yes(wait: Wait) -> Json | None:
+    """The answer that approves, if this is a question of yes or no."""
+    schema = wait.input_schema
+    fields = schema if isinstance(schema, dict) else {}
+    approves = wait.kind in ("gate", "approval") or "approved" in fields.get("properties", ())
+    answer = True if fields.get("type") == "boolean" else {"approved": True} if approves else None
+    return None if answer is None or validate_against_schema(answer, schema) else answer
+
+
+def _extension(wait: Wait) -> Json:
+    """As much again, and at least enough to go on."""
+    kind, limit = wait.value["budget"]["kind"], wait.value["budget"]["limit"]
+    amount = max(limit, 2 * (wait.value["observed"] - limit))
+    if kind == "cost_usd":
+        return {"extend": {kind: float(f"{amount:.2g}")}}
+    return {
+        "extend": {"wall_time_seconds" if kind == "wall_time" else kind: math.ceil(amount) or 1}
+    }

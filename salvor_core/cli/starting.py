@@ -1,0 +1,143 @@
+"""`salvor run`, and the part of it that `salvor graph run` shares."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from ..graph import Graph
+from ..runtime import Flow, Runtime, run_uuid
+from ..specs import Agent, Budgets
+from ..values import InvalidValue, Json
+from .driving import Driver, enter_fixture, fixture_option
+from .inputs import (
+    FILE,
+    detach_option,
+    json_option,
+    label_option,
+    quiet_option,
+    read_json,
+    source_of,
+)
+from .opening import find_agent, is_agent_file, load_runtime, opening
+from .options import Options, global_options
+from .pasting import Invocation
+from .reports import exit_for, report
+
+_WHOLE, _AMOUNT = click.IntRange(min=0), click.FloatRange(min=0)
+_START_OPTIONS = (
+    click.option("--input", metavar="JSON", help="The input: JSON text, @FILE or @-."),
+    click.option("--run-id", metavar="ID", help="Any text. Starting it again gives the same run."),
+    label_option("Label the run."),
+    click.option("--max-steps", type=_WHOLE, metavar="N", help="Park after N model calls."),
+    click.option("--max-tokens", type=_WHOLE, metavar="N", help="Park after N tokens."),
+    click.option("--max-cost-usd", type=_AMOUNT, metavar="X", help="Park rather than spend more."),
+    click.option(
+        "--max-wall-time-seconds", type=_AMOUNT, metavar="X", help="Park after this long at work."
+    ),
+    detach_option,
+    quiet_option,
+    json_option,
+)
+
+
+def start_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes the arguments of `Start`."""
+    for option in reversed(_START_OPTIONS):
+        function = option(function)
+    return function
+
+
+@dataclass
+class Start:
+    input: str | None
+    run_id: str | None
+    labels: dict[str, str]
+    max_steps: int | None
+    max_tokens: int | None
+    max_cost_usd: float | None
+    max_wall_time_seconds: float | None
+    detach: bool
+    quiet: bool
+    as_json: bool
+    after: str | None = None
+
+    def read_input(self) -> Json:
+        return None if self.input is None else read_json(self.input, "--input")
+
+    async def go(
+        self,
+        runtime: Runtime,
+        invocation: Invocation,
+        program: Agent[Any] | Graph | Flow[Any],
+        input: Json,
+    ) -> None:
+        """All that can be refused is checked before the store is opened, and so perhaps made."""
+        run_id = run_uuid(uuid.uuid4() if self.run_id is None else self.run_id)
+        limits = {name: limit for name, limit in vars(self).items() if name.startswith("max_")}
+        budgets = None if set(limits.values()) == {None} else Budgets(**limits)
+        runtime.preflight(program, budgets=budgets, detach=self.detach)
+        self._check_input(program, input)
+        driver = Driver(invocation, self.as_json, self.quiet)
+        async with await opening(runtime, invocation.options, create=self.after is None):
+            driver.announce(f"run {run_id}")
+            run = await driver.drive(
+                runtime,
+                run_id,
+                lambda: runtime.start(
+                    program,  # type: ignore[arg-type]
+                    input,
+                    run_id=run_id,
+                    labels=self.labels or None,
+                    budgets=budgets,
+                    after=self.after,
+                    detach=self.detach,
+                ),
+            )
+        report(run, invocation, self.as_json)
+        exit_for(run)
+
+    def _check_input(self, program: Agent[Any] | Graph | Flow[Any], input: Json) -> None:
+        try:
+            if isinstance(program, Graph):
+                program.check_input(input)
+            elif isinstance(program, Flow):
+                program.arguments(input)
+        except InvalidValue as error:
+            source = "with no --input" if self.input is None else source_of(self.input, "--input")
+            raise InvalidValue(f"{source}: {error}") from None
+
+
+@click.command()
+@global_options
+@click.option("--agent", type=FILE, metavar="NAME|HASH|FILE", help="The agent to run.")
+@click.option("--flow", metavar="NAME", help="The flow to run.")
+@fixture_option
+@click.option("--after", metavar="RUN_ID", help="Continue the conversation of this agent run.")
+@start_options
+async def run(
+    options: Options, agent: str | None, flow: str | None, fixture: str | None, **flags: Any
+) -> None:
+    """Start an agent or a flow."""
+    start = Start(**flags)
+    if [agent, flow, fixture].count(None) != 2:
+        raise click.UsageError("Give one of --agent, --flow and --fixture.")
+    if agent is not None and start.input is None:
+        raise click.UsageError("--agent needs --input.")
+    if fixture is not None and (start.input is not None or start.detach):
+        raise click.UsageError("--fixture has its own input and model: drop --input and --detach.")
+    input = start.read_input()
+    with ExitStack() as stack:
+        async with load_runtime(options) as runtime:
+            program: Agent[Any] | Flow[Any]
+            if fixture is not None:
+                program, input = enter_fixture(stack, runtime.catalog, fixture)
+            elif agent is not None:
+                program = find_agent(runtime.catalog, agent)
+            else:
+                program = runtime.catalog.find_flow(flow or "")
+            files = [agent] if agent is not None and is_agent_file(agent) else []
+            await start.go(runtime, Invocation(options, files, fixture), program, input)

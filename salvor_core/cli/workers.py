@@ -1,0 +1,73 @@
+"""The verbs of a deploy: `worker` and `check`."""
+
+import asyncio
+
+import click
+
+from ..values import printable
+from .inputs import agents_option, json_option, label_option, quiet_option
+from .opening import open_runtime
+from .options import Options, global_options
+from .output import complain, echo, echo_json
+from .progress import show_with_run_id
+
+
+@click.command()
+@global_options
+@click.option("--once", is_flag=True, help="Stop when no run is left to drive.")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(min=1),
+    default=64,
+    metavar="N",
+    help="Runs at a time. [64]",
+)
+@label_option()
+@agents_option
+@quiet_option
+async def worker(
+    options: Options,
+    once: bool,
+    concurrency: int,
+    labels: dict[str, str],
+    agents: tuple[str, ...],
+    quiet: bool,
+) -> None:
+    """Drive every run that is new, answered, due or has lost its driver."""
+    async with open_runtime(options, create=True, agents=agents) as runtime:
+        if trouble := runtime.catalog.plugins.trouble():
+            complain(trouble.strip())
+        if not quiet:
+            runtime.observe(show_with_run_id)
+            if not once:
+                complain("The worker is ready. Ctrl-C stops it.")
+        work = asyncio.create_task(runtime.work(concurrency, once=once, labels=labels))
+        try:
+            await asyncio.shield(work)
+        except asyncio.CancelledError:
+            work.cancel()
+            complain("Stopping once the calls in flight are recorded. Ctrl-C again stops now.")
+            await asyncio.wait([work])
+
+
+@click.command()
+@global_options
+@label_option()
+@agents_option
+@json_option
+async def check(
+    options: Options, labels: dict[str, str], agents: tuple[str, ...], as_json: bool
+) -> None:
+    """Replay unfinished runs against the installed code, with no live call."""
+    async with open_runtime(options, agents=agents) as runtime:
+        problems = await runtime.check(labels=labels)
+    if as_json:
+        echo_json([vars(problem) for problem in problems])
+    elif not problems:
+        echo("Every unfinished run can go on with this code.")
+    else:
+        for problem in problems:
+            place = "" if problem.position is None else f" at event {problem.position}"
+            echo(f"{problem.run_id}  {problem.code}{place}: {printable(problem.message)}")
+    if problems:
+        raise click.exceptions.Exit(1)
