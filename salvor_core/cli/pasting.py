@@ -35,7 +35,7 @@ class Invocation:
     def hides_store(self) -> bool:
         return holds_secret(self.options.store or "")
 
-    def command(self, verb: str, *words: object, code: bool = True) -> str:
+    def command(self, *words: object, code: bool = True) -> str:
         """Without `code`, for a verb that runs none and takes no `--agent`."""
         options = self.options
         flags = [
@@ -47,5 +47,5 @@ class Invocation:
             ("--fixture", self.fixture if code else None),
         ]
         given = [part for flag, value in flags if value is not None for part in (flag, value)]
-        line = " ".join(map(quote, ("salvor", verb, *map(str, words), *given)))
+        line = " ".join(map(quote, ("salvor", *map(str, words), *given)))
         return f'{line} --store "$SALVOR_STORE"' if self.hides_store else line

@@ -88,7 +88,7 @@ class Start:
                 runtime,
                 run_id,
                 lambda: runtime.start(
-                    program,  # type: ignore[arg-type]
+                    program,
                     input,
                     run_id=run_id,
                     labels=self.labels or None,
