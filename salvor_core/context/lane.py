@@ -121,6 +121,11 @@ class Lane:
                 return event
         return None
 
+    def is_next(self, kind: str) -> bool:
+        """Whether it is this lane's turn already, which spares a replay most of its awaits."""
+        event = self.session.cursor.next
+        return event is not None and event.kind == kind and event.lane == self.name
+
     def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
         try:
             event = self.session.cursor.take(kind, compared)

@@ -86,6 +86,8 @@ class Markers:
         with lane:
             if lane.session.live and lane.batched:
                 lane.emit(kind, fields)
+            elif lane.batched and lane.is_next(kind):
+                lane.take(kind, fields)
             else:
                 await lane.record(kind, fields)
 

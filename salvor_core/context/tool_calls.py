@@ -33,6 +33,7 @@ from .lane import Lane
 from .results import Result
 from .waits import await_answer, await_retry, open_wait
 
+_INTENT = "ToolCallRequested"
 MAX_WRITE_ATTEMPTS = 3  # Intents for one write that `reconcile` may close as not performed.
 
 
@@ -64,7 +65,8 @@ class RecordedCall:
 
     async def _call(self) -> Result:
         lane = self.lane
-        if self.approval != "granted" and (self.tool.asks_approval or not lane.session.live):
+        may_ask = self.tool.asks_approval if lane.session.live else not lane.is_next(_INTENT)
+        if may_ask and self.approval != "granted":
             self.approval = await seek_approval(lane, self.tool, self.input)
             if self.approval == "refused":
                 return Result(error=refusal(lane, self.tool))
@@ -97,7 +99,7 @@ class RecordedCall:
             if recorded.kind == "Suspended" and wait_kind(recorded) == "claim":
                 await skip_claim_wait(lane)
                 continue
-            intent = lane.take("ToolCallRequested", self._compared(recorded))
+            intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
             charge_time(lane, intent, outcome)
@@ -163,7 +165,7 @@ class RecordedCall:
             payload["claimed"] = True
         if self.approval is not None:
             payload["approval"] = self.approval
-        return lane.emit("ToolCallRequested", payload)
+        return lane.emit(_INTENT, payload)
 
     def _skip(self, declared: str | None, outcome: dict[str, Json]) -> Event:
         """Record a call that is settled without running the tool."""

@@ -50,7 +50,7 @@ class Cursor:
             raise Divergence.at(event, kind + fields)
         for name, value in compared.items():
             recorded = event.payload.get(name)
-            if not same_json(recorded, value):
+            if recorded != value or not (type(value) is str or same_json(recorded, value)):
                 sides = _contrast(canonical_json(recorded), canonical_json(value))
                 what = f" of {brief_json(event.payload['tool'])}" if "tool" in compared else ""
                 what = f"{kind}{'' if name == 'tool' else what} with {name}"

@@ -22,6 +22,10 @@ _HEADS = """SELECT json_group_array(json_array(id, key, owner, epoch, next_seq, 
 _CLAIMS = "SELECT key, value FROM claims WHERE key IN ({})"
 _LAST_KEY = "SELECT max(highest_key, coalesce((SELECT max(key) FROM runs), 0)) FROM deleted"
 
+_STEP = f"""UPDATE runs SET next_seq = ?1, summary = ?2
+    WHERE id = ? AND owner = ? AND epoch = ? AND next_seq = ? AND unread = 0 AND ?1 < {SPAN}"""
+_STEP_RECORD = f"INSERT INTO records SELECT key * {SPAN} + ?, ? FROM runs WHERE id = ?"
+
 _CREATE = "INSERT INTO runs VALUES {}"
 _LABEL = "INSERT INTO labels VALUES {}"
 _RECORD = "INSERT INTO records VALUES {}"
@@ -52,6 +56,8 @@ class _Head(NamedTuple):
 
 
 def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Refusal | None]:
+    if len(commits) == 1 and _take_one_step(db, commits[0], me):
+        return [None]
     found = _execute(db, _HEADS, [(commit.run_id,) for commit in commits])
     heads = {head[0]: _Head(*head[1:]) for (group,) in found for head in decode(group)}
     guarded = [(change.key,) for commit in commits for change in commit.claims if change.guarded]
@@ -99,6 +105,17 @@ def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Re
     for statement, values in rows.items():
         _execute(db, statement, values)
     return refusals
+
+
+def _take_one_step(db: sqlite3.Connection, commit: Commit, me: int) -> bool:
+    """The commonest commit, in two fixed statements. False leaves it to the general way."""
+    if commit.listing or commit.mail or commit.claims or commit.release or not commit.record:
+        return False
+    fence = (commit.run_id, me, commit.epoch, commit.seq)
+    if not db.execute(_STEP, (commit.next_seq, commit.summary, *fence)).rowcount:
+        return False
+    db.execute(_STEP_RECORD, (commit.seq, commit.record, commit.run_id))
+    return True
 
 
 def span_of(key: int) -> tuple[int, int]:

@@ -34,6 +34,7 @@ async def test_a_flow_parks_and_finishes_in_another_runtime(runtime, reopen, wor
         await ctx.tool_call(world.pay, {"n": 1})
         if await ctx.ask("Again?", {"type": "boolean"}, value=order):
             return (await ctx.tool_call(world.pay, {"n": 2})).output
+        return None
 
     run = await runtime.start(handle, {"id": "A1"})
     (wait,) = run.waits
