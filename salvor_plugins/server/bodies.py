@@ -1,0 +1,66 @@
+"""What requests may say. Unknown keys are ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from salvor_core.runtime import UNSET
+
+Seq = Annotated[int, Field(ge=0)]
+Limit = Literal["max_steps", "max_tokens", "max_cost_usd", "max_wall_time_seconds"]
+
+
+class _Body(BaseModel):
+    def given(self, name: str) -> Any:
+        """The value of a key for which `null` and absence differ."""
+        return getattr(self, name) if name in self.model_fields_set else UNSET
+
+
+class Start(_Body):
+    input: Any = None
+    run_id: str | None = Field(None, min_length=1, description="A UUID, or any other text.")
+    labels: dict[str, str] | None = None
+    budgets: dict[Limit, int | float] | None = Field(None, description="For the whole run.")
+
+
+class StartAgent(Start):
+    agent: str = Field(description="A hash or a name.")
+    after: str | None = Field(None, min_length=1, description="An ended run to go on from.")
+
+
+class StartGraph(Start):
+    graph_hash: str
+
+
+class StartFlow(Start):
+    flow: str
+
+
+class Answer(_Body):
+    input: Any = Field(None, description="Left out, it retries a failed call.")
+
+
+class Resume(Answer):
+    wait: Seq | None = Field(None, description="Needed while several waits are open.")
+
+
+class Signal(_Body):
+    name: str = Field(min_length=1)
+    payload: Any = None
+
+
+class Resolve(_Body):
+    output: Any = Field(None, description="What the write returned, if it happened.")
+    performed: bool | None = Field(None, description="False lets it run again.")
+    seq: Seq | None = Field(None, description="Needed while several writes are in doubt.")
+
+
+class Abandon(_Body):
+    reason: str | None = None
+
+
+class Fork(_Body):
+    from_node: str | None = Field(None, description="A top-level node that the run entered.")
+    from_seq: Seq | None = Field(None, description="Or the position of a call.")
+    acknowledge_writes: list[Seq] | None = None
+    dry_run: bool | None = None

@@ -1,0 +1,87 @@
+"""What the routes share: the runtime, the settings, and the parameters that most of them take."""
+
+import asyncio
+from collections import OrderedDict
+from typing import Annotated, Any
+
+from fastapi import Depends, Path, Query, Request
+
+from salvor_core import Runtime
+from salvor_core.context import UnknownRun
+from salvor_core.runtime import Run, RunInfo, run_uuid
+from salvor_core.specs import ConfigError
+from salvor_core.values import InvalidValue, brief, validate_labels
+
+from .registry import Registry
+
+_LONG_LOG = 200  # Events from which a run costs more to read again than to remember.
+_REMEMBERED = 256
+
+
+class Control:
+    def __init__(self, runtime: Runtime, work: int, trusted: bool, max_body_bytes: int) -> None:
+        if work < 0:
+            raise ConfigError("`work` is the number of runs to drive at once, or 0 for none.")
+        self.runtime, self.work, self.max_body_bytes = runtime, work, max_body_bytes
+        self.registry = Registry(runtime, trusted)
+        self.closing = False  # Tells streams to hang up, so that their clients reconnect.
+        self._loaded = False
+        self._runs: OrderedDict[str, Run[Any]] = OrderedDict()
+
+    async def start(self) -> None:
+        """Every request calls this, because a mounted application is told of no start-up."""
+        if not self._loaded:
+            await self.registry.refresh()
+            self._loaded = True
+        if self.work:
+            self.runtime.work_in_background(self.work)
+
+    async def read(self, info: RunInfo) -> Run[Any]:
+        """The run behind a summary. Pages ask again and again, mostly about unchanged runs."""
+        run = self._runs.pop(info.id, None)
+        if run is None or RunInfo.to_dict(run) != info.to_dict():
+            await asyncio.sleep(0)  # Reading many logs in a row must not starve the runs.
+            run = await self.runtime.get(info.id)
+        if run.event_count >= _LONG_LOG:
+            self._runs[info.id] = run
+            if len(self._runs) > _REMEMBERED:
+                self._runs.popitem(last=False)
+        return run
+
+
+async def _control(request: Request) -> Control:
+    control: Control = request.app.state.control
+    await control.start()
+    return control
+
+
+Server = Annotated[Control, Depends(_control)]
+
+
+async def _run(
+    server: Server, run_id: Annotated[str, Path(description="A UUID, or the run's own name.")]
+) -> RunInfo:
+    try:
+        return await server.runtime.info(run_id)
+    except UnknownRun:
+        if run_uuid(run_id) == run_id.lower():
+            raise
+        raise InvalidValue(f"`{brief(run_id)}` is neither a UUID nor a run's name.") from None
+
+
+async def _user(request: Request) -> str | None:
+    return request.scope.get("salvor.user")
+
+
+async def _labels(
+    label: Annotated[list[str], Query(description="`key=value`; all must match.")] = [],  # noqa: B006
+) -> dict[str, str]:
+    if stray := [text for text in label if "=" not in text]:
+        raise InvalidValue(f"A label filter is `key=value`, not `{brief(stray[0])}`.")
+    return validate_labels(dict(text.split("=", 1) for text in label))
+
+
+ThisRun = Annotated[RunInfo, Depends(_run)]
+User = Annotated[str | None, Depends(_user)]
+Labels = Annotated[dict[str, str], Depends(_labels)]
+After = Annotated[str | None, Query(min_length=1, description="The `next` of the page before.")]

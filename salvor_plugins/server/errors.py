@@ -1,0 +1,81 @@
+"""Every failure leaves in one envelope: `{"error": {"code", "message", "details"?}}`."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from salvor_core import ForkError, SalvorError
+from salvor_core.context import AnswerRejected
+from salvor_core.graph import InvalidGraph
+from salvor_core.log import present
+from salvor_core.values import InvalidValue, Json, SchemaViolation, Violation, printable
+
+from .wire import Refused, explain, reply
+
+_STATUSES = {
+    **dict.fromkeys(("bad_request", "bad_config", "limit_exceeded"), 400),
+    **dict.fromkeys(("unknown_run", "unknown_agent", "unknown_flow", "unknown_tool"), 404),
+    **dict.fromkeys(("run_exists", "wrong_state", "run_busy", "divergence", "plugin_clash"), 409),
+}
+
+logger = logging.getLogger("salvor")
+
+
+def error_response(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        code = HTTPStatus(error.status_code).name.lower()
+        return _envelope(error.status_code, code, str(error.detail), headers=error.headers)
+    if isinstance(error, Refused):
+        challenge = {"WWW-Authenticate": "Bearer"} if error.code == "unauthorized" else None
+        return _envelope(error.status, error.code, str(error), error.details, challenge)
+    if isinstance(error, RequestValidationError):
+        return _envelope(400, "bad_request", explain(error.errors()))
+    if not isinstance(error, SalvorError):  # Its text was not written for callers to see.
+        return _envelope(500, "internal", "The server failed. Its log has the cause.")
+    usual = 409 if isinstance(error, ForkError) else 400 if isinstance(error, InvalidValue) else 500
+    status = _STATUSES.get(error.code, usual)
+    if status == 500:
+        logger.error("A request failed: %s", printable(str(error)))
+    # The published client knows three codes for a 400.
+    is_general = status == 400 and error.code not in ("invalid_graph", "approval_schema_violation")
+    code = "bad_request" if is_general else error.code
+    return _envelope(status, code, str(error), _details(error))
+
+
+async def handle(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def _details(error: SalvorError) -> Json:
+    if isinstance(error, InvalidGraph):
+        return {"errors": error.errors}
+    if isinstance(error, AnswerRejected):
+        return present(node=error.node, violations=_violations(error.violations))
+    if isinstance(error, SchemaViolation):
+        return {"violations": _violations(error.violations)}
+    if isinstance(error, ForkError) and error.writes:
+        writes = [write.to_dict() for write in error.writes]
+        if error.code == "write_replay_hazard":
+            return {"writes": writes}
+        return {"intent": {"kind": "tool", "effect": "write", **writes[0]}}
+    return None
+
+
+def _violations(violations: list[Violation]) -> Json:
+    return [violation._asdict() for violation in violations]
+
+
+def _envelope(
+    status: int,
+    code: str,
+    message: str,
+    details: Json = None,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    response = reply({"error": present(code=code, message=message, details=details)}, status)
+    response.headers.update(headers or {})
+    return response

@@ -1,0 +1,146 @@
+"""A run as server-sent events."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from time import monotonic
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query
+from fastapi.responses import StreamingResponse
+
+from salvor_core import SalvorError
+from salvor_core.log import Event, State
+from salvor_core.specs import TextDelta
+from salvor_core.values import Json, canonical_json
+
+from .control import Control, Server, ThisRun
+
+router = APIRouter(tags=["streams"], prefix="/runs/{run_id}")
+
+_TICK_SECONDS = 0.25
+_KEEP_ALIVE_SECONDS = 15.0
+_BATCH = 256
+_UNDER_WAY = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL)
+# JSON may hold these as they are, but Python clients end a line at them.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+
+UntilEnded = Annotated[bool, Query(description="Stay open while the run is parked.")]
+
+
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+    def __init__(self, content: AsyncIterator[str], status_code: int = 200) -> None:
+        super().__init__(content, status_code, {"X-Accel-Buffering": "no"})
+
+
+async def _cursor(
+    from_seq: Annotated[int, Query(ge=0)] = 0, last_event_id: Annotated[str, Header()] = ""
+) -> int:
+    return int(last_event_id) + 1 if re.fullmatch("[0-9]{1,20}", last_event_id) else from_seq
+
+
+Cursor = Annotated[int, Depends(_cursor)]
+
+
+@router.get("/events", response_class=EventStream)
+async def stream_events(
+    server: Server, info: ThisRun, cursor: Cursor, until_ended: UntilEnded = False
+) -> EventStream:
+    """One frame for each event, then a frame named `end` once the run has ended or rests."""
+    return EventStream(_Tail(server, info.id, cursor, until_ended, with_text=False).chunks())
+
+
+@router.get("/live", response_class=EventStream)
+async def stream_events_and_text(
+    server: Server, info: ThisRun, cursor: Cursor, until_ended: UntilEnded = False
+) -> EventStream:
+    """The same, with `text` and `restart` frames for model replies as they are written."""
+    return EventStream(_Tail(server, info.id, cursor, until_ended, with_text=True).chunks())
+
+
+class _Tail:
+    """A task reads ahead, so that frames go out in batches and silence can be noticed."""
+
+    def __init__(
+        self, server: Control, run_id: str, cursor: int, until_ended: bool, with_text: bool
+    ) -> None:
+        self._server, self._runtime, self._run_id = server, server.runtime, run_id
+        self._cursor, self._until_ended, self._with_text = cursor, until_ended, with_text
+        self._frames: asyncio.Queue[str | None] = asyncio.Queue(_BATCH)
+
+    async def chunks(self) -> AsyncIterator[str]:
+        reader, sent_at = asyncio.create_task(self._read()), monotonic()
+        try:
+            while not self._server.closing:
+                try:
+                    async with asyncio.timeout(_TICK_SECONDS):
+                        batch = [await self._frames.get()]
+                except TimeoutError:
+                    if reader.done():
+                        reader.result()  # Raises if it died.
+                    if last := await self._end_if_held():
+                        batch = [last, None]
+                    elif monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
+                        batch = [": waiting\n\n"]
+                    else:
+                        continue
+                else:
+                    batch += [self._frames.get_nowait() for _ in range(self._frames.qsize())]
+                yield "".join(filter(None, batch))
+                sent_at = monotonic()
+                if batch[-1] is None:
+                    return
+        finally:
+            reader.cancel()
+
+    async def _read(self) -> None:
+        try:
+            while (last := await self._follow()) is None:
+                pass
+        except SalvorError as error:
+            last = _frame("event: end", {"error": str(error)})
+        await self._frames.put(last)
+        await self._frames.put(None)
+
+    async def _follow(self) -> str | None:
+        items: Any = self._runtime.stream(self._run_id, self._cursor, until_ended=self._until_ended)
+        async with aclosing(items):
+            async for item in items:
+                if isinstance(item, Event):
+                    await self._frames.put(_lines(f"id: {item.seq}", item.to_json()))
+                    self._cursor = item.seq + 1
+                elif self._with_text:
+                    name = "text" if isinstance(item, TextDelta) else "restart"
+                    await self._frames.put(_frame(f"event: {name}", vars(item)))
+        return await self._end()
+
+    async def _end(self) -> str | None:
+        """None if the run has moved on since the last event that was read."""
+        run = await self._server.read(await self._runtime.info(self._run_id))
+        if run.event_count > self._cursor or (run.driven and not run.state.terminal):
+            return None
+        detached = {"detached": True} if run.state in _UNDER_WAY else {}
+        held = {"error": run.held} if run.held else {}
+        return _frame("event: end", {"status": run.status, **detached, **held})
+
+    async def _end_if_held(self) -> str | None:
+        """A run whose code this server lacks stays runnable, so its own stream would never end."""
+        if self._until_ended or not self._server.work:
+            return None
+        try:
+            last = await self._end() if (await self._runtime.info(self._run_id)).held else None
+        except SalvorError:  # The reader meets it too, and reports it.
+            return None
+        return last if self._frames.empty() else None
+
+
+def _frame(field: str, data: Json) -> str:
+    return _lines(field, canonical_json(data))
+
+
+def _lines(field: str, data: str) -> str:
+    escaped = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", data)
+    return f"{field}\ndata: {escaped}\n\n"

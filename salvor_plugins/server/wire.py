@@ -1,0 +1,75 @@
+"""Bodies in and out. They go through Salvor's own JSON, which keeps integers of any size exact."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect
+
+from salvor_core import SalvorError
+from salvor_core.values import (
+    MAX_WRAPPED_DEPTH,
+    InvalidValue,
+    Json,
+    brief,
+    encode,
+    parse_json,
+)
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class Refused(SalvorError):
+    """A refusal that exists only over HTTP."""
+
+    def __init__(self, status: int, code: str, message: str, details: Json = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.details = status, code, details
+
+
+def reply(value: Json, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")
+
+
+async def read_bytes(request: Request) -> bytes:
+    limit = request.app.state.control.max_body_bytes
+    too_large = Refused(
+        413,
+        "limit_exceeded",
+        f"The request body is too large; the limit is {limit:,} bytes (--max-body-mb).",
+    )
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise InvalidValue("The request body was cut off.") from None
+    return bytes(body)
+
+
+async def read(request: Request, shape: type[Body]) -> Body:
+    """The JSON body, whatever its Content-Type says. No body reads as `{}`."""
+    value = parse_json(await read_bytes(request) or b"{}", "the request body", MAX_WRAPPED_DEPTH)
+    if not isinstance(value, dict):
+        raise InvalidValue("The request body must be a JSON object.")
+    try:
+        return shape.model_validate(value, strict=True)
+    except ValidationError as error:
+        raise InvalidValue(explain(error.errors())) from None
+
+
+def explain(problems: Sequence[Mapping[str, Any]]) -> str:
+    first = problems[0]
+    return f"`{brief('.'.join(map(str, first['loc'])))}`: {first['msg']}."
+
+
+def takes(shape: type[BaseModel]) -> dict[str, Any]:
+    """The OpenAPI description of a body that its route reads with `read`."""
+    schema = shape.model_json_schema()
+    content = {"application/json": {"schema": schema}}
+    return {"requestBody": {"required": "required" in schema, "content": content}}
