@@ -62,6 +62,9 @@ class MemoryStore(Store):
     async def claim(self, key: str) -> bytes | None:
         return self._tables.claim(key)
 
+    async def claims(self, after: str, limit: int) -> Sequence[tuple[str, bytes]]:
+        return self._tables.claims_after(after, limit)
+
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:
         self._tables.put_documents(documents)
 

@@ -163,7 +163,8 @@ class Store(ABC):
     async def lingering(self, run_id: str) -> bool:
         """Whether a driver that this run was taken from may still be running.
 
-        Only a store that takes runs from slow or frozen drivers needs to answer.
+        Only a store that takes runs from slow or frozen drivers needs to answer. Such a driver
+        calls `release` with its stale epoch once it has stopped.
         """
         return False
 
@@ -178,6 +179,10 @@ class Store(ABC):
     @abstractmethod
     async def claim(self, key: str) -> bytes | None:
         """The value of a claim, if it exists."""
+
+    @abstractmethod
+    async def claims(self, after: str, limit: int) -> Sequence[tuple[str, bytes]]:
+        """The first `limit` claims whose keys come after `after`, in order of code point."""
 
     @abstractmethod
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:

@@ -7,6 +7,7 @@ less durability and knowing which drivers are alive.
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from heapq import nsmallest
 from itertools import islice
 from typing import Protocol
 
@@ -153,6 +154,9 @@ class Tables:
 
     def claim(self, key: str) -> bytes | None:
         return self.claims.get(key)
+
+    def claims_after(self, after: str, limit: int) -> list[tuple[str, bytes]]:
+        return nsmallest(limit, (claim for claim in self.claims.items() if claim[0] > after))
 
     def put_documents(self, documents: Mapping[str, bytes]) -> bool:
         """Returns whether any was new."""

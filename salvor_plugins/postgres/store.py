@@ -46,7 +46,7 @@ class PostgresStore(Store):
         self.address = Address(url)
         self.direct_address = self.address if direct_url is None else Address(direct_url)
         self._size, self._patience = connections, retry_seconds
-        self._lease, self._presumption = lease_seconds, presume_dead_after_seconds
+        self.lease_seconds, self._presumption = lease_seconds, presume_dead_after_seconds
         self._open: tuple[Connections, Driver] | None = None
         self._errands: set[asyncio.Task[None]] = set()
 
@@ -61,7 +61,7 @@ class PostgresStore(Store):
         except BaseException:
             await connections.close()
             raise
-        driver = Driver(connections, self.direct_address, identity, self._lease, self._presumption)
+        driver = Driver(connections, self.direct_address, identity, self.lease_seconds, self._presumption)
         self._open = connections, driver
 
     async def close(self) -> None:
@@ -136,6 +136,11 @@ class PostgresStore(Store):
     async def claim(self, key: str) -> bytes | None:
         rows = await self._fetch("SELECT value FROM salvor.claims WHERE key = $1", key.encode())
         return rows[0][0] if rows else None
+
+    async def claims(self, after: str, limit: int) -> Sequence[tuple[str, bytes]]:
+        query = "SELECT key, value FROM salvor.claims WHERE key > $1 ORDER BY key LIMIT $2"
+        rows = await self._fetch(query, after.encode(), limit)
+        return [(key.decode(), value) for key, value in rows]
 
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:
         if keys := sorted(documents):  # In one order, so that two writers cannot deadlock.

@@ -127,6 +127,10 @@ class SqliteStore(Store):
         rows = await self._rows("SELECT key, value FROM claims WHERE key = ?", key)
         return rows[0][1] if rows else None
 
+    async def claims(self, after: str, limit: int) -> Sequence[tuple[str, bytes]]:
+        query = "SELECT key, value FROM claims WHERE key > ? ORDER BY key LIMIT ?"
+        return await self._rows(query, after, limit)
+
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:
         known = "SELECT 1 FROM documents WHERE key = ?"
         new = await self._db.read(

@@ -84,6 +84,9 @@ class JsonlStore(Store):
     async def claim(self, key: str) -> bytes | None:
         return await self._use(lambda tables: tables.claim(key))
 
+    async def claims(self, after: str, limit: int) -> Sequence[tuple[str, bytes]]:
+        return await self._use(lambda tables: tables.claims_after(after, limit))
+
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:
         await self._use(lambda t: t.put_documents(documents), Line(put_documents=dict(documents)))
 

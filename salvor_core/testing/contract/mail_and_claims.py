@@ -9,7 +9,7 @@ from ...specs import (
     RunExists,
     Store,
 )
-from .steps import DONE, Fixtures, accept, creation, ids, refuse, row, step, take
+from .steps import AWKWARD, DONE, Fixtures, accept, creation, ids, refuse, row, step, take
 
 
 class MailAndClaims(Fixtures):
@@ -42,6 +42,14 @@ class MailAndClaims(Fixtures):
         changes = [ClaimChange("a", None, True, b"2"), ClaimChange("c", b"2"), take("b", b"3")]
         await accept(store, step(claims=[*changes, ClaimChange("d", None)]))
         assert [await other.claim(key) for key in "abcd"] == [None, b"3", b"2", None]
+
+    async def test_claims_are_listed_in_pages(self, store: Store, other: Store) -> None:
+        claims = sorted((f"k{name}", name.encode()) for name in AWKWARD)
+        changes = [take(*claim) for claim in reversed(claims)]
+        await accept(store, creation(claims=[*changes, take("x", b""), ClaimChange("x", None)]))
+        assert list(await other.claims("", 100)) == claims
+        for index, (key, _) in enumerate(claims, 1):
+            assert list(await other.claims(key, 3)) == claims[index : index + 3]
 
     async def test_a_failed_guard_undoes_its_whole_commit(self, store: Store) -> None:
         await accept(store, creation(claims=[take("held", b"1"), take("empty", b"")]))

@@ -197,6 +197,9 @@ class _MortalStore(Store):
     async def claim(self, key: str) -> bytes | None:
         return await self._use(lambda: self._store.claim(self._prefix + key))
 
+    async def claims(self, after: str, limit: int) -> Sequence[tuple[str, bytes]]:
+        return await self._use(lambda: self._store.claims(after, limit))
+
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:
         await self._use(lambda: self._store.put_documents(documents))
 

@@ -93,7 +93,7 @@ class Subject:
 
     async def _go_on(self, runtime: Runtime) -> Run[Any]:
         """Under a known id, starting does what a worker would, with the program at hand."""
-        return await runtime.start(  # type: ignore[no-any-return]
+        return await runtime.start(
             self.program, self.input, run_id=self.run_id, **self.start_options
         )
 
