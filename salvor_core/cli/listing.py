@@ -30,13 +30,7 @@ class _StateName(click.Choice[str]):
         return State(super().convert(value.replace("_", "-"), param, ctx).replace("-", "_"))
 
 
-def dollars(amount: float) -> str:
-    return f"${amount:.4f}"
-
-
-@click.command("list")
-@global_options
-@click.option(
+status_option = click.option(
     "--status",
     "states",
     type=_StateName([spelled(state) for state in State]),
@@ -44,6 +38,15 @@ def dollars(amount: float) -> str:
     multiple=True,
     help="Only runs in this state. Repeatable.",
 )
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:.4f}"
+
+
+@click.command("list")
+@global_options
+@status_option
 @click.option("--group", type=click.Choice(list(_GROUPS)), help="Only runs in these states.")
 @click.option(
     "--agent", metavar="TEXT", help="Only runs with this in their program's hash or name."

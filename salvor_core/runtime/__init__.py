@@ -1,36 +1,46 @@
 """`Runtime`: the verbs of a run's life, the work loop, and plugin discovery."""
 
 from ..specs import Agent
-from .blocking import run_sync
+from .blocking import resume_sync, run_sync
 from .catalog import Catalog, UnknownFlow
 from .flows import Flow
+from .maintenance import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
 from .plugins import Plugin, PluginClash, Plugins, import_source
 from .replays import Item
 from .requests import UNSET
 from .runs import Doubt, Run, RunInfo, Wait, run_uuid
 from .runtime import Problem, Runtime
-from .starts import RunIdTaken
+from .starts import RunDeleted, RunIdTaken
 
 # `Agent.run_sync` lives in a lower layer, so it is handed the way to run.
 Agent.runner = staticmethod(run_sync)
+Agent.resumer = staticmethod(resume_sync)
 
 __all__ = [
     "UNSET",
+    "BadExport",
     "Catalog",
+    "Damage",
     "Doubt",
     "Flow",
+    "ImportConflict",
     "Item",
+    "Moved",
     "Plugin",
     "PluginClash",
     "Plugins",
     "Problem",
+    "Pruned",
     "Run",
+    "RunDeleted",
     "RunIdTaken",
     "RunInfo",
     "Runtime",
     "UnknownFlow",
+    "Verified",
     "Wait",
     "import_source",
+    "resume_sync",
     "run_sync",
     "run_uuid",
 ]

@@ -65,6 +65,11 @@ class Catalog:
                     f"{thing!r} is not a tool, agent or flow; is a decorator missing?"
                 )
 
+    def given(self) -> dict[str, list[Any]]:
+        """What was given rather than installed, as arguments for `Runtime.open`."""
+        tools, flows = [*self._given_tools.values()], [*self._given_flows.values()]
+        return {"tools": tools, "agents": [*self._given_agents], "flows": flows}
+
     def tools(self) -> list[tuple[Plugin, Tool]]:
         """Every listed tool, with where it comes from."""
         return [(_GIVEN, t) for t in self._given_tools.values()] + _flat(self._installed_tools)

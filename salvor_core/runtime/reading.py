@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping
 from time import monotonic
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..context import UnknownRun
 from ..context.summary import ACTIVE, Summary, find_row, read_log
 from ..log import GENESIS, Event, RunState, State, TamperEvident, unseal
 from ..specs import Clock, RunQuery, RunRow, Store
+from ..values import InvalidValue
 from .following import Followers, Live
 from .programs import Programs
 from .runs import Run, RunInfo
@@ -84,7 +85,7 @@ class Reader:
 
     async def stream(
         self, run_id: str, from_seq: int, until_ended: bool
-    ) -> AsyncIterator[Event | Live]:
+    ) -> AsyncGenerator[Event | Live]:
         seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_PATIENCE
         with self._followers.follow(run_id) as follower:
             await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
@@ -113,6 +114,14 @@ class Reader:
                 if done:
                     return
                 await follower.pause()
+
+
+def parse_states(state: str | Iterable[str] | None) -> set[State] | None:
+    try:
+        names = [state] if isinstance(state, str) else state
+        return None if names is None else {State(name) for name in names}
+    except ValueError as error:
+        raise InvalidValue(f"{error}; the states are {', '.join(State)}") from None
 
 
 def info_of(row: RunRow) -> RunInfo:

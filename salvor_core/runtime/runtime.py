@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import contextvars
 import os
-import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -24,13 +24,16 @@ from . import requests
 from .catalog import Catalog
 from .drives import LACKING, Drive, Drives
 from .flows import Flow
-from .following import Followers, Live
+from .following import Followers, Live, reply_text
+from .maintenance import Maintenance
 from .plugins import Plugins
 from .programs import Programs
-from .reading import Reader
+from .queues import Selection
+from .reading import Reader, parse_states
 from .replays import Findings, Item, Replays
 from .requests import UNSET
 from .runs import Run, RunInfo, Wait, run_uuid
+from .schedules import Schedules
 from .starts import Starts
 from .work import Worker
 
@@ -62,9 +65,10 @@ class _Parts:
     drives: Drives
     starts: Starts
     stack: AsyncExitStack
+    worker: asyncio.Task[None] | None = None
 
 
-class Runtime:
+class Runtime(Maintenance):
     """Use it as `async with Runtime.open(...) as runtime`. One serves a whole application.
 
     Verbs that drive return when the run ends or rests; with `detach=True` they only record, and a
@@ -170,7 +174,7 @@ class Runtime:
         return target if isinstance(target, Store) else self.catalog.open_store(target)
 
     def preflight(
-        self, program: object, *, budgets: Budgets | None = None, detach: bool = False
+        self, program: object, budgets: Budgets | None = None, *, detach: bool = False
     ) -> None:
         """Raise what `start` would for a missing agent, tool, key or price. It needs no opening."""
         programs = self._open.programs if self._open else Programs(self.catalog, self.store)
@@ -220,7 +224,7 @@ class Runtime:
         """
         parts = self._parts
         return await parts.starts.start(
-            _new_id(run_id),
+            run_id,
             parts.programs.prepare(program),
             *(input, labels, budgets, None if after is None else run_uuid(after), detach),
         )
@@ -332,10 +336,14 @@ class Runtime:
         Raises `ForkError` until each write that would be made again is acknowledged by its `seq`.
         """
         plan = plan_fork(await self.history(run_id), at, acknowledge_writes)
-        return plan if dry_run else await self._parts.starts.fork(_new_id(new_id), plan, detach)
+        return plan if dry_run else await self._parts.starts.fork(new_id, plan, detach)
 
     async def get(self, run_id: str) -> Run[Any]:
         return await self._parts.reader.get(run_uuid(run_id))
+
+    async def info(self, run_id: str) -> RunInfo:
+        """A run's summary, for which its log is not read."""
+        return await self._parts.reader.info(run_uuid(run_id))
 
     async def history(self, run_id: str) -> builtins.list[Event]:
         """The run's events, with the hash chain verified."""
@@ -355,11 +363,7 @@ class Runtime:
 
         `waiting` keeps the runs that have an open wait or a write in doubt.
         """
-        try:
-            names = [state] if isinstance(state, str) else state
-            states = None if names is None else {State(name) for name in names}
-        except ValueError as error:
-            raise InvalidValue(f"{error}; the states are {', '.join(State)}") from None
+        states = parse_states(state)
         after = None if after is None else run_uuid(after)
         wanted = to_json(labels or {})
         return await self._parts.reader.list(wanted, states, waiting, limit, after, newest_first)
@@ -389,6 +393,13 @@ class Runtime:
         If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between.
         """
         return self._parts.reader.stream(run_uuid(run_id), from_seq, until_ended)
+
+    def stream_text(self, run_id: str, *, until_ended: bool = False) -> AsyncIterator[Live]:
+        """Yield all that a run's models say, from the start, until it ends or rests.
+
+        Text comes as it is written if this runtime drives the run, and otherwise a reply at a time.
+        """
+        return reply_text(self._parts.reader.stream(run_uuid(run_id), 0, until_ended))
 
     def observe(
         self, on_events: Observer | None = None, on_text: Callable[[Live], None] | None = None
@@ -428,6 +439,11 @@ class Runtime:
                 problems.append(Problem(run.id, code, describe_exception(error), position))
         return problems
 
+    async def preflight_run(self, run_id: str) -> None:
+        """`preflight` for the program of a recorded run."""
+        head, programs = (await self.history(run_id))[0], self._parts.programs
+        programs.preflight(await programs.load(head), Budgets(**head.payload.get("budgets", {})))
+
     async def graph(self, graph_hash: str) -> Graph | None:
         """A graph that the store holds, because a run used it or `save_graph` put it there."""
         document = await self._parts.programs.document(f"graph:{graph_hash}")
@@ -442,19 +458,37 @@ class Runtime:
         *,
         once: bool = False,
         labels: Mapping[str, str] | None = None,
-        poll_seconds: float = 0.1,
+        queues: Iterable[str] | None = None,
+        poll_seconds: float | None = None,
     ) -> None:
         """Drive every run that is new, answered, due or has lost its driver, until cancelled.
 
         With `once`, return when none is left. Cancelling lets calls in flight finish first.
+        `queues` keeps to the runs whose label `queue` is one of these; without it, a run is in
+        `default`. Unless `once`, the settings' `schedules` start their runs too.
         """
         if concurrency < 1:
             raise InvalidValue("concurrency must be at least 1")
-        parts = self._parts
+        parts, plugins, dispatcher = self._parts, self.catalog.plugins, None
+        selection = Selection(queues, labels or {})
+        schedules = Schedules(parts.programs, parts.starts)
+        if not once:
+            await schedules.load(plugins.config, selection)
+            dispatcher = plugins.one("salvor_dispatcher", "A dispatcher", store=parts.store)
         worker = Worker(
-            parts.drives, parts.store, self.clock, concurrency, labels or {}, poll_seconds
+            parts.drives, parts.store, self.clock, concurrency, selection, schedules, plugins.config
         )
-        await worker.run(once)
+        await worker.run(once, poll_seconds, dispatcher)
+
+    def work_in_background(self, concurrency: int = 64) -> None:
+        """Keep `work()` going until the runtime closes. Calling it again changes nothing."""
+        parts = self._parts
+        if parts.worker is None or parts.worker.done():
+            # The runs must not inherit the context of whichever caller came first.
+            task = asyncio.create_task(self.work(concurrency), context=contextvars.Context())
+            parts.worker = task
+            parts.stack.push_async_callback(asyncio.wait, [task], timeout=0.01)
+            parts.stack.callback(task.cancel)
 
     async def _replay(self, run_id: str, findings: Findings | None, with_code: bool) -> None:
         parts = self._parts
@@ -475,7 +509,3 @@ class _FunctionClock(Clock):
 
     def now(self) -> int:
         return from_datetime(self._read())
-
-
-def _new_id(chosen: str | None) -> str:
-    return str(uuid.uuid4()) if chosen is None else run_uuid(chosen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..values import InvalidValue, Json, SalvorError, same_json, to_json, valida
 from .drives import Drives
 from .programs import Program, Programs
 from .reading import Reader
-from .runs import Run, RunInfo
+from .runs import Run, RunInfo, run_uuid
 
 
 class RunIdTaken(SalvorError):
@@ -24,9 +25,20 @@ class RunIdTaken(SalvorError):
     code = "run_exists"
 
 
+class RunDeleted(SalvorError):
+    """The id belonged to a run that was deleted."""
+
+    code = "run_deleted"
+
+
 def follow_up_key(run_id: str) -> str:
     """The claim by which a run gets only one follow-up. Its value is the follow-up's id."""
     return f"after:{run_id}"
+
+
+def deletion_key(run_id: str) -> str:
+    """The claim that a deleted run leaves behind, so that its id is never used again."""
+    return f"gone:{run_id}"
 
 
 class Starts:
@@ -35,7 +47,7 @@ class Starts:
 
     async def start(
         self,
-        run_id: str,
+        chosen_id: str | None,
         program: Program,
         input: object,
         labels: Mapping[str, str] | None,
@@ -43,6 +55,7 @@ class Starts:
         after: str | None,
         detach: bool,
     ) -> Run[Any]:
+        run_id = _new_id(chosen_id)
         if budgets is not None and not isinstance(budgets, Budgets):
             raise InvalidValue("budgets must be a Budgets")
         previous = None if after is None else await self._check_previous(after, program)
@@ -59,7 +72,7 @@ class Starts:
             self._programs.preflight(program, budgets)
 
         def begin(journal: Journal) -> ClaimChange | None:
-            journal.emit(program.head_kind, fields)
+            _unless_deleted(journal, journal.emit(program.head_kind, fields), chosen_id, after)
             return (
                 ClaimChange(follow_up_key(after), run_id.encode(), guarded=True) if after else None
             )
@@ -78,12 +91,17 @@ class Starts:
         self._programs.offer(head, program)
         return await (self._reader.get(run_id) if detach else self._drives.see_through(run_id))
 
-    async def fork(self, run_id: str, plan: ForkPlan, detach: bool) -> Run[Any]:
-        events = plan.child_log(run_id)
+    async def fork(self, chosen_id: str | None, plan: ForkPlan, detach: bool) -> Run[Any]:
+        events = plan.child_log(run_id := _new_id(chosen_id))
         program = await self._programs.load(plan.prefix[0])
         if not detach:
             self._programs.preflight(program, Budgets(**events[0].payload.get("budgets", {})))
-        run = await self._create(run_id, program, lambda journal: journal.adopt(events), detach)
+
+        def begin(journal: Journal) -> None:
+            journal.adopt(events)
+            _unless_deleted(journal, events[0], chosen_id, events[0].payload.get("after"))
+
+        run = await self._create(run_id, program, begin, detach)
         if run is None:
             raise RunIdTaken(f"Run {run_id} exists already. Choose another id for the fork.")
         return run
@@ -103,6 +121,13 @@ class Starts:
                 await asyncio.sleep(0.002)  # Another start in this process is about to commit.
         except RunExists:
             return None
+        except ClaimTaken as taken:
+            if taken.key != deletion_key(deleted := taken.key.partition(":")[2]):
+                raise
+            raise RunDeleted(
+                f"Run {deleted} was deleted. Its id is not used again, because its writes would be"
+                " made again under the same idempotency keys. Choose another id."
+            ) from None
         return run
 
     async def _check_previous(self, after: str, program: Program) -> RunInfo:
@@ -115,6 +140,16 @@ class Starts:
                 " it up."
             )
         return previous
+
+
+def _new_id(chosen: str | None) -> str:
+    return str(uuid.uuid4()) if chosen is None else run_uuid(chosen)
+
+
+def _unless_deleted(journal: Journal, head: Event, *run_ids: str | None) -> None:
+    """Have the commit that creates a run fail if any of these runs was deleted."""
+    for run_id in filter(None, run_ids):
+        journal.change_claim(head, ClaimChange(deletion_key(run_uuid(run_id)), None, guarded=True))
 
 
 def _difference(head: Event, kind: str, fields: Mapping[str, Json]) -> str | None:

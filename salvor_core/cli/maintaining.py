@@ -1,0 +1,175 @@
+"""Looking after a store: `verify`, `delete`, `prune`, `export` and `import`."""
+
+import os
+import re
+from datetime import timedelta
+
+import click
+
+from ..log import State
+from ..runtime import Moved, run_uuid
+from .inputs import FILE, json_option, label_option
+from .listing import status_option
+from .opening import open_runtime
+from .options import Options, global_options
+from .output import complain, echo, echo_json, note
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+_run_ids = click.argument("run_ids", metavar="[RUN_ID]...", nargs=-1)
+_damaged = click.option(
+    "--damaged", is_flag=True, help="Also delete a run that fails `verify`, whatever its state."
+)
+
+
+def _age(_ctx: click.Context, _option: object, text: str | None) -> timedelta | None:
+    if text is None:
+        return None
+    if match := re.fullmatch(r"([0-9]{1,6})([smhdw])|0", text):
+        return timedelta(**{_UNITS[match[2]]: int(match[1])}) if match[1] else timedelta()
+    raise click.BadParameter(f"{text!r} is not an age such as 90s, 15m, 12h, 30d or 2w.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@click.command()
+@global_options
+@_run_ids
+@label_option()
+@json_option
+async def verify(
+    options: Options, run_ids: tuple[str, ...], labels: dict[str, str], as_json: bool
+) -> None:
+    """Check that no run's log was edited, cut or reordered."""
+    async with open_runtime(options) as runtime:
+        result = await runtime.verify(run_ids or None, labels=labels)
+    if as_json:
+        echo_json(result.to_dict())
+    else:
+        for damage in result.damaged:
+            echo(str(damage))
+        echo(f"Checked {_count(result.runs, 'run')}: {len(result.damaged) or 'none'} damaged.")
+    raise click.exceptions.Exit(0 if result.ok else 1)
+
+
+@click.command()
+@global_options
+@click.argument("run_id")
+@_damaged
+@json_option
+async def delete(options: Options, run_id: str, damaged: bool, as_json: bool) -> None:
+    """Delete a run that has ended. Its id cannot be used again."""
+    async with open_runtime(options) as runtime:
+        await runtime.delete(run_id, damaged=damaged)
+    if as_json:
+        echo_json({"run": run_uuid(run_id), "deleted": True})
+    else:
+        echo(f"Deleted run {run_uuid(run_id)}.")
+
+
+@click.command()
+@global_options
+@_run_ids
+@click.option(
+    "--older-than", metavar="AGE", callback=_age, help="Only runs idle this long, as 12h or 30d."
+)
+@label_option()
+@status_option
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@_damaged
+@json_option
+async def prune(
+    options: Options,
+    run_ids: tuple[str, ...],
+    older_than: timedelta | None,
+    labels: dict[str, str],
+    states: tuple[State, ...],
+    dry_run: bool,
+    damaged: bool,
+    as_json: bool,
+) -> None:
+    """Delete the runs that have ended and that match."""
+    if older_than is None and not (run_ids or labels or states):
+        raise click.UsageError("Say which runs; `--older-than 0` means all that have ended.")
+    async with open_runtime(options) as runtime:
+        result = await runtime.prune(
+            run_ids or None,
+            older_than=older_than,
+            labels=labels,
+            state=states or None,
+            dry_run=dry_run,
+            damaged=damaged,
+        )
+    if as_json:
+        echo_json(result.to_dict())
+    else:
+        for run_id in result.deleted if dry_run else ():
+            echo(run_id)
+        for reason in result.kept.values():
+            complain(f"Kept: {reason}")
+        kept = f", and {'keep' if dry_run else 'kept'} {len(result.kept)}" if result.kept else ""
+        verb = "Would delete" if dry_run else "Deleted"
+        echo(f"{verb} {_count(len(result.deleted), 'run')}{kept}.")
+    raise click.exceptions.Exit(1 if run_ids and result.kept else 0)
+
+
+@click.command()
+@global_options
+@click.argument("file", type=FILE)
+@_run_ids
+@label_option()
+@status_option
+@click.option("--own-claims", is_flag=True, help="Leave out other runs' deduplicated results.")
+@json_option
+async def export(
+    options: Options,
+    file: str,
+    run_ids: tuple[str, ...],
+    labels: dict[str, str],
+    states: tuple[State, ...],
+    own_claims: bool,
+    as_json: bool,
+) -> None:
+    """Write runs to a new FILE, to be imported into another store."""
+    async with open_runtime(options) as runtime:
+        moved = await runtime.export_runs(
+            _path(file),
+            run_ids or None,
+            labels=labels,
+            state=states or None,
+            all_claims=not own_claims,
+        )
+    for run_id, reason in moved.skipped.items():
+        complain(f"Skipped {run_id}: {reason}")
+    _report(moved, f"Exported {_count(len(moved.runs), 'run')} to {file}", as_json)
+    if moved.unfinished and not as_json:
+        note(f"{moved.unfinished:,} unfinished: let them go on in one store only.")
+    raise click.exceptions.Exit(1 if moved.skipped else 0)
+
+
+@click.command("import")
+@global_options
+@click.argument("file", type=FILE)
+@json_option
+async def import_runs(options: Options, file: str, as_json: bool) -> None:
+    """Add the runs of an exported FILE. Importing it twice is harmless."""
+    async with open_runtime(options, create=True) as runtime:
+        moved = await runtime.import_runs(_path(file))
+    known = f" ({len(moved.skipped):,} here already)" if moved.skipped else ""
+    _report(moved, f"Imported {_count(len(moved.runs), 'run')}{known}", as_json)
+
+
+def _path(file: str) -> str:
+    if file == "-":
+        raise click.UsageError("FILE must be a file, since an export is checked before it is used.")
+    return os.path.expanduser(file)
+
+
+def _report(moved: Moved, text: str, as_json: bool) -> None:
+    if as_json:
+        echo_json(moved.to_dict())
+    else:
+        documents, claims = _count(moved.documents, "document"), _count(moved.claims, "claim")
+        echo(f"{text}, with {documents} and {claims}.")

@@ -1,0 +1,90 @@
+"""The maintenance verbs of `Runtime`. None of them needs a run's code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeAlias
+
+from ...context.waits import seconds_in
+from ...log import SECOND
+from ...specs import Clock, Store
+from ...values import InvalidValue
+from .deleting import Deleter, Pruned
+from .exporting import Moved, export_runs
+from .importing import import_runs
+from .selection import Selection
+from .verifying import Verified, verify
+
+Names: TypeAlias = str | Iterable[str] | None
+
+
+class Maintenance:
+    """Part of `Runtime`. Where runs are chosen by id, labels and state, all must hold."""
+
+    clock: Clock
+
+    @property
+    def store(self) -> Store:
+        raise NotImplementedError
+
+    async def verify(
+        self, run_ids: Names = None, *, labels: Mapping[str, str] | None = None
+    ) -> Verified:
+        """Check each run's hash chain, its summary and the documents that it needs."""
+        return await verify(self.store, Selection.of(run_ids, labels, None))
+
+    async def delete(self, run_id: str, *, damaged: bool = False) -> None:
+        """Remove a run that has ended. Its claims stay, and its id cannot be used again.
+
+        With `damaged`, a run that fails `verify` is removed whatever state it seems to be in.
+        """
+        await Deleter(self.store).delete(run_id, damaged)
+
+    async def prune(
+        self,
+        run_ids: Names = None,
+        *,
+        older_than: float | timedelta | None = None,
+        labels: Mapping[str, str] | None = None,
+        state: Names = None,
+        dry_run: bool = False,
+        damaged: bool = False,
+    ) -> Pruned:
+        """Delete the chosen runs that have ended, and say why any of them had to be kept.
+
+        `older_than` counts from a run's last event.
+        """
+        selection = Selection.of(run_ids, labels, state)
+        if older_than is None and selection == Selection():
+            raise InvalidValue("say which runs to prune; an age of 0 means all that have ended")
+        if unfinished := [state for state in selection.states or () if not state.terminal]:
+            raise InvalidValue(f"only runs that have ended are pruned, not {unfinished[0]} ones")
+        if older_than is not None:
+            if not seconds_in(older_than) and older_than:
+                raise InvalidValue("an age cannot be negative")
+            selection.idle_since = self.clock.now() - int(seconds_in(older_than) * SECOND)
+        return await Deleter(self.store).prune(selection, dry_run, damaged)
+
+    async def export_runs(
+        self,
+        path: str | os.PathLike[str],
+        run_ids: Names = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        state: Names = None,
+        all_claims: bool = True,
+    ) -> Moved:
+        """Write runs to a new file, with all that they need to go on in another store.
+
+        The store is not changed. Runs that are being driven or are damaged are skipped, or
+        refused if they were named. Without `all_claims`, only these runs' own claims go along.
+        """
+        selection = Selection.of(run_ids, labels, state)
+        return await export_runs(self.store, Path(path), selection, all_claims)
+
+    async def import_runs(self, path: str | os.PathLike[str]) -> Moved:
+        """Add an exported file's runs to this store. All of it is checked before any is added."""
+        return await import_runs(self.store, Path(path))

@@ -1,0 +1,151 @@
+"""Checking that what a store holds is what was written."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ...context.summary import ACTIVE, Summary, summarize
+from ...graph import Graph
+from ...log import HEADS, Event, RunState, TamperEvident, unpack, unseal
+from ...specs import RunRow, Store
+from ...values import Json, SalvorError, brief, brief_json, decode, hash_value
+from .selection import Selection, row_of
+
+Records = Sequence[tuple[int, bytes]]
+
+
+@dataclass(frozen=True)
+class Damage:
+    run_id: str
+    seq: int  # The first event that cannot be trusted.
+    detail: str
+
+    def __str__(self) -> str:
+        return f"Run {brief(self.run_id)} is damaged at event {self.seq}: {self.detail}."
+
+
+@dataclass
+class Verified:
+    """True if no run is damaged."""
+
+    runs: int = 0
+    events: int = 0
+    damaged: list[Damage] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Json]:
+        damaged = [{"run": d.run_id, "seq": d.seq, "detail": d.detail} for d in self.damaged]
+        return {"ok": self.ok, "runs": self.runs, "events": self.events, "damaged": damaged}
+
+
+@dataclass
+class SoundRun:
+    row: RunRow
+    records: Records
+    events: list[Event]
+    state: RunState
+
+    @property
+    def after(self) -> str | None:
+        """The run whose conversation it continues."""
+        return self.events[0].payload.get("after")
+
+    def document_keys(self) -> Iterator[tuple[int, str]]:
+        """The documents that it needs, each with the event that names it."""
+        for event in self.events:
+            if event.kind in HEADS or event.kind == "ChildStarted":
+                fields = event.payload
+                graph = fields.get("graph_hash") or ("definitions" in fields and fields["hash"])
+                keys = [fields.get("definition"), graph and f"graph:{graph}"]
+                keys += fields.get("definitions", {}).values()
+                yield from ((event.seq, key) for key in keys if key)
+
+
+def check_run(row: RunRow, records: Records) -> SoundRun:
+    """Raise `TamperEvident` unless the records chain and the row says what they add up to."""
+    run_id = row.run_id
+    events, chain = unseal(run_id, records)
+    summary = Summary.of(row)
+    if len(events) > row.next_seq:
+        raise TamperEvident(run_id, row.next_seq, "the log goes on past its recorded end")
+    if len(events) < row.next_seq or not events:
+        raise TamperEvident(run_id, len(events), "the end of the log is missing")
+    if chain.hex() != summary.chain:
+        raise TamperEvident(run_id, records[-1][0], "the log does not end as its summary says")
+    try:
+        state = RunState(events)
+        truth = Summary(*decode(summarize(state, summary.epoch, chain, summary.held)))
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError):
+        raise TamperEvident(run_id, 0, "its events do not make a run") from None
+    status = state.status().value
+    facts = [
+        *zip(Summary._fields, summary, truth, strict=True),
+        ("labels", dict(row.labels), events[0].payload.get("labels", {})),
+        ("phase", status if row.listing.phase == ACTIVE else row.listing.phase, status),
+    ]
+    for name, said, true in facts:
+        if said != true:
+            detail = f"its summary has {name} {brief_json(said)}, but its log {brief_json(true)}"
+            raise TamperEvident(run_id, len(events) - 1, detail)
+    return SoundRun(row, records, events, state)
+
+
+async def read_run(store: Store, row: RunRow) -> SoundRun | None:
+    """A run as it stood at one moment, checked. None if it has just been deleted."""
+    records = await store.read(row.run_id)
+    if (later := await row_of(store, row.run_id)) is None:
+        return None
+    if later.next_seq > row.next_seq:  # It is being driven.
+        records = [record for record in records if record[0] < row.next_seq]
+    return check_run(row, records)
+
+
+def is_genuine(key: str, body: bytes) -> bool:
+    """Whether a document has the hash that its key promises. Other plugins' keys promise none."""
+    kind, _, digest = key.partition(":")
+    try:
+        if kind == "graph":
+            return Graph.load(unpack(body)).hash == digest
+        return kind != "agent" or hash_value(unpack(body))[-16:] == digest.rpartition(":")[2]
+    except (SalvorError, AttributeError, LookupError, TypeError, ValueError, zlib.error):
+        return False
+
+
+class Documents:
+    """Reads and checks each document once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._sound: set[str] = set()
+
+    async def check(self, run: SoundRun) -> None:
+        for seq, key in run.document_keys():
+            if key not in self._sound:
+                body = (await self._store.documents(key)).get(key)
+                if body is None and seq == 0 and key.startswith("graph:") and run.state.terminal:
+                    continue  # A graph that was driven by hand, with `run_graph`, is not stored.
+                if body is None or not is_genuine(key, body):
+                    what = "is missing" if body is None else "was changed"
+                    raise TamperEvident(run.row.run_id, seq, f"its document {brief(key)} {what}")
+                self._sound.add(key)
+
+
+async def verify(store: Store, selection: Selection) -> Verified:
+    result, documents = Verified(), Documents(store)
+    async for row in selection.rows(store):
+        result.runs += 1
+        try:
+            if run := await read_run(store, row):
+                result.events += len(run.events)
+                await documents.check(run)
+        except TamperEvident as error:
+            result.damaged.append(Damage(error.run_id, error.seq, error.detail))
+    return result
