@@ -18,6 +18,7 @@ from ..specs import (
     ClaimChange,
     ClaimTaken,
     Commit,
+    Committed,
     Fenced,
     Listing,
     MailWaiting,
@@ -25,12 +26,14 @@ from ..specs import (
     RunRow,
     StoreError,
     StoreUnavailable,
+    Tenure,
 )
 from ..values import Json, decode, describe_exception, encode
 from .errors import OwnershipLost, Stop
 from .mail import Mailroom
 from .services import Services
 from .summary import ACTIVE, Summary, read_log, summarize
+from .threads import still_running
 from .writer import Writer
 
 DROPPED = -1  # The `seq` of an intent that was taken back because its claim was lost.
@@ -67,6 +70,7 @@ class Journal:
         self.on_stop: Callable[[BaseException | None], object] = lambda _: None
         self.epoch = 0
         self._now = services.clock.now
+        self._tenure = Tenure()
         self._committed = 0
         self._progress_epoch = 1  # The last epoch in which a driver got anything done.
         self._chain = GENESIS
@@ -89,7 +93,7 @@ class Journal:
         journal.epoch = row.epoch
         try:
             events = await read_log(writer.store, row)
-            journal._committed = len(events)
+            journal._committed, journal._tenure.earlier = len(events), events
             summary, due_at = Summary.of(row), row.listing.due_at
             journal._chain = bytes.fromhex(summary.chain)
             journal._progress_epoch, journal.held = summary.epoch, summary.held
@@ -114,7 +118,7 @@ class Journal:
     def adopt(self, events: Sequence[Event]) -> None:
         """Begin a new run with events that were recorded elsewhere."""
         self._reset(events)
-        self.buffer = list(events)
+        self.buffer, self._tenure.earlier = list(events), events
 
     def change_claim(self, event: Event, change: ClaimChange) -> None:
         self._claims.append((event, change))
@@ -206,7 +210,7 @@ class Journal:
         self._listing = commit.listing or self._listing
         if commit.record:
             self._chain = commit.record[:32]
-            self.services.on_events(flight.events)
+            self.services.on_events(Committed(flight.events, self._tenure))
         for waiter in flight.waiters + self._waiters if self.released else flight.waiters:
             if not waiter.done():
                 waiter.set_result(None)
@@ -260,8 +264,11 @@ class Journal:
             tries = min(tries + 1, 10)
             try:
                 refusal = (await store.append([commit]))[0]
-                if refusal is None or (commit.release and not commit.record):
-                    return None if isinstance(refusal, Fenced) else refusal
+                if isinstance(refusal, Fenced) and commit.release and not commit.record:
+                    await store.release(self.run_id, commit.epoch)  # In case it was taken away.
+                    return None
+                if refusal is None:
+                    return None
                 stored = await store.read(self.run_id, commit.seq)
                 return None if stored and stored[0] == (commit.seq, commit.record) else refusal
             except Exception as again:
@@ -329,8 +336,18 @@ class Journal:
             del self.writer.journals[self.run_id]
         if isinstance(self.failure, OwnershipLost):
             await self._hand_over_results()
+            self.writer.spawn(self._stop_lingering(), lambda _: None)
         elif not self.released and (self.epoch or not isinstance(self.failure, Refusal)):
             await self.writer.abandon_ownership(self.run_id, self.epoch or 1)
+
+    async def _stop_lingering(self) -> None:
+        """Releasing a run that was lost tells its new driver that no call is going on here."""
+        writes = self.state.open_writes()
+        while True:
+            if not any(still_running((self.run_id, intent.seq)) for intent in writes):
+                with suppress(StoreUnavailable):
+                    return await self.writer.store.release(self.run_id, self.epoch)
+            await asyncio.sleep(0.05)
 
     async def _hand_over_results(self) -> None:
         """A write that returned after the run was lost still tells the new driver its outcome."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,6 +14,7 @@ from ..specs import (
     Clock,
     ConfigError,
     ModelClient,
+    Observer,
     Prices,
     TextDelta,
     Tool,
@@ -50,7 +51,7 @@ class Services:
     find_tool: Callable[[str], Tool] = _needs_runtime
     find_agent: Callable[[str], Agent[Any]] = _needs_runtime
     run_child: Callable[[RunCtx, Any, Any], Awaitable[Any]] = _needs_runtime
-    on_events: Callable[[Sequence[Event]], None] = lambda _: None
+    on_events: Observer = lambda _: None
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
     # Is handed the kind, the intent and the making of each live call. A crash sweep cuts in here.
     around_call: Callable[[str, Event, Callable[[], Awaitable[Any]]], Awaitable[Any]] = _just_call

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
 
+from ..context import Reply
 from ..log import Event
-from ..specs import AttemptRestarted, Observer, TextDelta
+from ..specs import AttemptRestarted, Committed, Observer, TextDelta
 
 Live = TextDelta | AttemptRestarted
 
@@ -62,10 +64,14 @@ class Followers:
         self.observers: list[Observer] = []
         self.text_observers: list[Callable[[Live], None]] = []
         self._by_run: dict[str, list[Follower]] = {}
+        # The text so far of each call in flight, by run and intent, for readers who come late.
+        self._under_way: dict[str, dict[int, list[TextDelta]]] = {}
 
     @contextmanager
     def follow(self, run_id: str) -> Iterator[Follower]:
         follower = Follower()
+        for _, pieces in sorted(self._under_way.get(run_id, {}).items()):
+            follower.push(replace(pieces[0], text="".join(piece.text for piece in pieces)))
         self._by_run.setdefault(run_id, []).append(follower)
         try:
             yield follower
@@ -89,7 +95,15 @@ class Followers:
         for follower in self._by_run.get(run_id, ()):
             follower.nudge()
 
-    def on_events(self, events: Sequence[Event]) -> None:
+    def drive_ended(self, run_id: str) -> None:
+        self._under_way.pop(run_id, None)
+        self.nudge(run_id)
+
+    def on_events(self, events: Committed) -> None:
+        if calls := self._under_way.get(events[0].run_id):
+            for event in events:
+                if event.kind == "ModelCallCompleted":
+                    calls.pop(event.payload["seq"], None)
         if self._by_run:
             self.nudge(events[0].run_id)
         for observer in self.observers:
@@ -99,6 +113,11 @@ class Followers:
                 logger.exception("An event observer failed")
 
     def on_text(self, item: Live) -> None:
+        calls = self._under_way.setdefault(item.run_id, {})
+        if isinstance(item, TextDelta):
+            calls.setdefault(item.seq, []).append(item)
+        else:
+            calls.pop(item.seq, None)
         for follower in self._by_run.get(item.run_id, ()):
             follower.push(item)
         for observer in self.text_observers:
@@ -106,3 +125,25 @@ class Followers:
                 observer(item)
             except Exception:
                 logger.exception("A text observer failed")
+
+
+async def reply_text(stream: AsyncGenerator[Event | Live]) -> AsyncGenerator[Live]:
+    """A stream's text alone, with what did not come live filled in from the recorded replies."""
+    shown: dict[int, list[str]] = {}
+    async with aclosing(stream):
+        async for item in stream:
+            if isinstance(item, TextDelta):
+                shown.setdefault(item.seq, []).append(item.text)
+                yield item
+            elif isinstance(item, AttemptRestarted):
+                if shown.pop(item.seq, None):
+                    yield item
+            elif item.kind in ("ModelCallCompleted", "ModelCallFailed"):
+                seq, response = item.payload["seq"], item.payload.get("response")
+                whole = Reply(response, item).text if response else ""
+                start = "".join(shown.pop(seq, ()))
+                if not whole.startswith(start):  # Another process made the call again.
+                    start = ""
+                    yield AttemptRestarted(item.run_id, seq, item.lane)
+                if rest := whole.removeprefix(start):
+                    yield TextDelta(item.run_id, seq, item.lane, rest)

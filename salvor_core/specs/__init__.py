@@ -4,8 +4,9 @@ from .agent import ANSWER_TOOL, Agent
 from .budgets import Budgets, Prices, Pricing
 from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
-from .hooks import HOOK_SPECS, AgentResolver, Config, LogStore, Observer, ToolResolver, hookimpl
+from .hooks import HOOK_SPECS, AgentResolver, Config, LogStore, ToolResolver, hookimpl
 from .model import AttemptRestarted, ConfigError, ModelClient, ModelError, OnText, TextDelta
+from .observing import Committed, Observer, Tenure
 from .store import (
     ClaimChange,
     ClaimTaken,
@@ -51,6 +52,7 @@ __all__ = [
     "ClaimTaken",
     "Clock",
     "Commit",
+    "Committed",
     "Config",
     "ConfigError",
     "Dispatcher",
@@ -73,6 +75,7 @@ __all__ = [
     "StoreError",
     "StoreUnavailable",
     "Tables",
+    "Tenure",
     "TextDelta",
     "Tool",
     "ToolCall",

@@ -6,18 +6,19 @@ mapping given to `Runtime.open(config=)`, or `salvor.toml`. Raise `ConfigError` 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pluggy
 
-from ..log import Event
 from ..values import Json
 from .agent import Agent
 from .budgets import Prices
+from .dispatch import Dispatcher
 from .model import ModelClient
+from .observing import Observer
 from .store import Store
 from .tool import Tool
 
@@ -25,7 +26,6 @@ hookspec = pluggy.HookspecMarker("salvor")
 hookimpl = pluggy.HookimplMarker("salvor")
 
 Config: TypeAlias = Mapping[str, Any]
-Observer: TypeAlias = Callable[[Sequence[Event]], None]
 
 
 class ToolResolver:
@@ -110,6 +110,13 @@ class RuntimeHooks:
         """Return a context to enter as the runtime opens and to leave as it closes.
 
         If entering fails, the plugin counts as broken, which stops only the runs that need it.
+        """
+
+    @hookspec
+    def salvor_dispatcher(self, store: Store, config: Config) -> Dispatcher | None:
+        """Return what wakes a worker on this open store and times its schedules, or None.
+
+        Called as each worker starts. Without a dispatcher a worker polls, and has no schedules.
         """
 
     @hookspec
