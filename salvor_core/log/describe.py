@@ -1,10 +1,13 @@
 """One printable line for each event."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from string import Formatter
 
 from ..values import Json, as_text, brief, brief_json, short_hash
 from .events import Event
 from .sentinels import Failure, Suspend, decode_output
+from .timestamps import SECOND, format_time
 
 _TEMPLATES = {
     "RunStarted": "agent {agent_def_hash} input {input}",
@@ -63,16 +66,6 @@ _SUFFIXES = {
 }
 
 
-class _Fields(dict[str, str]):
-    def __init__(self, event: Event) -> None:
-        self.payload = event.payload
-        self["lane"] = brief(event.lane)
-
-    def __missing__(self, name: str) -> str:
-        value = self.payload.get(name, "")
-        return _FORMATS[name](value) if name in _FORMATS else brief(as_text(value))
-
-
 def event_kind(event: Event | Mapping[str, Json]) -> str:
     """The kind of an event, or of an envelope as JSON."""
     return _as_event(event).kind
@@ -81,17 +74,35 @@ def event_kind(event: Event | Mapping[str, Json]) -> str:
 def event_detail(event: Event | Mapping[str, Json]) -> str:
     """The last field of a `history` line. It holds no control characters."""
     event = _as_event(event)
-    template = _TEMPLATES.get(event.kind, "")
-    for name, suffix in _SUFFIXES.items():
-        if name in event.payload and f"{{{name}}}" not in template:
-            template += suffix
-    lead = _outcome(event.payload["output"]) if event.kind == "ToolCallCompleted" else ""
-    return lead + template.format_map(_Fields(event))
+    payload = event.payload
+    text = _outcome(payload["output"]) if event.kind == "ToolCallCompleted" else ""
+    for literal, name, show in _layout(event.kind, *payload):
+        text += literal + show(event.lane if name == "lane" else payload.get(name, ""))
+    return text
 
 
 def history_line(event: Event) -> str:
-    moment = event.recorded_at[:19].replace("T", " ")
-    return f"{event.seq:>4}  {moment}Z  {event.kind:<19}  {event_detail(event)}"
+    return f"{event.seq:>4}  {_moment(event.at // SECOND)}  {event.kind:<19}  {event_detail(event)}"
+
+
+# Progress prints a line for every event of a long map, so what lines share is worked out once.
+@lru_cache(maxsize=1024)
+def _layout(kind: str, *present: str) -> list[tuple[str, str, Callable[[Json], str]]]:
+    template = _TEMPLATES.get(kind, "")
+    for name, suffix in _SUFFIXES.items():
+        if name in present and f"{{{name}}}" not in template:
+            template += suffix
+    parts = Formatter().parse(template)
+    return [(literal, name or "", _FORMATS.get(name or "", _plain)) for literal, name, *_ in parts]
+
+
+@lru_cache(maxsize=16)
+def _moment(second: int) -> str:
+    return format_time(second * SECOND).replace("T", " ")
+
+
+def _plain(value: Json) -> str:
+    return brief(as_text(value))
 
 
 def _outcome(recorded: Json) -> str:

@@ -75,6 +75,8 @@ def _explain(error: json.JSONDecodeError) -> str:
         cause = "JSON does not allow comments"
     elif after.startswith(("'", "\u2018", "\u201c")):
         cause = 'JSON needs straight double quotes (")'
+    elif after.startswith("```"):
+        cause = "this is a Markdown fence; remove the lines of backticks"
     elif after.startswith("\xa0"):
         cause = "a no-break space stands where JSON needs a plain one"
     elif not after:

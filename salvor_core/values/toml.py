@@ -42,6 +42,8 @@ def _explain(message: str, text: str) -> str:
         cause = "this looks like JSON, but is being read as TOML"
     elif rest.startswith(("\u2018", "\u2019", "\u201c", "\u201d")):
         cause = 'TOML needs straight quotes (")'
+    elif rest.startswith("```"):
+        cause = "this is a Markdown fence; remove the lines of backticks"
     elif rest.startswith("\xa0"):
         cause = "a no-break space stands where TOML needs a plain one"
     elif rest.startswith(("//", ";")):

@@ -51,8 +51,6 @@ def decode(data: str | bytes) -> str:
 
 
 def parse_table(text: str, format: str, source: str) -> Json:
-    if text.lstrip().startswith("```"):
-        raise InvalidValue("it starts with a Markdown fence; remove the lines of backticks")
     if format == "json":
         return parse_json(text, source)
     if format != "toml":
