@@ -1,6 +1,6 @@
 """Run AI agents and graphs of them durably, on one replayable log."""
 
-from .authoring import GraphBuilder, flow, tool
+from .authoring import GraphBuilder, document, flow, image, tool
 from .context import (
     AnswerRejected,
     BudgetExhausted,
@@ -36,7 +36,7 @@ from .log import (
     event_kind,
 )
 from .loop import AgentStopped, FailureTracker, compact_error_message, drive_loop
-from .runtime import Doubt, Flow, Run, RunInfo, Runtime, Wait
+from .runtime import Doubt, Flow, Run, RunInfo, Runtime, Wait, resume_sync, run_sync
 from .specs import (
     NOT_PERFORMED,
     Agent,
@@ -127,6 +127,7 @@ __all__ = [
     "decode_failure",
     "decode_output",
     "decode_suspension",
+    "document",
     "drive_loop",
     "encode_failure",
     "encode_output",
@@ -137,8 +138,11 @@ __all__ = [
     "graph_hash",
     "hash_value",
     "hookimpl",
+    "image",
     "plan_fork",
+    "resume_sync",
     "run_graph",
+    "run_sync",
     "tool",
     "validate_against_schema",
     "validate_labels",

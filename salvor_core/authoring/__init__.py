@@ -2,6 +2,7 @@
 
 from .builder import GraphBuilder
 from .flows import flow
+from .media import document, image
 from .tools import FunctionTool, tool
 
-__all__ = ["FunctionTool", "GraphBuilder", "flow", "tool"]
+__all__ = ["FunctionTool", "GraphBuilder", "document", "flow", "image", "tool"]

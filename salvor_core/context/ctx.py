@@ -47,6 +47,8 @@ from .waits import await_answer, await_retry, open_wait, seconds_in
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
+    from ..runtime import Flow
+
 T = TypeVar("T")
 Item = TypeVar("Item")
 Duration = float | timedelta
@@ -179,7 +181,7 @@ class RunCtx(Markers):
     model_call_streaming = model_call
 
     @overload
-    async def run(self, program: Agent[T], input: object = None) -> T: ...
+    async def run(self, program: Agent[T] | Flow[T], input: object = None) -> T: ...
     @overload
     async def run(self, program: object, input: object = None) -> Any: ...
     async def run(self, program: object, input: object = None) -> Any:

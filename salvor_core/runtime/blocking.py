@@ -1,28 +1,62 @@
 """Running one program from code that is not async: a script, or a notebook."""
 
 import asyncio
-from collections.abc import Coroutine
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ..graph import Graph
+from ..specs import Agent
+from .flows import Flow
+from .requests import UNSET
 from .runs import Run
 from .runtime import Runtime
 
 T = TypeVar("T")
 
-_START_OPTIONS = ("run_id", "labels", "budgets", "after")
 
-
-def run_sync(program: Any, input: object = None, **options: Any) -> Run[Any]:
+def run_sync(
+    program: Agent[T] | Flow[T] | Graph | str, input: object = None, **options: Any
+) -> Run[T]:
     """Open a runtime, start the program, and close it. Options are those of `open` and `start`."""
-    start = {name: options.pop(name) for name in _START_OPTIONS if name in options}
+    start = _take(options, "labels", "budgets", "after")
+    run_id = str(uuid.uuid4()) if (chosen := options.pop("run_id", None)) is None else chosen
+    return _drive(
+        lambda runtime: runtime.start(program, input, run_id=run_id, **start), run_id, options
+    )
 
+
+def resume_sync(
+    program: Agent[T] | Flow[T] | Graph, run_id: str, input: object = UNSET, **options: Any
+) -> Run[T]:
+    """Go on with a run of this program. Options are those of `open` and `resume`."""
+    resume = _take(options, "wait", "by")
+
+    async def go_on(runtime: Runtime) -> Run[Any]:
+        runtime.catalog.add(*(program.attached if isinstance(program, Graph) else [program]))
+        return await runtime.resume(run_id, input, **resume)
+
+    return _drive(go_on, run_id, options)
+
+
+def _take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _drive(
+    verb: Callable[[Runtime], Awaitable[Run[Any]]], run_id: str, options: dict[str, Any]
+) -> Run[Any]:
     async def main() -> Run[Any]:
         async with Runtime.open(**options) as runtime:
-            return await runtime.start(program, input, **start)
+            return await verb(runtime)
 
-    return block_on(main())
+    try:
+        return block_on(main())
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"To go on with the run, give resume_sync its id, {run_id!r}.")
+        raise
 
 
 def block_on(work: Coroutine[Any, Any, T]) -> T:

@@ -193,7 +193,7 @@ class Drives:
             outcome.cancel()  # Unless it is settled already.
             if self.active.get(run_id) is drive:
                 del self.active[run_id]
-                self._followers.nudge(run_id)
+                self._followers.drive_ended(run_id)
 
         drive.task = start_task(own(), leave)
         try:

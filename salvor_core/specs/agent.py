@@ -32,6 +32,7 @@ class Agent(Generic[Output]):
     """
 
     runner: ClassVar[Callable[..., Any]]
+    resumer: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -44,7 +45,8 @@ class Agent(Generic[Output]):
         pricing: Pricing | None = None,
         client: ModelClient | None = None,
         max_response_tokens: int = 4096,
-        output_type: TypeForm[Output] | None = None,
+        # With `| None` here, mypy would not read `A | B` or `Literal[...]` as a type.
+        output_type: TypeForm[Output] = None,  # type: ignore[assignment]  # noqa: RUF013
         output_schema: Json | None = None,
         settings: Mapping[str, Json] | None = None,
         record_prompts: bool = False,
@@ -98,6 +100,14 @@ class Agent(Generic[Output]):
         `options` are those of `Runtime.open` and `Runtime.start`, such as `store=` and `after=`.
         """
         run: Run[Output] = Agent.runner(self, input, **options)
+        return run
+
+    def resume_sync(self, run_id: str, *answer: object, **options: Any) -> Run[Output]:
+        """Answer a wait and go on, as `run_sync` does. With no answer, recover the run.
+
+        `options` are those of `Runtime.open` and `Runtime.resume`, such as `store=` and `wait=`.
+        """
+        run: Run[Output] = Agent.resumer(self, run_id, *answer, **options)
         return run
 
     def as_tool(
