@@ -22,6 +22,13 @@ from .progress import show_with_run_id
     metavar="N",
     help="Runs at a time. [64]",
 )
+@click.option(
+    "--queue",
+    "queues",
+    multiple=True,
+    metavar="NAME",
+    help="Only runs with the label queue=NAME; `default` is those with none. Repeatable.",
+)
 @label_option()
 @agents_option
 @quiet_option
@@ -29,6 +36,7 @@ async def worker(
     options: Options,
     once: bool,
     concurrency: int,
+    queues: tuple[str, ...],
     labels: dict[str, str],
     agents: tuple[str, ...],
     quiet: bool,
@@ -41,7 +49,9 @@ async def worker(
             runtime.observe(show_with_run_id)
             if not once:
                 complain("The worker is ready. Ctrl-C stops it.")
-        work = asyncio.create_task(runtime.work(concurrency, once=once, labels=labels))
+        work = asyncio.create_task(
+            runtime.work(concurrency, once=once, labels=labels, queues=queues or None)
+        )
         try:
             await asyncio.shield(work)
         except asyncio.CancelledError:

@@ -1,10 +1,11 @@
 """`postgresql://`: one store for the workers of many machines, and their dispatch."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from salvor_core.specs import Config, ConfigError, Store, hookimpl
+from salvor_core.specs import Config, ConfigError, Dispatcher, Store, hookimpl
 
 if TYPE_CHECKING:
     from .store import PostgresStore
@@ -20,6 +21,15 @@ def salvor_open_store(url: str, config: Config) -> Store | None:
 
     store: Store = _load("store").PostgresStore(url, **options_from(config))
     return store
+
+
+@hookimpl
+def salvor_dispatcher(store: Store) -> Dispatcher | None:
+    module = sys.modules.get(f"{__name__}.store")  # Other stores' users need not import psycopg.
+    if module is None or not isinstance(store, module.PostgresStore):
+        return None
+    dispatcher: Dispatcher = _load("dispatch").PostgresDispatcher(store)
+    return dispatcher
 
 
 def _load(module: str) -> ModuleType:

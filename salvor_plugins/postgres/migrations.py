@@ -6,7 +6,7 @@ from psycopg import errors, sql
 
 from salvor_core.specs import StoreError
 
-from .connections import Connection, Connections
+from .connections import Address, Connection, Connections
 
 # The scripts that lead to each format in turn. A released script is never edited.
 _STEPS = [("1_tables.sql", "1_drivers.sql", "1_runs.sql")]
@@ -61,9 +61,13 @@ async def migrate(connections: Connections) -> str:
     return await connections.use(migrate)
 
 
-async def identify(connections: Connections) -> str:
+async def identify(address: Address) -> str:
     """What `migrate` would return, or nothing if there is no store. This changes nothing."""
-    return (await connections.use(_describe))[2]
+    connections = Connections(address, 1)
+    try:
+        return (await connections.use(_describe))[2]
+    finally:
+        await connections.close()
 
 
 async def run_block(connection: Connection, block: sql.Composed) -> None:

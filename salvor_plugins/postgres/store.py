@@ -50,6 +50,9 @@ class PostgresStore(Store):
         self._open: tuple[Connections, Driver] | None = None
         self._errands: set[asyncio.Task[None]] = set()
 
+    async def exists(self) -> bool:
+        return bool(await identify(self.address))
+
     async def open(self) -> None:
         if self._open is not None:
             return
@@ -61,7 +64,9 @@ class PostgresStore(Store):
         except BaseException:
             await connections.close()
             raise
-        driver = Driver(connections, self.direct_address, identity, self.lease_seconds, self._presumption)
+        driver = Driver(
+            connections, self.direct_address, identity, self.lease_seconds, self._presumption
+        )
         self._open = connections, driver
 
     async def close(self) -> None:
@@ -178,12 +183,7 @@ class PostgresStore(Store):
 
     async def _check_direct(self, identity: str) -> None:
         """A lease that was renewed in another database would protect nothing."""
-        direct = Connections(self.direct_address, 1)
-        try:
-            same = await identify(direct) == identity
-        finally:
-            await direct.close()
-        if not same:
+        if await identify(self.direct_address) != identity:
             raise StoreError(
                 f"The direct URL leads to {self.direct_address}, which is not the database behind"
                 f" {self.address}. Point both at the same one."

@@ -4,9 +4,18 @@
 --
 -- Advisory lock `id` is held by a driver's heartbeat session. Lock `-id` is shared by its writes.
 
-CREATE FUNCTION salvor.up_since() RETURNS timestamptz LANGUAGE sql STABLE AS $$
-    SELECT greatest(pg_postmaster_start_time(), coalesce((SELECT since FROM salvor.uptime), now()))
-$$;
+-- Crash recovery keeps the postmaster but ends every session, and empties `uptime` until a driver
+-- next renews its lease.
+CREATE FUNCTION salvor.up_since() RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    noted timestamptz := (SELECT since FROM salvor.uptime);
+BEGIN
+    IF noted IS NULL THEN
+        SELECT coalesce(min(backend_start), now()) INTO noted FROM pg_stat_activity
+        WHERE backend_type = 'client backend';
+    END IF;
+    RETURN greatest(pg_postmaster_start_time(), noted);
+END $$;
 
 -- Silence counts only from when the server, and the driver that asks, could have heard anything.
 CREATE FUNCTION salvor.lapsed(me bigint) RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
@@ -24,7 +33,7 @@ END $$;
 CREATE FUNCTION salvor.renew(me bigint, name_ text, lease_ interval, presumption interval)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO salvor.uptime DEFAULT VALUES ON CONFLICT DO NOTHING;
+    INSERT INTO salvor.uptime VALUES (true, salvor.up_since()) ON CONFLICT DO NOTHING;
     INSERT INTO salvor.drivers AS d (id, name, lease, presume_dead_after)
     VALUES (me, name_, lease_, presumption)
     ON CONFLICT (id) DO UPDATE SET

@@ -137,16 +137,17 @@ DECLARE
     run salvor.runs;
 BEGIN
     PERFORM salvor.enter(me, generation);
-    SELECT * INTO run FROM salvor.runs WHERE id = id_ FOR UPDATE;
+    -- Workers race for the same runs, and one that loses takes no lock and so syncs nothing.
+    SELECT * INTO run FROM salvor.runs WHERE id = id_ AND (
+        owner + 0 IS NULL OR ticket = ticket_ AND owner + 0 = me
+        OR owner + 0 = ANY ((SELECT salvor.lapsed(me))::bigint[])
+    ) FOR UPDATE;
     IF NOT FOUND THEN
         RETURN;
-    ELSIF run.owner = me AND run.ticket = ticket_ THEN
+    ELSIF run.owner = me THEN
         RETURN NEXT run;
         RETURN;
     ELSIF run.owner IS NOT NULL THEN
-        IF run.owner <> ALL (salvor.lapsed(me)) THEN
-            RETURN;
-        END IF;
         INSERT INTO salvor.lingerers VALUES (run.key, run.owner, run.epoch);
     END IF;
     RETURN QUERY UPDATE salvor.runs SET owner = me, epoch = epoch + 1, ticket = ticket_

@@ -64,8 +64,5 @@ CREATE TABLE salvor.lingerers (
 );
 
 -- Being unlogged, this is emptied by crash recovery and by the promotion of a standby.
-CREATE UNLOGGED TABLE salvor.uptime (
-    single boolean PRIMARY KEY DEFAULT true,
-    since timestamptz NOT NULL DEFAULT now()
-);
+CREATE UNLOGGED TABLE salvor.uptime (single boolean PRIMARY KEY, since timestamptz NOT NULL);
 

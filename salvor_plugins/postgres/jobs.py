@@ -1,0 +1,106 @@
+"""Procrastinate's tables and queries, kept in the schema `salvor_jobs`.
+
+There they cannot meet an application's own procrastinate jobs. They hold only hints, so a newer
+procrastinate replaces the schema rather than migrating it.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any, LiteralString
+
+import procrastinate
+import psycopg
+from procrastinate.connector import BaseAsyncConnector, Notify
+from procrastinate.schema import SchemaManager
+from psycopg import sql
+from psycopg.rows import dict_row
+from psycopg.types.json import Jsonb
+
+from salvor_core.specs import StoreUnavailable
+
+from .connections import Connection
+from .migrations import FORMAT, SCHEMA_LOCK, run_block
+from .store import PostgresStore
+
+_RETRY_SECONDS = 0.2
+
+_INSTALL = f"""
+BEGIN
+    PERFORM {SCHEMA_LOCK};
+    IF EXISTS (
+        SELECT FROM pg_namespace WHERE nspname = 'salvor_jobs'
+            AND string_to_array(obj_description(oid, 'pg_namespace'), '.')::integer[]
+                >= string_to_array({{version}}, '.')::integer[]
+    ) THEN
+        RETURN;
+    END IF;
+    DROP SCHEMA IF EXISTS salvor_jobs CASCADE;
+    CREATE SCHEMA salvor_jobs;
+    COMMENT ON SCHEMA salvor_jobs IS {{version}};
+    SET LOCAL search_path = salvor_jobs;
+    EXECUTE {{script}};
+END"""
+
+
+async def install(store: PostgresStore) -> None:
+    script = SchemaManager.get_schema() + (files(__package__) / "sql" / "jobs.sql").read_text()
+    version = ".".join([str(FORMAT), *procrastinate.__version__.split(".")[:2]])
+    block = sql.SQL(_INSTALL).format(version=version, script=script)
+    await store.connections.use(lambda connection: run_block(connection, block))
+
+
+class Connector(BaseAsyncConnector):
+    """Runs procrastinate's queries as the store runs its own, and waits outages out."""
+
+    def __init__(self, store: PostgresStore) -> None:
+        self.patient = True
+        self._store = store
+
+    def get_sync_connector(self) -> BaseAsyncConnector:
+        return self
+
+    async def execute_query_all_async(
+        self, query: LiteralString, **arguments: Any
+    ) -> list[dict[str, Any]]:
+        values = {k: Jsonb(v) if isinstance(v, dict) else v for k, v in arguments.items()}
+
+        async def run(connection: Connection) -> list[dict[str, Any]]:
+            # Sent as one message, the two share a transaction, which is all a pooler promises.
+            cursor = psycopg.AsyncClientCursor(connection, row_factory=dict_row)
+            with suppress(psycopg.errors.RaiseException):  # The job was cleared away meanwhile.
+                await cursor.execute(f"SET LOCAL search_path = salvor_jobs;\n{query}", values)
+                cursor.nextset()
+                return await cursor.fetchall() if cursor.description else []
+            return []
+
+        while True:
+            try:
+                return await self._store.connections.use(run)
+            except StoreUnavailable:
+                if not self.patient:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def execute_query_one_async(
+        self, query: LiteralString, **arguments: Any
+    ) -> dict[str, Any]:
+        return (await self.execute_query_all_async(query, **arguments))[0]
+
+    async def execute_query_async(self, query: LiteralString, **arguments: Any) -> None:
+        await self.execute_query_all_async(query, **arguments)
+
+    async def listen_notify(self, on_notification: Notify, channels: Iterable[str]) -> None:
+        listens = [sql.SQL("LISTEN {}").format(sql.Identifier(channel)) for channel in channels]
+        while True:
+            with suppress(psycopg.OperationalError):
+                async with await self._store.direct_address.connect() as connection:
+                    cursor = await connection.execute("SELECT pg_backend_pid()")
+                    if await cursor.fetchone() != (connection.info.backend_pid,):
+                        break
+                    await connection.execute(sql.SQL(";").join(listens))
+                    async for notice in connection.notifies():
+                        await on_notification(channel=notice.channel, payload=notice.payload)
+            await asyncio.sleep(_RETRY_SECONDS)
+        await asyncio.Future()  # A pooler passes on no notices, so polling is all there is.

@@ -1,0 +1,253 @@
+import asyncio
+import itertools
+from collections import Counter
+from datetime import datetime
+
+import pytest
+from postgres_server import execute
+from world import World, until
+
+from salvor_core import Agent, GraphBuilder, Runtime, flow
+from salvor_core.specs import ConfigError, ModelError
+from salvor_core.testing import ManualClock, ScriptedModel
+
+NO_POLLING = {"poll_seconds": 3600}  # So that only a job can make the worker look.
+EVERY_SECOND = "* * * * * *"
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.fixture
+def paying(world):
+    @flow
+    async def paying(ctx, n):
+        await ctx.tool_call(world.pay, {"n": n})
+
+    return paying
+
+
+@pytest.fixture
+async def client(postgres_url, stack):
+    return await stack.enter_async_context(Runtime.open(postgres_url))
+
+
+async def listening(url, workers=1):
+    def count():
+        if execute(url, "SELECT to_regnamespace('salvor_jobs')") == [(None,)]:
+            return 0
+        return execute(url, "SELECT count(*) FROM salvor_jobs.procrastinate_workers")[0][0]
+
+    await until(lambda: count() >= workers)
+
+
+def before_each_job(url, body):
+    execute(
+        url,
+        f"""CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body} END $$;
+        CREATE TRIGGER meddle BEFORE INSERT ON salvor_jobs.procrastinate_jobs
+        FOR EACH ROW WHEN (pg_trigger_depth() = 0) EXECUTE FUNCTION meddle()""",
+    )
+
+
+async def ended(runtime, run):
+    return await runtime.wait(run.id, timeout=60, until_ended=True)
+
+
+@pytest.mark.parametrize("through_pooler", [False, True])
+@pytest.mark.parametrize("queue", [None, "default", "é" * 100], ids=["all", "default", "named"])
+async def test_jobs_wake_a_worker_for_starts_answers_and_timers(
+    start_worker, client, postgres_url, request, through_pooler, queue
+):
+    @flow
+    async def patient(ctx):
+        answer = await ctx.ask("Go on?", {"type": "boolean"})
+        await ctx.sleep(0.2)
+        return answer
+
+    url = request.getfixturevalue("pooled")(postgres_url) if through_pooler else postgres_url
+    await start_worker(url, flows=[patient], work={**NO_POLLING, "queues": queue})
+    await listening(postgres_url)
+    run = await client.start(patient, labels=queue and {"queue": queue}, detach=True)
+    assert (await client.wait(run.id, timeout=60)).state == "suspended"
+    await client.resume(run.id, True, detach=True)
+    assert (await ended(client, run)).output is True
+
+
+async def test_a_run_driven_in_place_makes_no_job(start_worker, client, postgres_url, paying):
+    await start_worker()
+    await listening(postgres_url)
+    await client.start(paying, 1)
+    used = "SELECT is_called FROM salvor_jobs.procrastinate_jobs_id_seq"
+    assert execute(postgres_url, used) == [(False,)]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "RETURN NULL;",
+        "RAISE 'the queue is broken';",
+        "INSERT INTO salvor_jobs.procrastinate_jobs (queue_name, task_name)"
+        " SELECT NEW.queue_name, NEW.task_name FROM generate_series(1, 3); RETURN NEW;",
+    ],
+    ids=["lost", "refused", "repeated"],
+)
+async def test_a_faulty_job_neither_strands_nor_repeats_a_run(
+    start_worker, client, postgres_url, world, paying, fault
+):
+    for _ in range(3):
+        await start_worker(flows=[paying])
+    await listening(postgres_url, 3)
+    before_each_job(postgres_url, fault)
+    for run in [await client.start(paying, n, detach=True) for n in range(20)]:
+        await ended(client, run)
+    assert sorted(world.ledger) == list(range(20))
+
+
+async def test_dispatch_goes_on_after_its_connections_are_cut(
+    proxy, start_worker, client, postgres_url, paying
+):
+    await start_worker(proxy.url, flows=[paying], work=NO_POLLING)
+    await listening(postgres_url)
+    for n in range(3):
+        proxy.cut()
+        await ended(client, await client.start(paying, n, detach=True))
+
+
+async def test_dispatch_leaves_an_applications_own_jobs_alone(start_worker, postgres_url):
+    from procrastinate.schema import SchemaManager
+
+    execute(postgres_url, SchemaManager.get_schema())
+    execute(
+        postgres_url, "INSERT INTO procrastinate_jobs (queue_name, task_name) VALUES ('a', 'b')"
+    )
+    await start_worker()
+    await listening(postgres_url)
+    assert execute(postgres_url, "SELECT status::text FROM procrastinate_jobs") == [("todo",)]
+    assert execute(postgres_url, "SELECT * FROM procrastinate_workers") == []
+
+
+async def test_a_newer_procrastinate_replaces_the_jobs_schema(
+    start_worker, client, postgres_url, paying
+):
+    execute(postgres_url, "CREATE SCHEMA salvor_jobs; COMMENT ON SCHEMA salvor_jobs IS '1.3.9'")
+    await start_worker(flows=[paying], work=NO_POLLING)
+    table = "SELECT to_regclass('salvor_jobs.procrastinate_workers') IS NOT NULL"
+    await until(lambda: execute(postgres_url, table)[0][0])
+    await listening(postgres_url)
+    await ended(client, await client.start(paying, 1, detach=True))
+
+
+async def test_a_schedule_starts_one_run_per_tick_however_many_workers(
+    start_worker, client, postgres_url, world, paying
+):
+    config = {"schedules": {"often": {"cron": EVERY_SECOND, "run": "paying", "input": 7}}}
+    for _ in range(3):
+        await start_worker(flows=[paying], config=config)
+    await listening(postgres_url, 6)
+    before_each_job(
+        postgres_url,
+        "INSERT INTO salvor_jobs.procrastinate_jobs (queue_name, task_name, args)"
+        " VALUES (NEW.queue_name, NEW.task_name, NEW.args); RETURN NEW;",
+    )
+    await until(lambda: len(world.ledger) >= 4)
+    runs = await client.list(labels={"schedule": "often"})
+    ticks = sorted(datetime.fromisoformat(run.labels["scheduled_for"]) for run in runs)
+    assert {(b - a).total_seconds() for a, b in itertools.pairwise(ticks)} == {1}
+    assert world.ledger == [7] * len(world.ledger)
+    assert len(world.ledger) <= len(await client.list())
+
+
+async def test_a_tick_whose_worker_died_is_taken_up(start_worker, client, postgres_url, world):
+    builder = GraphBuilder()
+    builder.tool(world.pay)
+    graph = builder.build()
+    await client.save_graph(graph)
+    schedule = {"cron": EVERY_SECOND, "run": graph.hash, "input": {"n": 1}}
+    config = {"schedules": {"often": schedule}, "postgres": {"lease_seconds": 1}}
+    await start_worker(tools=[world.pay], config=config)
+    await listening(postgres_url)
+    before_each_job(
+        postgres_url,
+        """INSERT INTO salvor_jobs.procrastinate_jobs (queue_name, task_name, args, status)
+        SELECT NEW.queue_name, 'tick', NEW.args || '{"timestamp": 60}', 'doing'
+        WHERE NEW.task_name = 'tick'; RETURN NEW;""",
+    )
+    stranded = {"scheduled_for": "1970-01-01T00:01:00Z"}
+    await until(lambda: client.list(labels=stranded, state="completed"))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({"cron": "at noon", "run": "paying", "input": 1}, '"daily" has the cron expression'),
+        ({"cron": "0 0 30 2 *", "run": "paying", "input": 1}, "names no time"),
+        ({"cron": "@daily", "run": "playing"}, '"daily" cannot run.*playing'),
+        ({"cron": "@daily"}, "schedules.daily.*run"),
+        ({"cron": "@daily", "run": "paying", "inputs": 1}, "inputs"),
+    ],
+)
+async def test_a_bad_schedule_stops_the_worker_from_starting(
+    postgres_url, paying, schedule, message
+):
+    config = {"schedules": {"daily": schedule}}
+    async with Runtime.open(postgres_url, flows=[paying], config=config) as runtime:
+        with pytest.raises(ConfigError, match=message):
+            await runtime.work()
+
+
+async def test_schedules_need_a_dispatcher(paying):
+    config = {"schedules": {"daily": {"cron": "@daily", "run": "paying", "input": 1}}}
+    async with Runtime.open("memory://", flows=[paying], config=config) as runtime:
+        with pytest.raises(ConfigError, match="no dispatcher"):
+            await runtime.work()
+
+
+async def test_a_provider_outage_is_retried_with_growing_pauses(start_worker):
+    clock, down = ManualClock(), [True]
+    model = ScriptedModel(lambda _: ModelError("overloaded", retryable=True) if down else "Hello")
+    agent = Agent(model="scripted", client=model)
+    runtime = await start_worker(agents=[agent], clock=clock, work={"poll_seconds": 0.02})
+    run, pauses = await runtime.start(agent, "Hi", detach=True), []
+    for _ in range(4):
+        (wait,) = (await runtime.wait(run.id, timeout=60)).waits
+        pauses.append(wait.deadline.timestamp() - clock.now() / 1e9)
+        clock.advance(pauses[-1] + 0.001)
+    down.clear()
+    assert (await ended(runtime, run)).output == "Hello"
+    assert 0 < pauses[0] < pauses[-1]
+
+
+async def test_a_worker_takes_only_its_queues(store_url, world, paying):
+    async with Runtime.open(store_url, flows=[paying]) as runtime:
+        for n, queue in enumerate([None, "default", "gpu", "mail", "other"]):
+            await runtime.start(paying, n, labels=queue and {"queue": queue}, detach=True)
+        for queues, done in [(["gpu"], {2}), (["default", "mail"], {0, 1, 3}), (None, {4})]:
+            await runtime.work(once=True, queues=queues)
+            assert set(world.ledger) == done
+            world.ledger.clear()
+
+
+async def test_a_full_queue_holds_up_no_other(store_url):
+    running, most, unlimited_done = Counter(), Counter(), asyncio.Event()
+
+    @flow
+    async def counted(ctx, queue):
+        running[queue] += 1
+        most[queue] = max(most[queue], running[queue])
+        if queue == "free":
+            await until(lambda: most == {"slow": 2, "default": 1, "free": 5})
+            unlimited_done.set()
+        await unlimited_done.wait()
+        running[queue] -= 1
+
+    config = {"queues": {"slow": {"concurrency": 2}, "free": {}, "default": {"concurrency": 1}}}
+    async with Runtime.open(store_url, flows=[counted], config=config) as runtime:
+        for n, queue in enumerate(["slow"] * 30 + ["default"] * 4 + ["free"] * 5):
+            labels = None if queue == "default" and n % 2 else {"queue": queue}
+            await runtime.start(counted, queue, labels=labels, detach=True)
+        await runtime.work(8, once=True)
+        assert len(await runtime.list(state="completed")) == 39
+    assert most == {"slow": 2, "default": 1, "free": 5}
