@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from ..log import Event, RunState, check_log, describe_call, history_line
+from ..log import Event, RunState, check_log, describe_call, describe_usage, history_line
 from ..runtime import Item, Wait
 from ..runtime.runs import doubts_of
 from ..values import (
@@ -92,7 +92,8 @@ def _summarize(state: RunState) -> dict[str, Json]:
     intent = state.pending_call()
     return {
         "status": {"state": state.status().value, **state.status_fields()},
-        "usage": {"input_tokens": state.input_tokens, "output_tokens": state.output_tokens},
+        "usage": {"input_tokens": state.input_tokens, "output_tokens": state.output_tokens}
+        | ({"cache_tokens": state.cache_tokens} if state.cache_tokens else {}),
         "next_seq": state.next_seq,
         "pending": intent and describe_call(intent),
         "cost_usd": state.cost_usd,
@@ -106,8 +107,7 @@ def _describe(found: dict[str, Json]) -> Iterator[str]:
     state = status.pop("state").replace("_", "-")
     yield f"status: {state} {brief_json(status, 200) if status else ''}".rstrip()
     yield f"next seq: {found['next_seq']}"
-    tokens = f"{usage['input_tokens']} in, {usage['output_tokens']} out"
-    yield f"usage: {tokens}, {dollars(found['cost_usd'])}"
+    yield f"usage: {describe_usage(usage)}, {dollars(found['cost_usd'])}"
     if call is None:
         yield "pending: none"
     elif call["kind"] == "model":

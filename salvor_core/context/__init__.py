@@ -1,7 +1,8 @@
 """`RunCtx`: recorded calls, lanes, waits, spending and commits."""
 
 from .accounts import describe_budget
-from .ctx import RunCtx, run_session, typed_problem
+from .asking import typed_problem
+from .ctx import RunCtx, run_session
 from .errors import (
     AnswerRejected,
     BudgetExhausted,

@@ -4,7 +4,9 @@ Sums are rebuilt from events on replay, but never decide anything there: whether
 reached depends on other lanes, so the log says so.
 """
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..log import SECOND, Event, Failure, present
 from ..specs import Budgets
@@ -14,6 +16,11 @@ from .lane import Blocked, Lane
 from .waits import await_answer
 
 _ROUNDING = 1e-9  # So that five calls at 0.10 fit under 0.50.
+
+
+class WorstCase(NamedTuple):
+    cost_usd: float
+    tokens: int
 
 
 class Account:
@@ -28,29 +35,31 @@ class Account:
         }
         self.fails = fails
         self.whole_run = whole_run
-        self.reserved: dict[int, float] = {}  # By the id of each intent in flight.
+        self.reserved: dict[int, WorstCase] = {}  # By the id of each intent in flight.
         self.wait: Event | None = None
         self.held: list[Lane] = []
         self._busy_periods: list[tuple[int, int]] = []
 
-    def crossing(self, worst_case: float | None) -> tuple[str, float] | None:
+    def crossing(self, worst: WorstCase | None) -> tuple[str, float] | None:
         """The first limit that a call would cross, and the figure. None asks only about time."""
         for kind, limit in self.limits.items():
-            if worst_case is None and not (kind == "wall_time" and self.whole_run):
+            if worst is None and not (kind == "wall_time" and self.whole_run):
                 continue
-            if kind == "cost_usd":
-                if (observed := self.spent[kind] + (worst_case or 0.0)) > limit + _ROUNDING:
+            if worst is not None and kind == "cost_usd":
+                if (observed := self.spent[kind] + worst.cost_usd) > limit + _ROUNDING:
                     return kind, observed
             elif self.spent[kind] >= limit:
                 return kind, self.spent[kind]
         return None
 
-    def is_crowded(self, worst_case: float) -> bool:
-        """Whether only other lanes' reservations keep a call from fitting."""
-        if "cost_usd" not in self.limits or not self.reserved:
+    def is_crowded(self, worst: WorstCase) -> bool:
+        """Whether only what other lanes have reserved keeps a call from fitting."""
+        if not self.reserved:
             return False
-        total = self.spent["cost_usd"] + sum(self.reserved.values()) + worst_case
-        return total > self.limits["cost_usd"] + _ROUNDING
+        cost, tokens = map(sum, zip(*self.reserved.values(), strict=True))
+        money_left = self.limits.get("cost_usd", math.inf) - self.spent["cost_usd"] - cost
+        tokens_left = self.limits.get("tokens", math.inf) - self.spent["tokens"] - tokens
+        return bool(worst.cost_usd > money_left + _ROUNDING or tokens_left <= 0)
 
     def extend(self, answer: Json) -> None:
         for name, amount in answer.get("extend", {}).items():
@@ -76,11 +85,12 @@ class Account:
                 lane.wake()
 
 
-def reserve(lane: Lane, intent: Event) -> None:
+def reserve(lane: Lane, intent: Event, tokens: int = 0) -> None:
+    worst = WorstCase(intent.payload.get("reserved_usd", 0.0), tokens)
     for account in lane.accounts:
         account.spent["steps"] += 1
-        if "reserved_usd" in intent.payload:
-            account.reserved[id(intent)] = intent.payload["reserved_usd"]
+        if worst.cost_usd or (tokens and "tokens" in account.limits):
+            account.reserved[id(intent)] = worst
 
 
 def charge(lane: Lane, intent: Event, outcome: Event, tokens: int) -> None:
@@ -99,7 +109,7 @@ def charge_time(lane: Lane, intent: Event, outcome: Event) -> None:
             account.add_time(intent, outcome)
 
 
-async def clear_budgets(lane: Lane, worst_case: Callable[[], float] | None) -> Event | None:
+async def clear_budgets(lane: Lane, worst_case: Callable[[], WorstCase] | None) -> Event | None:
     """Hold the lane until its budgets allow a call. `worst_case` is given for a model call.
 
     Returns the lane's next recorded event, or None if it is live and has a slot.
@@ -122,7 +132,7 @@ def _is_ours(lane: Lane, exceeded: Event) -> bool:
     return bool(exceeded.payload.get("account", len(lane.accounts)) < len(lane.accounts))
 
 
-async def _hold_for_budget(lane: Lane, worst_case: float | None) -> bool:
+async def _hold_for_budget(lane: Lane, worst_case: WorstCase | None) -> bool:
     for depth, account in enumerate(lane.accounts):
         crossing = account.crossing(worst_case)
         if account.wait is not None and (crossing or worst_case is not None):
@@ -132,6 +142,7 @@ async def _hold_for_budget(lane: Lane, worst_case: float | None) -> bool:
                 shared,
             ):
                 lane.emit("BudgetAwaited", shared)
+            lane.vacate()
         elif crossing:
             kind, observed = crossing
             budget = {"kind": kind, "limit": account.limits[kind]}

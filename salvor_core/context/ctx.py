@@ -13,28 +13,24 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from ..log import Event, format_time, parse_time, to_datetime
+from ..log import format_time, parse_time, to_datetime
 from ..specs import Agent, Budgets, Clock, ModelClient, OnText, Prices, Store, Tool
 from ..values import (
     InvalidValue,
     Json,
     LimitExceeded,
     SalvorError,
-    SchemaViolation,
-    Typed,
-    clone,
     to_json,
 )
 from .accounts import Account
 from .approvals import seek_approval
-from .errors import Expired
+from .asking import Asking
 from .fan import MAX_ITEMS, Fan, OnError
 from .lane import Lane, Position
-from .markers import Markers
 from .model_calls import ModelCall
 from .request import ModelRequest
 from .results import Reply, Result
@@ -42,20 +38,17 @@ from .session import Session
 from .session_end import conclude
 from .standalone import open_context
 from .tool_calls import RecordedCall, refusal
-from .waits import await_answer, await_retry, open_wait, seconds_in
+from .waits import await_retry
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeForm
-
     from ..runtime import Flow
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Duration = float | timedelta
 OnBudget = Literal["park", "fail"]
 
 
-class RunCtx(Markers):
+class RunCtx(Asking):
     """One lane's view of a run. Each operation returns what the log holds, or else does the thing.
 
     A call's result is durable before it is returned. Cancelling an operation stops the whole run
@@ -189,89 +182,6 @@ class RunCtx(Markers):
         return await self._lane.session.services.run_child(self, program, input)
 
     @overload
-    async def ask(
-        self,
-        reason: str,
-        schema: TypeForm[T],
-        *,
-        value: object = None,
-        timeout: Duration | None = None,
-        node: str | None = None,
-    ) -> T: ...
-    @overload
-    async def ask(
-        self,
-        reason: str,
-        schema: Mapping[str, Json] | bool = True,
-        *,
-        value: object = None,
-        timeout: Duration | None = None,
-        node: str | None = None,
-    ) -> Json: ...
-    async def ask(
-        self,
-        reason: str,
-        schema: Any = True,
-        *,
-        value: object = None,
-        timeout: Duration | None = None,
-        node: str | None = None,
-    ) -> Any:
-        """Park until a person gives an answer that fits a JSON Schema or a type.
-
-        `value` is shown with the question. Raises `Expired` when `timeout` passes first. An answer
-        that fits a type's schema but fails its validators is asked for again, with the reason.
-        """
-        kind, shown = "ask" if node is None else "gate", {"value": to_json(value), "node": node}
-        if isinstance(schema, Mapping | bool):
-            return await self._wait(kind, reason, to_json(schema), timeout, **shown)
-        typed: Typed[Any] = Typed(schema)
-        question = reason
-        while True:
-            answer = await self._wait(kind, question, to_json(typed.schema), timeout, **shown)
-            problem = await self.objection("answer", lambda: typed_problem(typed, answer))  # noqa: B023
-            if problem is None:
-                return typed.parse(answer)
-            question = f"{reason} (The last answer was refused: {problem})"
-
-    async def suspend(self, reason: str, schema: Json = True) -> None:
-        """Open a wait. `await_resume` must come next; `ask` does both."""
-        lane = self._lane
-        with lane:
-            lane.unanswered = await open_wait(lane, "ask", reason, to_json(schema))
-
-    async def budget_exceeded(self, budget: Mapping[str, Json], observed: float) -> None:
-        """Open a wait for a budget that the caller keeps itself. `await_resume` must come next."""
-        lane = self._lane
-        limit = to_json({"kind": str(budget["kind"]), "limit": float(budget["limit"])})
-        with lane:
-            fields = {"budget": limit, "observed": float(observed)}
-            lane.unanswered = await lane.record("BudgetExceeded", fields)
-            await lane.hand_over()
-
-    async def await_resume(self) -> Json:
-        """Park until the wait that was just opened is answered, and return the answer."""
-        lane = self._lane
-        wait, lane.unanswered = lane.unanswered, None
-        with lane:
-            if wait is None:
-                raise lane.misuse("await_resume() was called with no wait open")
-            return await self._answer(wait)
-
-    async def sleep(self, duration: Duration) -> None:
-        """Sleep durably. Up to five seconds happens in place; longer parks the run."""
-        lane = self._lane
-        with lane:
-            wait = await open_wait(lane, "timer", "sleeping", True, seconds_in(duration))
-            await await_answer(lane, wait)
-            await lane.hand_over()
-
-    async def signal(self, name: str, *, timeout: Duration | None = None) -> Json:
-        """The payload of the next signal of this name, even one sent earlier; or `Expired`."""
-        reason = f"waiting for signal `{name}`"
-        return await self._wait("signal", reason, True, timeout, name=to_json(str(name)))
-
-    @overload
     async def map(
         self,
         function: Callable[[RunCtx, Item], Awaitable[T]],
@@ -360,18 +270,6 @@ class RunCtx(Markers):
                 lane.patches = {**lane.patches, name: applied}
             return lane.patches[name]
 
-    async def objection(self, name: str, find: Callable[[], str | None]) -> str | None:
-        """Check the last result. An objection is recorded, so new wording cannot break a replay."""
-        lane = self._lane
-        with lane:
-            if recorded := await lane.replayed():
-                if recorded.kind != "Decided":
-                    return None
-                return str(lane.take("Decided", {"name": name}).payload["value"])
-            if (problem := to_json(find())) is None:
-                return None
-            return str(lane.emit("Decided", {"name": name, "value": problem}).payload["value"])
-
     async def child_started(
         self, program: str, input: Json, **definition: Json
     ) -> Mapping[str, Json]:
@@ -446,20 +344,6 @@ class RunCtx(Markers):
             observed = {} if await lane.replayed() else {field: read()}
             return (await lane.record(kind, observed, {})).payload[field]
 
-    async def _wait(
-        self, kind: str, reason: str, schema: Json, timeout: Duration | None, **shown: Json
-    ) -> Json:
-        lane, seconds = self._lane, None if timeout is None else seconds_in(timeout)
-        with lane:
-            return await self._answer(await open_wait(lane, kind, reason, schema, seconds, **shown))
-
-    async def _answer(self, wait: Event) -> Json:
-        answer = await await_answer(self._lane, wait)
-        await self._lane.hand_over()
-        if answer.kind == "WaitExpired":
-            raise Expired(f"nothing came by {wait.payload['deadline']}: {wait.payload['reason']}")
-        return clone(answer.payload["input"])
-
     def _find(self, find: Callable[[str], T], name: str) -> T:
         try:
             return find(name)
@@ -491,12 +375,3 @@ class _Scope:
 
     def __exit__(self, *_: object) -> None:
         self._lane.position = self._outer
-
-
-def typed_problem(typed: Typed[Any], value: Json) -> str | None:
-    """Why `value` does not make the type, or None if it does."""
-    try:
-        typed.parse(value)
-    except SchemaViolation as error:
-        return "; ".join(map(str, error.violations))
-    return None

@@ -26,10 +26,10 @@ async def take_claim(
     return found
 
 
-async def skip_claim_wait(lane: Lane) -> None:
+async def skip_claim_wait(lane: Lane) -> bool:
+    """Replay a wait for a claim. False if the log leaves it open."""
     lane.take("Suspended", {"kind": "claim"})
-    if await lane.replayed():
-        lane.take("Resumed", {})
+    return bool(await lane.replayed() and lane.take("Resumed", {}))
 
 
 async def _await_claim(
@@ -58,6 +58,12 @@ async def _await_claim(
             if not working and await store.claim(name) != value:
                 continue  # The holder finished in between.
         if working or journal.is_claiming(name):
+            if (
+                held is not None
+                and held.run_id == journal.run_id
+                and lane.session.cursor.length > 1
+            ):
+                lane.vacate()  # The holder may be a lane that needs this slot to go on.
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.2)
             if lane.session.halted:

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from ..log import Event
+from ..log import Event, present
 from ..specs import NOT_PERFORMED, Tool
 from ..values import Json, describe_exception, to_json
 from .attempts import new_call, within_timeout
 from .lane import Lane
-from .threads import still_running
+from .threads import is_another_live_process, still_running, this_process
 
 _CRASHED = "its driver stopped before the outcome was recorded"
 _THREAD_PATIENCE = 10.0  # Seconds to wait in place for a thread that has timed out.
@@ -74,7 +74,8 @@ async def _probe(lane: Lane, tool: Tool, intent: Event, attempt: int) -> object:
         if monotonic() > give_up_at:
             return _STILL_GOING
         await asyncio.sleep(0.02)
-    if await lane.session.journal.writer.store.lingering(intent.run_id):
+    store = lane.session.journal.writer.store
+    if _running_in(lane, intent) or await store.lingering(intent.run_id):
         return _STILL_GOING
     await lane.session.services.clock.sleep(tool.settle_after)
     return await ask()
@@ -89,7 +90,23 @@ def _close(
     return lane.close_call(intent, "ToolCallCompleted", found)
 
 
+def note_stray_thread(lane: Lane, intent: Event) -> None:
+    """Tell other processes about a write whose thread goes on after its call was cancelled."""
+    if still_running((intent.run_id, intent.seq)) and lane.session.journal.state.terminal is None:
+        _mark(lane, intent, _CRASHED)
+
+
+def _running_in(lane: Lane, intent: Event) -> str | None:
+    """The process in which the attempt's thread may still be going."""
+    if still_running((intent.run_id, intent.seq)):
+        return this_process()
+    mark = lane.session.journal.state.doubts.get(intent.seq)
+    process = mark.payload.get("running_in") if mark else None
+    return process if process and is_another_live_process(process) else None
+
+
 def _mark(lane: Lane, intent: Event, error: str) -> None:
     earlier = lane.session.journal.state.doubts.get(intent.seq)
-    if earlier is None or earlier.payload["error"] != error:
-        lane.close_call(intent, "ToolCallInDoubt", {"error": to_json(error)})
+    fields = present(error=to_json(error), running_in=_running_in(lane, intent))
+    if earlier is None or earlier.payload != {"seq": intent.seq, **fields}:
+        lane.close_call(intent, "ToolCallInDoubt", fields)

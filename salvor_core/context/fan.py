@@ -134,7 +134,10 @@ class Fan:
     def _can_start(self) -> bool:
         while self._ready and self._started[self._ready[0]]:
             heapq.heappop(self._ready)
-        return bool(self._ready) and not (self.holds or self._errors or self._session.settling)
+        if not self._ready or self.holds or self._errors or self._session.settling:
+            return False
+        # Lanes that wait for a budget leave their slots, but more of them would only wait too.
+        return not (self._tasks and any(account.wait for account in self.parent.accounts))
 
     def _grant(self, lane: Lane) -> None:
         lane.queued = False
@@ -210,12 +213,13 @@ class Fan:
         session = self._session
         if session.halted:
             return
-        if lane.name in session.cursor.failed_lanes:
+        expected, failure = isinstance(error, CallFailed), _failure_of(error)
+        if _has_failed_so_before(lane, error, failure):
             self._errors[index] = error
             return
-        expected, failure = isinstance(error, CallFailed), _failure_of(error)
+        recorded = await lane.replayed()
         collected = self._on_error == "collect" and self._failures_left > 0
-        if recorded := await lane.replayed():
+        if recorded:
             if "failure" not in recorded.payload:
                 raise session.halt(Divergence.at(recorded, f"an error ({failure.message})"))
             failure = Failure.from_dict(lane.take("LaneFinished", {}).payload["failure"])
@@ -242,6 +246,15 @@ class Fan:
             self._needs[later] -= 1
             if not self._needs[later]:
                 heapq.heappush(self._ready, later)
+
+
+def _has_failed_so_before(lane: Lane, error: Exception, failure: Failure) -> bool:
+    """Whether the log ends this lane with an uncaught error, and the code is no further on."""
+    cursor = lane.session.cursor
+    before = cursor.failed_lanes.get(lane.name)
+    if before is None or (lane.last is not None and lane.last.seq >= cursor.length):
+        return False
+    return before == failure.message or not can_retry(lane, error)
 
 
 def _failure_of(error: Exception) -> Failure:

@@ -258,6 +258,10 @@ class Journal:
         """After an append that raised: find out whether it landed, and make it again if not."""
         assert self._flight is not None
         commit, store = self._flight.commit, self.writer.store
+        if commit.mail and not commit.record:
+            await asyncio.sleep(0.05)
+            self._mail_read = 0  # Made twice, it could consume a letter that has come since.
+            return MailWaiting()
         give_up_at, tries = monotonic() + _PATIENCE, 0
         while (monotonic() < give_up_at) if isinstance(error, StoreUnavailable) else tries < 2:
             await asyncio.sleep(min(0.01 * 2**tries, 1.0))

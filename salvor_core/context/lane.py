@@ -116,7 +116,8 @@ class Lane:
             if event is None or event.lane != self.name:
                 await self.block(Blocked.TURN)
             elif event.kind == "PatchApplied" and event.payload["name"] != patch:
-                self.take("PatchApplied", {})  # The code has dropped its old path, and the check.
+                # The code asks about this patch later, or has dropped the old path and the check.
+                self.patches = {**self.patches, self.take("PatchApplied", {}).payload["name"]: True}
             else:
                 return event
         return None

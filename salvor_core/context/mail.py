@@ -105,13 +105,17 @@ class Mailroom:
             heapq.heappop(self._deadlines)
         return self._deadlines[0][0] if self._deadlines else None
 
-    def expire_due(self, now: int | None = None) -> None:
+    def expire_due(self, now: int | None = None, timers_only: bool = False) -> bool:
+        """Close the waits whose time has come. False if `timers_only` left some open."""
         while (deadline := self.next_deadline()) is not None:
             now = self._journal.services.clock.now() if now is None else now
             if deadline > now:
-                return
+                break
             wait = self._journal.state.waits[self._deadlines[0][1]]
+            if timers_only and wait_kind(wait) != "timer":
+                return False
             self._record("WaitExpired", {"wait": wait.seq}, wait.lane)
+        return True
 
     def close_call(self, intent: Event, kind: str, payload: dict[str, Json]) -> Event | None:
         """Emit the outcome of a call and settle its claim. After the run's end, writes only."""

@@ -15,7 +15,7 @@ from ..specs import (
     TextDelta,
 )
 from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
-from .accounts import charge, clear_budgets, reserve
+from .accounts import WorstCase, charge, clear_budgets, reserve
 from .backoff import backoff
 from .errors import ModelFailed
 from .lane import Lane
@@ -49,6 +49,7 @@ class ModelCall:
     on_text: OnText | None
     record_prompt: bool
     failures: int = 0
+    worst: WorstCase | None = None
 
     async def run(self) -> Reply:
         lane, rounds = self.lane, 0
@@ -81,7 +82,7 @@ class ModelCall:
             client = self._client()
             lane.calling = "model"
             intent = lane.emit("ModelCallRequested", self._intent())
-            reserve(lane, intent)
+            reserve(lane, intent, self._worst_case().tokens)
             outcome, pause = await self._send(client, intent, {})
         usage = outcome.payload.get("response", {}).get("usage", {})
         tokens = sum(usage.get(name) or 0 for name in _TOKEN_COUNTS)
@@ -135,6 +136,8 @@ class ModelCall:
             services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
             return lane.close_call(intent, "ModelCallFailed", fields | extra), pause * again
         usage = {name: response["usage"][name] for name in _TOKEN_COUNTS[:2]}
+        if cached := sum(response["usage"].get(name) or 0 for name in _TOKEN_COUNTS[2:]):
+            usage["cache_tokens"] = cached
         fields = {"response": response, "usage": usage, **cost, **extra}
         return lane.close_call(intent, "ModelCallCompleted", fields), 0.0
 
@@ -156,15 +159,19 @@ class ModelCall:
             request_hash=self.request.hash,
             request_body=self.request.body() if self.record_prompt else None,
             model=self.request.model,
-            reserved_usd=self._worst_case() or None,
+            reserved_usd=self._worst_case().cost_usd or None,
         )
 
-    def _worst_case(self) -> float:
-        if not any("cost_usd" in account.limits for account in self.lane.accounts):
-            return 0.0
-        if (prices := self._prices()) is None:
-            raise self.lane.session.halt(unpriced(self.request.model))
-        return prices.worst_case(self.request.token_bound, self.request.max_tokens)
+    def _worst_case(self) -> WorstCase:
+        request = self.request
+        tokens, cost = request.token_bound + request.max_tokens, 0.0
+        if self.worst is None or self.worst.tokens != tokens:  # A price list can be slow to ask.
+            if any("cost_usd" in account.limits for account in self.lane.accounts):
+                if (prices := self._prices()) is None:
+                    raise self.lane.session.halt(unpriced(request.model))
+                cost = prices.worst_case(request.token_bound, request.max_tokens)
+            self.worst = WorstCase(cost, tokens)
+        return self.worst
 
     def _prices(self) -> Prices | None:
         return self.pricing or self.lane.session.services.prices_for(self.request.model)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..log import SECOND, Cursor, Divergence, Event, wait_kind
@@ -63,6 +64,7 @@ class Session:
         self.fans: dict[str, Fan] = {}
         self.on_live: Callable[[], None] = lambda: None
         self._dry = journal is None
+        self._expiring = False
         self._sleeper: asyncio.Task[None] | None = None
         if journal is not None:
             self.journal = journal
@@ -134,7 +136,9 @@ class Session:
         if not self.live or self.halted:
             return
         journal = self.journal
-        journal.mailroom.expire_due()
+        if not journal.mailroom.expire_due(timers_only=True) and not self._expiring:
+            self._expiring, self.running = True, self.running + 1
+            journal.writer.spawn(self._expire_after_mail(), journal.fail)
         if journal.retry_at is not None and journal.retry_at <= self.services.clock.now():
             journal.retry_at = None
             for lane in self.lanes.values():
@@ -142,6 +146,16 @@ class Session:
                     lane.wake()
         if journal.owes:
             journal.commit_soon()
+
+    async def _expire_after_mail(self) -> None:
+        """An answer that was posted in time must win, and a commit empties the mailbox."""
+        now = self.services.clock.now()
+        with suppress(Stop):
+            await self.journal.commit(alone=False, force=True)
+            if not self.halted:
+                self.journal.mailroom.expire_due(now)
+        self._expiring = False
+        self.lane_stopped()
 
     def _go_live(self) -> None:
         self.live = True

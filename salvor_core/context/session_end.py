@@ -54,6 +54,11 @@ async def close_session(session: Session) -> None:
     journal, error = session.journal, session.error
     if isinstance(error, Exception):
         journal.held = brief(describe_exception(error), 600)
+        if isinstance(error, CallFailed) and error.event and "seq" in error.event.payload:
+            journal.held += (
+                ". The run has gone on since that call, so it cannot be made again in place: handle"
+                f" the failure in the flow, or fork the run at {error.event.payload['seq']}"
+            )
     elif error is not None:
         journal.runnable = True  # The process is going down, which is not the run's fault.
     await journal.close()

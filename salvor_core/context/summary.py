@@ -36,6 +36,7 @@ class Summary(NamedTuple):
     name: str | None
     forked_from: str | None
     after: str | None
+    cache_tokens: int = 0
 
     @classmethod
     def of(cls, row: RunRow) -> "Summary":
@@ -78,6 +79,7 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
             head.payload.get("name"),
             origin and origin["run_id"],
             head.payload.get("after"),
+            state.cache_tokens,
         )
     )
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
-from functools import cached_property
-from typing import Any
+import os
+import socket
+from collections.abc import Awaitable, Callable, Hashable
+from functools import cached_property, partial
 
 MAX_THREADS = 256
 
@@ -16,14 +17,31 @@ def still_running(attempt: Hashable) -> bool:
     return attempt in _RUNNING
 
 
+def this_process() -> str:
+    return f"{os.getpid()}@{socket.gethostname()}"
+
+
+def is_another_live_process(process: str) -> bool:
+    """True unless that is this process, or is known to have ended."""
+    pid, _, host = process.partition("@")
+    if process == this_process():
+        return False
+    if host == socket.gethostname() and os.name == "posix":
+        try:
+            os.kill(int(pid), 0)
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
+    return True
+
+
 class Threads:
-    def __init__(self) -> None:
-        # Taken before a call's timeout starts, so that queueing never puts a write in doubt.
-        self.slots = asyncio.Semaphore(MAX_THREADS)
+    @cached_property
+    def slots(self) -> asyncio.Semaphore:
+        """Taken before a call's timeout starts, so that queueing never puts a write in doubt."""
+        _ = self._run_sync  # Nor must the time that it takes to import anyio.
+        return asyncio.Semaphore(MAX_THREADS)
 
     async def run(self, attempt: Hashable, function: Callable[[], object]) -> object:
-        from anyio.to_thread import run_sync
-
         def tracked() -> object:
             _RUNNING.add(attempt)
             try:
@@ -31,10 +49,11 @@ class Threads:
             finally:
                 _RUNNING.discard(attempt)
 
-        return await run_sync(tracked, abandon_on_cancel=True, limiter=self._unlimited)
+        return await self._run_sync(tracked)
 
     @cached_property
-    def _unlimited(self) -> Any:
-        from anyio import CapacityLimiter
+    def _run_sync(self) -> Callable[[Callable[[], object]], Awaitable[object]]:
+        from anyio import CapacityLimiter, to_thread
 
-        return CapacityLimiter(math.inf)
+        unlimited = CapacityLimiter(math.inf)
+        return partial(to_thread.run_sync, abandon_on_cancel=True, limiter=unlimited)

@@ -1,5 +1,7 @@
 """A recorded tool call: approval, intent, attempts, outcome."""
 
+import asyncio
+
 from ..log import (
     Event,
     Failure,
@@ -26,7 +28,7 @@ from .approvals import seek_approval
 from .attempts import make_attempt, new_call
 from .backoff import backoff
 from .dedupe import skip_claim_wait, take_claim
-from .doubt import settle_doubt
+from .doubt import note_stray_thread, settle_doubt
 from .errors import ToolFailed
 from .journal import DROPPED
 from .lane import Lane
@@ -97,8 +99,9 @@ class RecordedCall:
             if recorded is None:
                 break
             if recorded.kind == "Suspended" and wait_kind(recorded) == "claim":
-                await skip_claim_wait(lane)
-                continue
+                if await skip_claim_wait(lane):
+                    continue
+                break  # Its wait is still open, and nothing else may be recorded before that ends.
             intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
@@ -111,7 +114,8 @@ class RecordedCall:
         # A derived key follows from what is compared already, so only a chosen one is checked.
         if recorded.payload.get("idempotency_key") is not None:
             try:
-                key = self.tool.declared_key(self.input) or self.key
+                declared = self.tool.effect != "read" and self.tool.declared_key(self.input)
+                key = declared or self.key
             except Exception:
                 key = None
             if key is not None:
@@ -128,6 +132,9 @@ class RecordedCall:
             if not cause.startswith((f"tool `{tool.name}`", f"input for tool `{tool.name}`")):
                 cause = f"input for tool `{tool.name}` did not match its schema: {cause}"
             return self._skip(None, {"output": _recorded(Failure("invalid_input", cause))})
+        key = declared or self.key
+        if key is None and tool.effect != "read":
+            key = lane.derive_key(self.position, tool.name, self.input)
         while True:
             claim = None if declared is None else await take_claim(lane, tool, declared, self.input)
             if isinstance(claim, dict):
@@ -135,7 +142,7 @@ class RecordedCall:
             if not lane.admitted:
                 await lane.admit()
             lane.calling = tool.effect
-            intent = self._emit_intent(declared, claimed=claim is not None)
+            intent = self._emit_intent(key, claimed=claim is not None)
             if claim is not None:
                 journal.change_claim(intent, claim)
             if tool.effect != "read" or journal.owes or journal.stale:
@@ -149,11 +156,8 @@ class RecordedCall:
             charge_time(lane, intent, outcome)
         return outcome
 
-    def _emit_intent(self, declared: str | None, claimed: bool = False) -> Event:
+    def _emit_intent(self, key: str | None, claimed: bool = False) -> Event:
         lane, tool = self.lane, self.tool
-        key = declared or self.key
-        if key is None and tool.effect != "read":
-            key = lane.derive_key(self.position, tool.name, self.input)
         payload = {
             "seq": lane.session.journal.state.next_seq,
             "tool": tool.name,
@@ -167,9 +171,9 @@ class RecordedCall:
             payload["approval"] = self.approval
         return lane.emit(_INTENT, payload)
 
-    def _skip(self, declared: str | None, outcome: dict[str, Json]) -> Event:
+    def _skip(self, key: str | None, outcome: dict[str, Json]) -> Event:
         """Record a call that is settled without running the tool."""
-        return self.lane.close_call(self._emit_intent(declared), "ToolCallCompleted", outcome)
+        return self.lane.close_call(self._emit_intent(key), "ToolCallCompleted", outcome)
 
     async def _take_up(self, intent: Event) -> Event:
         """Go on with a call that an earlier drive left open."""
@@ -191,6 +195,10 @@ class RecordedCall:
                 )
                 recorded = self._record(output)
                 break
+            except asyncio.CancelledError:
+                if tool.effect == "write":
+                    note_stray_thread(lane, intent)
+                raise
             except UnusableOutput as error:
                 recorded = _recorded(self._unusable(f"is unusable: {error}"))
                 break

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import NoReturn
 
 from ..log import SECOND, Event, format_time, present, wait_kind
-from ..values import InvalidValue, Json, require_schema, to_json
+from ..values import InvalidValue, Json, schema_problem, to_json
 from .errors import CallFailed
 from .lane import Blocked, Lane
 from .mail import deadline_of
@@ -29,7 +29,8 @@ async def open_wait(
     compared = {"kind": kind, "reason": to_json(reason), "input_schema": schema, **shown}
     if await lane.replayed():
         return lane.take("Suspended", compared)
-    require_schema(schema, "the schema of the answer")
+    if problem := schema_problem(schema):
+        raise lane.misuse(f"the schema of an answer is not valid JSON Schema: {problem}")
     payload = present(**compared)
     if timeout is not None:
         now = lane.session.services.clock.now()

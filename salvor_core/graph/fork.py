@@ -4,7 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..log import INTENTS, OUTCOMES, Event, RunState, is_write, present, renumber
+from ..log import (
+    INTENTS,
+    OUTCOMES,
+    Event,
+    RunState,
+    format_time,
+    is_write,
+    parse_time,
+    present,
+    renumber,
+)
 from ..values import Json, SalvorError, brief, brief_json
 
 
@@ -66,7 +76,7 @@ class ForkPlan:
             "would_proceed": self.would_proceed,
         }
 
-    def child_log(self, run_id: str) -> list[Event]:
+    def child_log(self, run_id: str, now: int) -> list[Event]:
         """The events that the fork starts with. Raises `ForkError` while a write lacks consent."""
         if missing := self.unacknowledged:
             named = ", ".join(f"{w.seq} ({brief(w.tool)})" for w in missing[:10])
@@ -79,6 +89,10 @@ class ForkPlan:
             )
         events = [Event(run_id, e.seq, e.at, e.kind, e.payload, e.lane) for e in self.prefix]
         renumber(events[self.through_seq + 1 :], self.through_seq + 1)
+        for wait in RunState(events).waits.values():
+            if "deadline" in wait.payload:  # A wait that is asked again gets its whole time again.
+                deadline = now + parse_time(wait.payload["deadline"]) - wait.at
+                wait.payload = {**wait.payload, "deadline": format_time(deadline)}
         head = events[0]
         origin = present(
             run_id=self.origin,

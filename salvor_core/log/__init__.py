@@ -1,7 +1,7 @@
 """Events, the replay cursor, the state fold, the graph projection and the hash chain. No IO."""
 
 from .cursor import Cursor, Divergence
-from .describe import event_detail, event_kind, history_line
+from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
     EVENT_FIELDS,
     HEADS,
@@ -58,6 +58,7 @@ __all__ = [
     "decode_output",
     "decode_suspension",
     "describe_call",
+    "describe_usage",
     "encode_failure",
     "encode_output",
     "encode_suspension",

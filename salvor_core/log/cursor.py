@@ -37,6 +37,7 @@ class Cursor:
         self.retried: set[int] = set()  # Failures that a wait was opened to retry.
         self.failed_lanes: dict[str, str] = {}  # Lanes whose last word was an uncaught error.
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
+        self.length = len(events)
         self._index(events)
         self._events = (e for e in events if e.kind not in NOTES and e.kind != "RunAbandoned")
         self.next: Event | None = next(self._events, None)

@@ -9,6 +9,12 @@ from .events import Event
 from .sentinels import Failure, Suspend, decode_output
 from .timestamps import SECOND, format_time
 
+
+def describe_usage(usage: Mapping[str, int]) -> str:
+    cached = f", {usage['cache_tokens']} cached" if usage.get("cache_tokens") else ""
+    return f"{usage['input_tokens']} in, {usage['output_tokens']} out{cached}"
+
+
 _TEMPLATES = {
     "RunStarted": "agent {agent_def_hash} input {input}",
     "GraphRunStarted": "graph {graph_hash} input {input}",
@@ -53,7 +59,7 @@ _TEMPLATES = {
 _FORMATS: dict[str, Callable[[Json], str]] = {
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "child_run"), short_hash),
     **dict.fromkeys(("input", "output", "items", "value", "payload", "performed"), brief_json),
-    "usage": lambda usage: f"{usage['input_tokens']} in, {usage['output_tokens']} out",
+    "usage": describe_usage,
     "budget": lambda budget: brief(f"{as_text(budget['kind'])} limit {as_text(budget['limit'])}"),
 }
 _SUFFIXES = {

@@ -34,7 +34,7 @@ _KINDS = {
     "ModelCallFailed": "seq error retryable? retrying? cost_usd? redone?",
     "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?",
     "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone?",
-    "ToolCallInDoubt": "seq error",
+    "ToolCallInDoubt": "seq error running_in?",
     "ToolCallNotPerformed": "seq settled_by by?",
     "WriteResolved": "seq performed output? by?",
     "NowObserved": "now",

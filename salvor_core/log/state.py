@@ -64,7 +64,7 @@ class RunState:
         self.updated_at = 0
         self.head: Event | None = None
         self.terminal: Event | None = None
-        self.input_tokens = self.output_tokens = self.steps = 0
+        self.input_tokens = self.output_tokens = self.cache_tokens = self.steps = 0
         self.cost_usd = 0.0
         self.calls: dict[str, Event] = {}  # Open intents, by lane.
         self.doubts: dict[int, Event] = {}  # The latest ToolCallInDoubt of an open write.
@@ -182,6 +182,7 @@ class RunState:
         if usage := event.payload.get("usage"):
             self.input_tokens += usage["input_tokens"]
             self.output_tokens += usage["output_tokens"]
+            self.cache_tokens += usage.get("cache_tokens", 0)
 
     def _doubt(self, event: Event) -> None:
         if event.lane in self.calls:

@@ -105,7 +105,10 @@ class Drives:
             row, events = await self._reader.log(run_id)
             if not (row.driven or run_id in self.active):
                 continue
-            messages = self._stamp(request(self._view(events, RunState(events), True)), by)
+            # An owner that has committed nothing cannot be in the middle of a write.
+            executing = Summary.of(row).epoch == row.epoch and row.driven
+            view = View(events, RunState(events), True, executing, self._services.clock.now())
+            messages = self._stamp(request(view), by)
             await self._post(run_id, [m | {"id": uuid.uuid4().hex} for m in messages], len(events))
             return await (self.see_through(run_id) if drive else self._reader.get(run_id))
         return run
@@ -211,7 +214,8 @@ class Drives:
         journal, events = await Journal.load(self._writer, self._services, row)
         program = None
         try:
-            messages = self._stamp(request(self._view(events, journal.state, False)), by)
+            view = View(events, journal.state, False, False, self._services.clock.now())
+            messages = self._stamp(request(view), by)
             if go_on and journal.state.terminal is None:
                 program = await self._load(journal, events[0])
             else:
@@ -253,22 +257,22 @@ class Drives:
             await journal.close()
             raise
 
-        def record_staged() -> (
-            None
-        ):  # Only once the replay has matched, so a divergence loses none.
+        def record_staged() -> None:
             for message in staged:
                 journal.mailroom.deliver(message)
 
         async def body(ctx: RunCtx) -> None:
             await program.run(ctx, head.payload["input"], dialogue)
 
-        session.on_live = record_staged
+        session.on_live = record_staged  # Not sooner, so that a divergence changes nothing.
         if drive.spare is not None:
             session.stop(drive.spare)
         if self._ticker is None or self._ticker.done():
             self._ticker = asyncio.create_task(self._tick())
         await run_session(session, body)
         drive.session = None
+        if not session.live and session.error is None:
+            record_staged()
         if getattr(session.error, "code", None) in LACKING:
             journal.runnable = True
         try:
@@ -306,9 +310,6 @@ class Drives:
         output_type = program.output_type if program else self._programs.output_type(state.head)
         return Run(state, summary, False, output_type)
 
-    def _view(self, events: Sequence[Event], state: RunState, driven: bool) -> View:
-        return View(events, state, driven, self._services.clock.now())
-
     def _stamp(self, messages: list[Message], by: Json) -> list[Message]:
         now = self._services.clock.now()
         return [{**message, "at": now, **present(by=by)} for message in messages]
@@ -324,7 +325,8 @@ class Drives:
                 self._check_mail(run_id)
                 if row.driven or not await self.take_up(run_id, lambda _: [], drive=False):
                     await follower.pause()
-        confirm(messages, (await self._reader.log(run_id))[1][seen:], run_id)
+        unread = map(decode, await self._store.mail(run_id))
+        confirm(messages, (await self._reader.log(run_id))[1][seen:], list(unread), run_id)
 
     def _check_mail(self, run_id: str) -> None:
         drive = self.active.get(run_id)

@@ -15,7 +15,7 @@ from ..graph import Graph
 from ..log import Event, pack, present, unpack
 from ..loop import AgentStopped, Dialogue, drive_loop
 from ..specs import Agent, Budgets, Store, StoreError, Tool
-from ..values import InvalidValue, Json, SalvorError, Typed, to_json
+from ..values import InvalidValue, Json, LimitExceeded, SalvorError, Typed, to_json
 from .catalog import Catalog
 from .definitions import AgentUnavailable, describe_agent, restore_agent
 from .flows import Flow
@@ -80,6 +80,8 @@ class Program:
         except EngineError as error:
             if not error.permanent:
                 raise
+            await ctx.fail_run(str(error))
+        except LimitExceeded as error:  # Recorded values add up to it, so it would never pass.
             await ctx.fail_run(str(error))
         except CallFailed as error:
             gave_up = isinstance(target, Agent) and isinstance(error, AgentStopped)
@@ -301,9 +303,9 @@ def _child_label(program: Program) -> tuple[str, dict[str, Json]]:
     match program.target:
         case Agent() as agent:
             recorded = {"hash": agent.hash, "definition": fields["definition"]}
-            return f"agent {agent.name or agent.hash}", recorded
+            return f"agent {agent.name}" if agent.name else "agent", recorded
         case Graph() as graph:
             recorded = {"hash": graph.hash, "definitions": fields.get("definitions", {})}
-            return f"graph {fields.get('unpinned', graph.hash)}", recorded
+            return "graph", recorded
         case flow:
             return f"flow {flow.name}", {}

@@ -22,6 +22,7 @@ class View:
     events: Sequence[Event]
     state: RunState
     driven: bool  # By somebody other than the caller.
+    executing: bool  # Whether an open write may be that driver's, and so not in doubt.
     now: int
 
     @property
@@ -63,6 +64,8 @@ def answer(input: object, wait: int | None) -> Request:
                 for opening in waits.values():
                     _require_answer(opening)
             return _wake(view)
+        if wait is not None and _came_due(view, wait):
+            return _wake(view)
         opening = _choose(view, wait)
         if not given or opening.payload.get("performed"):
             _require_answer(opening)
@@ -88,7 +91,7 @@ def resolution(output: object, performed: bool | None, seq: int | None) -> Reque
     value = None if output is UNSET else to_json(output)
 
     def request(view: View) -> list[Message]:
-        doubts = {doubt.seq: None for doubt in doubts_of(view.state, view.driven)}
+        doubts = {doubt.seq: None for doubt in doubts_of(view.state, view.executing)}
         unusable = [w for w in view.state.waits.values() if w.payload.get("performed")]
         targets = doubts | {_intent_before(view.events, wait): wait for wait in unusable}
         chosen = next((s for s, wait in targets.items() if wait and wait.seq == seq), seq)
@@ -120,9 +123,14 @@ def abandonment(reason: str | None) -> Request:
     return request
 
 
-def confirm(messages: Sequence[Message], since: Sequence[Event], run_id: str) -> None:
-    """Raise if something else reached the run first, so that a posted message was dropped."""
+def confirm(
+    messages: Sequence[Message], since: Sequence[Event], unread: Sequence[Message], run_id: str
+) -> None:
+    """Raise if something else reached the run first, so that a posted message has no effect."""
     for message in messages:
+        ahead = unread[: unread.index(message)] if message in unread else ()
+        if any(_overtakes(letter, message) for letter in ahead):
+            raise WrongState(f"Run {run_id} has been sent another decision on this already.")
         for event in since:
             if _supersedes(event, message):
                 raise WrongState(
@@ -131,6 +139,12 @@ def confirm(messages: Sequence[Message], since: Sequence[Event], run_id: str) ->
                 )
             if _records(event, message):
                 break
+
+
+def _overtakes(earlier: Message, message: Message) -> bool:
+    if earlier["verb"] == "abandon":
+        return message["verb"] in ("answer", "signal")
+    return any(key in message and earlier.get(key) == message[key] for key in ("wait", "seq"))
 
 
 def _records(event: Event, message: Message) -> bool:
@@ -176,6 +190,14 @@ def _require_answer(wait: Event) -> None:
         )
     if wait_kind(wait) not in ("failure", "timer", "claim"):
         raise InvalidValue(f"{subject} needs an answer, and none was given.")
+
+
+def _came_due(view: View, wait: int) -> bool:
+    """Whether this is a failure whose own retry has come due, and is yet to be made."""
+    if not 0 <= wait < len(view.events) or view.events[wait].payload.get("kind") != "failure":
+        return False
+    later = [e.kind for e in view.events[wait + 1 :] if e.lane == view.events[wait].lane]
+    return later == ["WaitExpired"]
 
 
 def _choose(view: View, wait: int | None) -> Event:

@@ -120,6 +120,7 @@ class RunInfo:
         self.steps = summary.steps
         self.cost_usd = summary.cost_usd
         self.usage = {"input_tokens": summary.input_tokens, "output_tokens": summary.output_tokens}
+        self.usage |= present(cache_tokens=summary.cache_tokens or None)  # Read and written.
         self.open_waits = summary.waits
         self.held = None if self.state.terminal else summary.held  # Why no worker goes on with it.
         self.forked_from = summary.forked_from

@@ -97,7 +97,7 @@ class Runtime(Maintenance):
         deps: object = None,
         config: Config | None = None,
         client: ModelClient | None = None,
-        plugins: Iterable[str] | None = None,
+        plugins: Iterable[str] | Plugins | None = None,
         extra_plugins: Iterable[object] = (),
         clock: Clock | Callable[[], datetime] | None = None,
         random: Callable[[], int] | None = None,
@@ -109,10 +109,12 @@ class Runtime(Maintenance):
         `extra_plugins` are modules, module names or files. Closing gives writes in flight
         `shutdown_grace` seconds to finish.
         """
-        listed = None if plugins is None else [plugins] if isinstance(plugins, str) else [*plugins]
-        allowed = listed and [name for name in listed if isinstance(name, str)]
-        extra = [*extra_plugins, *(p for p in listed or () if not isinstance(p, str))]
-        catalog = Catalog(Plugins(config or {}, allowed, extra), tools, agents, flows, client)
+        if not isinstance(plugins, Plugins):  # Or else they are another runtime's, found already.
+            listed = [plugins] if isinstance(plugins, str) else [*(plugins or ())]
+            allowed = None if plugins is None else [p for p in listed if isinstance(p, str)]
+            extra = [*extra_plugins, *(p for p in listed if not isinstance(p, str))]
+            plugins = Plugins(config or {}, allowed, extra)
+        catalog = Catalog(plugins, tools, agents, flows, client)
         services = Services(
             clock=_FunctionClock(clock) if callable(clock) else clock or Clock(),
             deps=deps,
@@ -336,7 +338,9 @@ class Runtime(Maintenance):
         Raises `ForkError` until each write that would be made again is acknowledged by its `seq`.
         """
         plan = plan_fork(await self.history(run_id), at, acknowledge_writes)
-        return plan if dry_run else await self._parts.starts.fork(new_id, plan, detach)
+        if dry_run:
+            return plan
+        return await self._parts.starts.fork(new_id, plan, self.clock.now(), detach)
 
     async def get(self, run_id: str) -> Run[Any]:
         return await self._parts.reader.get(run_uuid(run_id))

@@ -91,8 +91,8 @@ class Starts:
         self._programs.offer(head, program)
         return await (self._reader.get(run_id) if detach else self._drives.see_through(run_id))
 
-    async def fork(self, chosen_id: str | None, plan: ForkPlan, detach: bool) -> Run[Any]:
-        events = plan.child_log(run_id := _new_id(chosen_id))
+    async def fork(self, chosen_id: str | None, plan: ForkPlan, now: int, detach: bool) -> Run[Any]:
+        events = plan.child_log(run_id := _new_id(chosen_id), now)
         program = await self._programs.load(plan.prefix[0])
         if not detach:
             self._programs.preflight(program, Budgets(**events[0].payload.get("budgets", {})))

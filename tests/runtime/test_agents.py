@@ -325,3 +325,52 @@ async def test_one_client_replaces_every_agents_model(reopen):
     async with reopen(client=ScriptedModel(["swapped"])) as runtime:
         for agent in (Agent("claude-sonnet-5-6", pricing=Pricing(1, 1)), agent_with(["own"])):
             assert (await runtime.start(agent, "hi")).output == "swapped"
+
+
+async def test_an_outage_can_be_resumed_by_its_wait_id_a_minute_later(runtime, clock):
+    down = True
+
+    def answer(_):
+        if down:
+            raise ModelError("overloaded", retryable=True, billed=False)
+        return "done"
+
+    run = await runtime.start(Agent("m", client=ScriptedModel(answer)), "go")
+    down = False
+    clock.advance(60)
+    (wait,) = (await runtime.get(run.id)).waits
+    assert (await runtime.resume(run.id, wait=wait.id)).output == "done"
+
+
+async def test_a_run_resting_on_its_budget_says_so(runtime):
+    agent = Agent("m", client=ScriptedModel(["ok"]))
+
+    async def item(ctx, n):
+        await ctx.sleep(3600)
+        return await ctx.run(agent, "go")
+
+    @flow
+    async def main(ctx):
+        return await ctx.map(item, range(10), concurrency=2)
+
+    run = await runtime.start(main, budgets=Budgets(max_steps=2))
+    runtime.clock.advance(3601)
+    run = await runtime.recover(run.id)
+    assert ([w.kind for w in run.waits], run.driven) == (["budget"], False)
+    assert run.state == "budget_exceeded"
+
+
+async def test_a_token_budget_is_not_overshot_once_per_lane(runtime):
+    async def answer(_):
+        await asyncio.sleep(0.01)
+        return "ok"
+
+    client = ScriptedModel(answer, usage={"input_tokens": 10, "output_tokens": 990})
+    agent = Agent("m", client=client, max_response_tokens=1000)
+
+    @flow
+    async def main(ctx):
+        return await ctx.map(lambda c, n: c.run(agent, n), range(50), concurrency=50)
+
+    run = await runtime.start(main, budgets=Budgets(max_tokens=2000))
+    assert sum(run.usage.values()) <= 3000

@@ -82,3 +82,34 @@ async def test_a_graph_is_resumed_from_the_store(runtime, reopen, world):
     async with reopen(tools=[world.pay]) as other:
         assert (await other.resume(run.id, {"n": 4})).output == {"paid": 4}
         assert await other.graph(graph.hash) == graph
+
+
+async def test_a_new_patch_before_an_older_one_keeps_the_older_one(runtime, world):
+    deployed = False
+
+    @flow
+    async def main(ctx):
+        if deployed and await ctx.patched("second"):
+            await ctx.tool_call(world.look, {"n": 0})
+        await ctx.tool_call(world.pay, {"n": 2 if await ctx.patched("first") else 1})
+        return await ctx.ask("Go on?")
+
+    run = await runtime.start(main)
+    deployed = True
+    assert (await runtime.resume(run.id, "yes")).output == "yes"
+
+
+async def test_an_unnamed_agent_in_a_flow_finishes_on_its_old_prompt(reopen):
+    def build(prompt):
+        agent = Agent("m", system_prompt=prompt)
+
+        @flow
+        async def main(ctx):
+            return [await ctx.run(agent, "go"), await ctx.ask("Go on?")]
+
+        return main
+
+    async with reopen(client=ScriptedModel(["ok"])) as runtime:
+        run = await runtime.start(build("old"))
+    async with reopen(client=ScriptedModel(["ok"]), flows=[build("new")]) as runtime:
+        assert (await runtime.resume(run.id, 1)).output == ["ok", 1]

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -6,6 +8,8 @@ from world import Crash, kinds, until
 
 from salvor_core import (
     NOT_PERFORMED,
+    Agent,
+    Budgets,
     SalvorError,
     ToolCall,
     ToolError,
@@ -13,6 +17,7 @@ from salvor_core import (
     flow,
     tool,
 )
+from salvor_core.testing import ScriptedModel, calls
 
 
 def calling(write):
@@ -218,3 +223,140 @@ async def test_only_nothing_happened_releases_a_claim(runtime, clock, world):
 async def test_a_missing_declared_key_fails_the_call_without_running_it(runtime, world):
     run = await runtime.start(calling(keyed(world)), {"claim": ""})
     assert (run.waits[0].value["kind"], world.ledger) == ("invalid_input", [])
+
+
+SECOND_WORKER = """
+import asyncio, pathlib, sys
+from salvor_core import NOT_PERFORMED, Runtime, flow, tool
+ledger = pathlib.Path(sys.argv[1], "ledger")
+
+@tool(timeout=1, settle_after=0.1)
+def pay():
+    with ledger.open("a") as file:
+        file.write("paid\\n")
+
+@pay.reconcile
+def find():
+    return "paid" if ledger.read_text() else NOT_PERFORMED
+
+@flow
+async def main(ctx):
+    await ctx.tool_call(pay)
+
+async def go():
+    async with Runtime.open(sys.argv[1] + "/runs.db", flows=[main]) as runtime:
+        print((await runtime.recover("r")).state)
+
+asyncio.run(go())
+"""
+
+
+async def test_another_process_does_not_repeat_a_write_whose_thread_still_runs(runtime, tmp_path):
+    ledger, go = tmp_path / "ledger", threading.Event()
+    ledger.touch()
+
+    @tool(timeout=1)
+    def pay():
+        go.wait(60)
+        ledger.write_text(ledger.read_text() + "paid\n")
+
+    @flow
+    async def main(ctx):
+        await ctx.tool_call(pay)
+
+    await runtime.start(main, run_id="r")
+    other = [sys.executable, "-c", SECOND_WORKER, str(tmp_path)]
+    assert await asyncio.to_thread(subprocess.check_output, other) == b"needs_reconciliation\n"
+    go.set()
+    await until(ledger.read_text)
+    assert await asyncio.to_thread(subprocess.check_output, other) == b"completed\n"
+    assert ledger.read_text() == "paid\n"
+
+
+async def test_a_bad_argument_to_a_keyed_tool_replays(runtime):
+    @tool(idempotency_key="order", approval=True)
+    async def refund(order: str, cents: int):
+        return "ok"
+
+    turns = [calls("refund", order="A", cents="lots"), calls("refund", order="A", cents=5), "done"]
+    run = await runtime.start(Agent("m", tools=[refund], client=ScriptedModel(turns)), "go")
+    assert (await runtime.resume(run.id, {"approved": True})).output == "done"
+
+
+async def test_a_lane_waiting_for_a_claim_does_not_starve_its_holder(runtime, world):
+    crash = True
+
+    @tool(effect="idempotent", idempotency_key="key")
+    async def upsert(key: str):
+        if crash:
+            raise Crash
+        return key
+
+    async def item(ctx, n):
+        if n == 0:
+            await ctx.ask("Go on?")
+            await ctx.tool_call(world.look, {"n": n})
+        return (await ctx.tool_call(upsert, {"key": "k"})).output
+
+    @flow
+    async def main(ctx):
+        return await ctx.map(item, range(2), concurrency=1)
+
+    with pytest.raises(Crash):
+        await runtime.start(main, run_id="r")
+    crash = False
+    await runtime.resume("r", True, detach=True)
+    async with asyncio.timeout(3):
+        assert (await runtime.recover("r")).output == ["k", "k"]
+
+
+async def test_a_claim_wait_and_a_time_budget_replay_together(runtime, clock):
+    @tool(idempotency_key="key")
+    async def pay(key: str):
+        raise ConnectionError
+
+    @tool(effect="read")
+    async def slow():
+        await asyncio.sleep(0.1)
+        clock.advance(100)
+
+    async def paying(ctx):
+        return (await ctx.tool_call(pay, {"key": "k"})).output
+
+    async def waiting(ctx):
+        await ctx.tool_call(slow)
+
+    @flow
+    async def main(ctx):
+        return await ctx.gather(paying, waiting)
+
+    holder = await runtime.start(flow(paying))
+    run = await runtime.start(main, budgets=Budgets(max_wall_time_seconds=50))
+    await runtime.resolve(holder.id, output="paid")
+    run = await runtime.recover(run.id)
+    for wait in run.waits:
+        run = await runtime.resume(run.id, {"extend": {"wall_time_seconds": 500}}, wait=wait.id)
+    assert run.output == ["paid", None]
+
+
+async def test_writes_in_doubt_can_be_resolved_at_the_same_time(reopen):
+    started = []
+
+    @tool
+    async def pay(n: int):
+        started.append(n)
+        await asyncio.Event().wait()
+
+    @flow
+    async def main(ctx):
+        await ctx.map(lambda c, n: c.tool_call(pay, {"n": n}), range(3))
+
+    async with reopen(shutdown_grace=0.01) as runtime:
+        task = asyncio.create_task(runtime.start(main, run_id="r"))
+        await until(lambda: len(started) == 3)
+    run = await task
+    async with reopen() as runtime:
+        results = await asyncio.gather(
+            *(runtime.resolve("r", output=1, seq=d.seq) for d in run.doubts), return_exceptions=True
+        )
+        assert [r for r in results if isinstance(r, Exception)] == []

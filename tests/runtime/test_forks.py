@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 from documents import call, document, gate
-from world import until
+from world import kinds, until
 
 from salvor_core import Agent, ForkError, Graph, ToolCall, flow, tool
 from salvor_core.testing import ScriptedModel, calls
@@ -94,3 +94,18 @@ async def test_a_write_with_no_outcome_refuses_the_fork(runtime, world):
     await runtime.resolve(run.id, performed=False)
     child = await runtime.fork(run.id, 1, acknowledge_writes="all")
     assert (child.state, world.reads) == ("needs_reconciliation", [1, 1])
+
+
+async def test_a_fork_can_answer_a_gate_that_was_open_at_the_cut(runtime, clock, world):
+    nodes = (
+        gate("a", timeout_seconds=3600),
+        call("b", "look"),
+        call("c", "look", input={"n": "input.n"}),
+    )
+    graph = Graph.parse(document(*nodes, edges="b>c", concurrency=2), attached=[world.look])
+    run = await runtime.start(graph, {"n": 1})
+    assert (await runtime.resume(run.id, {"approved": True})).state == "completed"
+    clock.advance(86400)
+    child = await runtime.fork(run.id, "c")
+    child = await runtime.resume(child.id, {"approved": True})
+    assert child.state == "completed" and "WaitExpired" not in await kinds(runtime, child)

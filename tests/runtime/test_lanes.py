@@ -4,7 +4,15 @@ import random
 import pytest
 from world import Crash, kinds, until
 
-from salvor_core import SalvorError, ToolError, ToolFailed, WrongState, flow, tool
+from salvor_core import (
+    CallFailed,
+    SalvorError,
+    ToolError,
+    ToolFailed,
+    WrongState,
+    flow,
+    tool,
+)
 
 
 def mapping(function, items, **options):
@@ -272,3 +280,82 @@ async def test_lanes_share_commits(runtime, world):
 async def test_items_that_cannot_be_mapped_are_refused(runtime, items):
     with pytest.raises(SalvorError, match=r"sort it|1,000,000"):
         await runtime.start(mapping(lambda ctx, _: ctx.now(), items))
+
+
+async def test_a_failure_read_after_the_run_went_on_is_held_and_can_be_forked(runtime):
+    @flow
+    async def main(ctx):
+        (result,) = await ctx.gather(lambda c: c.tool_call(declined()))
+        return result.output
+
+    with pytest.raises(ToolFailed):
+        await runtime.start(main, run_id="r")
+    assert (await runtime.get("r")).held.endswith("fork the run at 3")
+    assert (await runtime.fork("r", 3, dry_run=True)).writes[0].tool == "decline"
+
+
+def declined():
+    @tool
+    async def decline():
+        raise ToolError("declined")
+
+    return decline
+
+
+async def test_an_item_that_once_had_a_bug_still_parks_on_a_failure(runtime):
+    bug, decline = True, declined()
+
+    async def item(ctx, n):
+        if bug:
+            raise KeyError("bug")
+        return (await ctx.tool_call(decline)).output
+
+    @flow
+    async def main(ctx):
+        return await ctx.map(item, [1])
+
+    with pytest.raises(KeyError):
+        await runtime.start(main, run_id="r")
+    bug = False
+    assert (await runtime.recover("r")).waits[0].kind == "failure"
+
+
+async def test_an_item_that_once_had_a_bug_has_its_caught_failure_recorded(runtime):
+    bug, decline = True, declined()
+
+    async def item(ctx, n):
+        if bug:
+            raise KeyError("bug")
+        return (await ctx.tool_call(decline)).output
+
+    @flow
+    async def main(ctx):
+        try:
+            await ctx.map(item, [1], on_error="raise")
+        except CallFailed:
+            return await ctx.ask("It failed. What now?")
+
+    with pytest.raises(KeyError):
+        await runtime.start(main, run_id="r")
+    bug = False
+    await runtime.recover("r")
+    assert (await runtime.resume("r", "skip")).output == "skip"
+
+
+async def test_max_failures_holds_across_a_crash(runtime):
+    crash, decline = True, declined()
+
+    async def item(ctx, n):
+        result = await ctx.tool_call(decline)
+        if crash:
+            raise Crash
+        return result.output
+
+    @flow
+    async def main(ctx):
+        return len(await ctx.map(item, range(5), on_error="collect", max_failures=1))
+
+    with pytest.raises(Crash):
+        await runtime.start(main, run_id="r")
+    crash = False
+    assert (await runtime.recover("r")).state == "suspended"

@@ -1,9 +1,19 @@
+import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
-from world import kinds
+from world import kinds, until
 
-from salvor_core import Agent, Expired, WrongState, flow, tool
+from salvor_core import (
+    Agent,
+    ContextError,
+    Expired,
+    SalvorError,
+    WrongState,
+    flow,
+    tool,
+)
 from salvor_core.testing import ScriptedModel, calls
 
 
@@ -152,3 +162,84 @@ async def test_a_predicates_verdict_is_recorded_and_one_that_raises_asks(runtime
     run = await runtime.resume(run.id, {"approved": False})
     assert (run.output, world.ledger) == ([True, True, False], [50, 500])
     assert (await kinds(runtime, run)).count("Suspended") == 2
+
+
+async def test_a_schema_that_is_not_one_stops_the_run_and_cannot_be_caught(runtime):
+    @flow
+    async def main(ctx):
+        with suppress(Exception):
+            await ctx.ask("Fill this in", {"type": "strng"})
+
+    with pytest.raises(ContextError, match="not valid JSON Schema"):
+        await runtime.start(main)
+
+
+async def test_an_answer_posted_before_the_deadline_counts(runtime, reopen, clock):
+    release = asyncio.Event()
+
+    @tool(effect="read")
+    async def slow():
+        await release.wait()
+
+    async def asking(ctx):
+        try:
+            return await ctx.ask("Go on?", timeout=60)
+        except SalvorError:
+            return "expired"
+
+    async def busy(ctx):
+        await ctx.tool_call(slow)
+
+    @flow
+    async def main(ctx):
+        return (await ctx.gather(asking, busy))[0]
+
+    driving = asyncio.create_task(runtime.start(main, run_id="r"))
+    async with reopen() as other:
+        await until(lambda: other.waits())
+        post = other.store.post
+
+        async def post_then_time_passes(*args):
+            posted = await post(*args)
+            clock.advance(61)
+            return posted
+
+        other.store.post = post_then_time_passes
+        with suppress(SalvorError):
+            await other.resume("r", "yes", detach=True)
+    release.set()
+    assert (await driving).output == "yes"
+
+
+async def test_two_answers_to_one_wait_are_not_both_acknowledged(runtime, reopen):
+    @flow
+    async def main(ctx):
+        return await ctx.ask("Pay?", {"type": "boolean"})
+
+    run = await runtime.start(main)
+    async with reopen() as frozen:  # A driver whose event loop is blocked by a tool.
+        await frozen.store.acquire(run.id)
+        first = asyncio.create_task(runtime.resume(run.id, True, detach=True))
+        await until(lambda: runtime.store.mail(run.id))
+        second = runtime.resume(run.id, False, detach=True)
+        results = await asyncio.gather(first, second, return_exceptions=True)
+    assert (await runtime.recover(run.id)).output is True
+    assert isinstance(results[1], SalvorError)
+
+
+async def test_a_resume_that_returns_has_recorded_its_answer(reopen):
+    drives = []
+
+    @flow
+    async def main(ctx):
+        drives.append(1)
+        await asyncio.sleep(0.2)  # Stands for a long replay, or a store across a network.
+        return await ctx.ask("Pay?")
+
+    async with reopen() as runtime:
+        run = await runtime.start(main)
+        resuming = asyncio.create_task(runtime.resume(run.id, "yes"))
+        await until(lambda: len(drives) == 2)
+    (result,) = await asyncio.gather(resuming, return_exceptions=True)
+    async with reopen(flows=[main]) as runtime:
+        assert (result.waits, (await runtime.recover(run.id)).output) == ([], "yes")
