@@ -107,7 +107,7 @@ def _continuation(wait: Wait) -> tuple[str, tuple[object, ...]]:
         case "timer":
             return "A worker wakes it then. Or, once it is due", resume
         case "claim":
-            return "Once the other run's write is settled", resume
+            return "Once the other run's write is settled", ("resume", wait.run_id)
         case "signal":
             name = wait.value
             if not name.startswith("-"):

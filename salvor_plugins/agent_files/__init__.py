@@ -102,8 +102,10 @@ def salvor_describe_agent(path: Path) -> dict[str, Json] | None:
     return describe_agent(path) if _is_ours(path) else None
 
 
-@hookimpl(trylast=True)
+@hookimpl
 def salvor_open_fixture(
     directory: Path, find_tool: FindTool, config: Config
 ) -> AbstractContextManager[tuple[Agent[Any], Json]]:
+    if not (directory / "agent.toml").exists():  # A refusal, so that another plugin may answer.
+        raise AgentFileError(f"{directory / 'agent.toml'} does not exist, and a fixture needs it")
     return open_fixture(directory, find_tool=find_tool, config=config)

@@ -1,0 +1,58 @@
+import os
+import pty
+import re
+from contextlib import suppress
+
+import pytest
+
+DESK = ("--plugin", "desk.py")
+
+
+def on_terminal(salvor, *arguments):
+    salvor.env["TERM"] = "xterm"
+    screen, device = pty.openpty()
+    process = salvor.launch(*arguments, stdout=device, stderr=device)
+    os.close(device)
+    shown = b""
+    with open(screen, "rb", buffering=0) as file, suppress(OSError):  # Linux's way to end it.
+        while piece := file.read(65536):
+            shown += piece
+    assert process.wait() == 0, shown
+    return shown.decode()
+
+
+def plain(text):
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+def test_a_model_s_text_is_live_and_harmless(salvor):
+    shown = plain(on_terminal(salvor, "run", "--agent", "chat", "--input", '"Hi"', *DESK))
+    assert shown.index("\nHeard 1. \\u001b[2J\r\n") < shown.index("ModelCallCompleted")
+    assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("concurrency", [1, 8])
+def test_a_long_map_is_a_bar_in_place_of_its_lines(salvor, concurrency):
+    body = {"kind": "node", "value": "one"}
+    nodes = [
+        {
+            "kind": "map",
+            "payload": {"id": "all", "over": "$", "concurrency": concurrency, "body": body},
+        },
+        {"kind": "tool", "payload": {"id": "one", "tool": "double"}},
+    ]
+    salvor.write("map.json", {"schema_version": 1, "nodes": nodes, "edges": []})
+    shown = on_terminal(salvor, "graph", "run", "map.json", "--input", list(range(50)), *DESK)
+    assert "50/50" in shown and "RunCompleted" in shown and "ToolCall" not in shown
+
+
+def test_a_flow_s_map_has_a_bar_too_and_quiet_has_none(salvor):
+    start = ("run", "--flow", "doubled", "--input", 50, *DESK)
+    assert "50/50" in on_terminal(salvor, *start)
+    assert on_terminal(salvor, *start, "--quiet").splitlines()[1:] == ["2450"]
+
+
+def test_list_is_in_colour_unless_that_is_turned_off(salvor, ticket):
+    coloured = on_terminal(salvor, "list")
+    salvor.env["NO_COLOR"] = "1"
+    assert plain(coloured) == on_terminal(salvor, "list") != coloured

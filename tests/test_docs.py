@@ -1,0 +1,107 @@
+"""The manual's examples run, its links lead somewhere, and it leaves nothing out."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import unquote
+
+import click
+import pytest
+from commands import Salvor
+from run_page import python_blocks
+
+from salvor_core.cli.group import salvor
+from salvor_core.log import EVENT_FIELDS
+from salvor_core.specs import HOOK_SPECS
+
+ROOT = Path(__file__).parents[1]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted(
+    page
+    for pattern in ("*.md", "docs/**/*.md", "[!.]*/README.md", "plugins-example/*/README.md")
+    for page in ROOT.glob(pattern)
+)
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", read(page), flags=re.M | re.S)
+
+
+def run_examples(page, folder):
+    command = [sys.executable, Path(__file__).with_name("run_page.py"), page]
+    env = Salvor(folder).env
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("page", [p for p in MANUAL if any(python_blocks(read(p)))], ids=name_of)
+def test_a_page_s_examples_run(page, tmp_path):
+    result = run_examples(page, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_wrong_example_fails_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    blocks = ("python\nimport asyncio", "py\n?", "python\nassert await asyncio.sleep(0, False)")
+    page.write_text("".join(f"```{block}\n```\n" for block in blocks))
+    result = run_examples(page, tmp_path)
+    assert result.returncode == 1 and 'page.md", line 8' in result.stderr
+
+
+def test_every_hook_is_documented_with_its_arguments():
+    signatures = [
+        f"`{name}({', '.join(list(inspect.signature(hook).parameters)[1:])})`"
+        for specs in HOOK_SPECS
+        for name, hook in vars(specs).items()
+        if name.startswith("salvor_")
+    ]
+    assert [line for line in signatures if line not in read("docs/plugins.md")] == []
+
+
+def command_names(group, ctx, prefix=""):
+    for name in group.list_commands(ctx):
+        if isinstance(command := group.get_command(ctx, name), click.Group):
+            yield from command_names(command, ctx, f"{prefix}{name} ")
+        else:
+            yield prefix + name
+
+
+def test_every_command_is_documented(monkeypatch):
+    monkeypatch.setenv("SALVOR_PLUGINS", "")  # The built-in plugins alone.
+    names = list(command_names(salvor, click.Context(salvor)))
+    assert {"graph run", "mock-model"} <= set(names)
+    assert [
+        n for n in names if not re.search(rf"^\| `{n}[ `]", read("docs/commands.md"), re.M)
+    ] == []
+
+
+def test_every_event_kind_is_documented():
+    assert [kind for kind in EVENT_FIELDS if f"`{kind}`" not in read("docs/log.md")] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ +(.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_relative_links_lead_somewhere(page):
+    dead = []
+    for link in re.findall(r"\]\(([^)\s]+)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        if not re.match(r"[a-z]+:", link):
+            path, _, anchor = unquote(link).partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (
+                anchor and target.suffix == ".md" and anchor not in anchors(target)
+            ):
+                dead.append(link)
+    assert dead == []
