@@ -10,7 +10,11 @@ from salvor_core.values import decode
 from .commits import clamp
 from .drivers import NOBODY, Drivers
 
-COLUMNS = "owner, id, key, epoch, next_seq, unread, phase, due_at, waiting, labels, summary"
+# Editing a blob with SQL turns it into text, which must still come back as bytes to be judged.
+COLUMNS = (
+    "owner, id, key, epoch, next_seq, unread, phase, due_at, waiting, CAST(labels AS BLOB),"
+    " CAST(summary AS BLOB)"
+)
 _SAMPLE = 500  # Index entries that are counted to tell a rare condition from a common one.
 
 # One step for each owner, however many runs it has.
@@ -55,9 +59,17 @@ def to_row(row: Sequence[Any], alive: Callable[[int], bool]) -> RunRow:
         owner != NOBODY and alive(owner),
         unread,
         Listing(phase, due_at, bool(waiting)),
-        decode(labels) if labels else {},
+        read_labels(labels),
         summary,
     )
+
+
+def read_labels(stored: bytes | None) -> dict[str, str]:
+    """Labels that cannot be read count as none, so that their run hides no other."""
+    try:
+        return dict(decode(stored)) if stored else {}
+    except (TypeError, ValueError):
+        return {}
 
 
 def _select(db: sqlite3.Connection, query: RunQuery, gone: Sequence[int]) -> list[Any]:

@@ -8,15 +8,15 @@ from sqlite3 import Connection
 from typing import Any
 
 from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError
-from salvor_core.values import decode
 
 from .commits import SPAN, apply, span_of
 from .connections import SMALL, Connections
 from .drivers import NOBODY, Drivers
-from .listing import COLUMNS, find, to_row
+from .listing import COLUMNS, find, read_labels, to_row
 
 _FEW = 32  # Commits that may be made on the event loop.
 _WORTH_TRUNCATING = 256 * 1024
+_BODY = "CAST(body AS BLOB)"  # One that was edited with SQL has become text.
 _HELD = "id = ? AND epoch = ? AND owner = ?"
 
 
@@ -146,7 +146,7 @@ class SqliteStore(Store):
 
     async def documents(self, prefix: str) -> Mapping[str, bytes]:
         # No UTF-8 text holds the byte FF, so that ends the range.
-        query = "SELECT key, body FROM documents WHERE key >= ?1 AND key < ?1 || x'FF'"
+        query = f"SELECT key, {_BODY} FROM documents WHERE key >= ?1 AND key < ?1 || x'FF'"
         return dict(await self._rows(query, prefix))
 
     async def delete(self, run_id: str, epoch: int) -> bool:
@@ -156,7 +156,7 @@ class SqliteStore(Store):
             row = db.execute(f"SELECT key, labels FROM runs WHERE {_HELD}", held).fetchone()
             if row is None:
                 return False
-            key, labels = row[0], decode(row[1] or b"{}")
+            key, labels = row[0], read_labels(row[1])
             db.execute("DELETE FROM runs WHERE key = ?", (key,))
             db.execute("DELETE FROM records WHERE id BETWEEN ? AND ?", span_of(key))
             db.execute("DELETE FROM mail WHERE id BETWEEN ? AND ?", span_of(key))
@@ -183,8 +183,9 @@ class SqliteStore(Store):
 
     async def _numbered(self, table: str, run_id: str, first: int) -> list[tuple[int, bytes]]:
         return await self._rows(
-            f"SELECT item.id % {SPAN}, body FROM runs CROSS JOIN {table} AS item WHERE runs.id = ?"
-            f" AND item.id >= key * {SPAN} + ? AND item.id < (key + 1) * {SPAN} ORDER BY item.id",
+            f"SELECT item.id % {SPAN}, {_BODY} FROM runs CROSS JOIN {table} AS item"
+            f" WHERE runs.id = ? AND item.id >= key * {SPAN} + ? AND item.id < (key + 1) * {SPAN}"
+            " ORDER BY item.id",
             run_id,
             first,
         )
