@@ -2,8 +2,8 @@
 
 The file is first checked whole, by itself and against the store. Then documents and claims go in,
 and only then runs, so no run can go on without them. A run takes one commit for each record, and
-until the last its summary names an end that its log lacks, so nothing can drive it. Importing
-the same file again finishes the job.
+until the last it has no summary, so nothing can drive it. Importing the same file again finishes
+the job.
 """
 
 from __future__ import annotations
@@ -26,13 +26,13 @@ from .archive import Archive, Entry, StoredRun
 from .deleting import last_words
 from .exporting import Moved, holder_of
 from .selection import row_of
-from .verifying import check_run, is_genuine, read_run
+from .verifying import IMPORTING, check_run, is_genuine, read_run
 
 T = TypeVar("T", StoredRun, Entry)
 
-_ARRIVING = Listing("importing", None, False)
+_ARRIVING = Listing(IMPORTING, None, False)
 # Only a commit can change claims, so an import has a run of its own. That also keeps others out.
-_CARRIER = run_uuid("salvor import")
+_CARRIER = RunRow(run_uuid("salvor import"), 0, 0, 0, False, 0, _ARRIVING, {}, b"")
 _BATCH_ITEMS, _BATCH_BYTES = 200, 8 * 2**20
 
 
@@ -71,11 +71,10 @@ class _Import:
 
     async def apply(self) -> None:
         store = self._store
-        await self._clear(_CARRIER)
-        await self._commit([Commit(_CARRIER, 0, 0, 0, None, b"", _ARRIVING, {})])
+        epoch = (await self._reserve(_CARRIER)).epoch
         try:
             for entries in _batches(item for item in self._archive if isinstance(item, Entry)):
-                await self._add_entries(entries)
+                await self._add_entries(entries, epoch)
             runs = (item for item in self._archive if isinstance(item, StoredRun))
             for batch in _batches(run for run in runs if run.row.run_id in self._new):
                 await self._add_runs(batch)
@@ -83,7 +82,7 @@ class _Import:
                 for message in mail:
                     await store.post(run_id, message)
         finally:
-            await store.delete(_CARRIER, 1)
+            await store.delete(_CARRIER.run_id, epoch)
 
     async def _check_run(self, stored: StoredRun) -> None:
         row, run_id = stored.row, stored.row.run_id
@@ -96,11 +95,14 @@ class _Import:
         self._in_file.add(run_id)
         here = await row_of(self._store, run_id)
         restorable = None, last_words(row, True), last_words(row, False)
-        if here is not None and here.listing.phase != _ARRIVING.phase:
+        if here is not None and here.listing.phase != IMPORTING:
             await self._require_same(stored, here)
         elif await self._store.claim(deletion_key(run_id)) not in restorable:
             raise self._conflict(f"run {run_id} was deleted here after it had gone on differently")
         else:
+            begun = list(await self._store.read(run_id)) if here else []
+            if begun != stored.records[: len(begun)]:
+                raise self._conflict(f"an import of another run {run_id} was cut short here")
             self._new.add(run_id)
             self.moved.unfinished += run.state.terminal is None
 
@@ -153,44 +155,46 @@ class _Import:
             raise self._conflict(f"{both} follow up run {key.partition(':')[2]}")
         raise self._conflict(f"{both} hold one idempotency key; resolve the write that is open")
 
-    async def _add_entries(self, entries: list[Entry]) -> None:
+    async def _add_entries(self, entries: list[Entry], epoch: int) -> None:
         documents = {entry.key: entry.value for entry in entries if entry.kind == "document"}
         await self._store.put_documents(documents)
         self.moved.documents += len(documents)
         changes = [await self._change_for(entry) for entry in entries if entry.kind == "claim"]
         if claims := list(filter(None, changes)):
-            await self._commit([Commit(_CARRIER, 1, 0, 0, None, b"", claims=claims)])
+            await self._commit([Commit(_CARRIER.run_id, epoch, 0, 0, None, b"", claims=claims)])
             self.moved.claims += len(claims)
 
     async def _add_runs(self, runs: list[StoredRun]) -> None:
-        """Side by side, so that they share syncs."""
-        store = self._store
-        for run in runs:
-            await self._clear(run.row.run_id)
+        """They are made one by one, which keeps their order, and filled side by side."""
+        store, held = self._store, {}
         try:
-            for commits in zip_longest(*map(_commits, runs)):
+            plans = []
+            for run in runs:
+                row = await self._reserve(run.row)
+                held[row.run_id] = row.epoch
+                plans.append(_commits(run, row))
+            for commits in zip_longest(*plans):
                 await self._commit(list(filter(None, commits)))
             for run in runs:
                 for message in run.mail:
                     await store.post(run.row.run_id, message)
-        except BaseException:
-            for run in runs:
-                await store.release(run.row.run_id, 1)
-            raise
+            held = {run.row.run_id: held[run.row.run_id] for run in runs if run.mail}
+        finally:
+            for run_id, epoch in held.items():
+                await store.release(run_id, epoch)
         for run in runs:
-            if run.mail:
-                await store.release(run.row.run_id, 1)
-            if row := await row_of(store, run.row.run_id):
-                await read_run(store, row)
+            if arrived := await row_of(store, run.row.run_id):
+                await read_run(store, arrived)
             self.moved.runs.append(run.row.run_id)
 
-    async def _clear(self, run_id: str) -> None:
-        """Remove what an import that was cut short left of a run."""
-        found = await row_of(self._store, run_id)
-        if found and found.listing.phase == _ARRIVING.phase:
-            if (row := await self._store.acquire(run_id)) is None:
-                raise ImportConflict("Another import into this store is under way. Let it finish.")
-            await self._store.delete(run_id, row.epoch)
+    async def _reserve(self, row: RunRow) -> RunRow:
+        """Make an empty run, or take up what an import that was cut short left of it."""
+        if await row_of(self._store, row.run_id) is None:
+            await self._commit([Commit(row.run_id, 0, 0, 0, None, b"", _ARRIVING, row.labels)])
+            return row._replace(epoch=1, next_seq=0)
+        if (left := await self._store.acquire(row.run_id)) is None:
+            raise ImportConflict("Another import into this store is under way. Let it finish.")
+        return left
 
     async def _commit(self, commits: list[Commit]) -> None:
         for refusal in filter(None, await self._store.append(commits)):
@@ -202,20 +206,19 @@ class _Import:
         return ImportConflict(f"Nothing was imported from {self._path}: {why}.")
 
 
-def _commits(run: StoredRun) -> Iterator[Commit]:
+def _commits(run: StoredRun, here: RunRow) -> Iterator[Commit]:
     row, run_id = run.row, run.row.run_id
-    summary = encode(tuple(Summary.of(row)._replace(epoch=1)))  # Epochs begin again here.
     ends = [*(seq for seq, _ in run.records[1:]), row.next_seq]
     for (seq, record), end in zip(run.records, ends, strict=True):
-        commit = Commit(run_id, 1, seq, end, record, summary)
-        if seq == 0:
-            commit.epoch, commit.listing, commit.labels = 0, _ARRIVING, row.labels
+        commit = Commit(run_id, here.epoch, seq, end, record, b"")
         if end == row.next_seq:
+            commit.summary = encode(tuple(Summary.of(row)._replace(epoch=here.epoch)))
             # A run with mail must not go on without it, and posting makes it due.
             commit.listing = row.listing._replace(due_at=None) if run.mail else row.listing
             commit.release = not run.mail
             commit.claims = [ClaimChange(deletion_key(run_id), None)]
-        yield commit
+        if seq >= here.next_seq:
+            yield commit
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:

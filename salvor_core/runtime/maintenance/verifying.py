@@ -13,6 +13,8 @@ from ...specs import RunRow, Store
 from ...values import Json, SalvorError, brief, brief_json, decode, hash_value
 from .selection import Selection, row_of
 
+IMPORTING = "importing"  # The phase of a run that has not yet arrived whole.
+
 Records = Sequence[tuple[int, bytes]]
 
 
@@ -72,6 +74,8 @@ class SoundRun:
 def check_run(row: RunRow, records: Records) -> SoundRun:
     """Raise `TamperEvident` unless the records chain and the row says what they add up to."""
     run_id = row.run_id
+    if row.listing.phase == IMPORTING:
+        raise TamperEvident(run_id, row.next_seq, "its import has not finished; import it again")
     events, chain = unseal(run_id, records)
     summary = Summary.of(row)
     if len(events) > row.next_seq:
