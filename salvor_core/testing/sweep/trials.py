@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import random
 import tempfile
@@ -9,12 +10,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import dataclass
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from ...context.summary import Summary, read_log
+from ...log import RunState
 from ...runtime import Doubt, Flow, Run, Runtime
 from ...runtime.blocking import block_on
+from ...runtime.programs import Programs
 from ...runtime.runtime import StoreTarget
-from ...specs import ClaimChange, Commit, ConfigError, RunQuery, Store
+from ...specs import ClaimChange, Commit, ConfigError, RunQuery, RunRow, Store
 from ...values import InvalidValue, SalvorError, describe_exception
 from .life import Life, Note
 from .report import Fault, SweepReport, Trial
@@ -119,8 +124,10 @@ class _Sweep:
         self._subject, self._options = subject, options
         self._random = random.Random(subject.seed)
         catalog = Runtime.open(**subject.runtime_options).catalog
+        # Finding plugins would otherwise take longer than most lives do.
+        subject.runtime_options = {**subject.runtime_options, "plugins": catalog.plugins}
         self.store = target if isinstance(target, Store) else catalog.open_store(target)
-        self._inspector = Runtime.open(self.store, **subject.runtime_options)
+        self._output_type = Programs(catalog, self.store).prepare(subject.program).output_type
         self._untouched: object = None  # What is observed before a clean run.
         self.live: Callable[[str | None], Awaitable[list[Note]]] = self._live_here
 
@@ -206,17 +213,28 @@ class _Sweep:
     async def _take_run(self, notes: list[Note]) -> tuple[Run[Any] | None, dict[int, bytes]]:
         """Read the run, and remove it and its claims so that the next trial starts from nothing."""
         run_id, store = self._subject.run_id, self.store
-        async with self._inspector as runtime:
+        await store.open()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(store.close)
             if not await store.runs(RunQuery(run_id=run_id)):
                 return None, {}
-            run, records = await runtime.get(run_id), dict(await store.read(run_id))
-            if (row := await store.acquire(run_id)) is None:
-                raise ConfigError("Something else drives the sweep's run. Use a store of its own.")
+            row = await self._acquire()
+            state, records = RunState(await read_log(store, row)), dict(await store.read(run_id))
+            run: Run[Any] = Run(state, Summary.of(row), False, self._output_type)
             if claims := [ClaimChange(key, None) for n in notes for key in n.get("claims", ())]:
                 at = run_id, row.epoch, row.next_seq, row.next_seq
                 await store.append([Commit(*at, None, row.summary, claims=claims)])
             await store.delete(run_id, row.epoch)
         return run, records
+
+    async def _acquire(self) -> RunRow:
+        """A store may take a moment to notice that a process has gone."""
+        give_up_at = monotonic() + self._subject.timeout
+        while (row := await self.store.acquire(self._subject.run_id)) is None:
+            if monotonic() > give_up_at:
+                raise ConfigError("Something else drives the sweep's run. Use a store of its own.")
+            await asyncio.sleep(0.01)
+        return row
 
     def _require_usable(self, clean: _Played) -> None:
         """A sweep that could not fail would prove nothing."""

@@ -15,16 +15,17 @@ Verdict: TypeAlias = tuple[str, str]  # A kind of fault, and its message.
 
 def broken_promises(notes: Sequence[Note], records: Mapping[int, bytes]) -> Iterator[Verdict]:
     """What the notes of a trial's lives show, beside the records that the store has in the end."""
-    durable, writes = 0, set()
+    durable, acknowledged, writes = 0, 0, set()
     for note in notes:
         if "error" in note:
             yield "diverged" if note.get("code") == "divergence" else "error", note["error"]
         elif "found" in note:
             durable = note["found"]
         elif "committed" in note:
-            durable = note["next"]
-            if records.get(note["committed"], b"")[:32].hex() != note["chain"]:
-                yield "lost", f"the acknowledged commit at event {note['committed']} is gone"
+            seq = note["committed"]
+            if seq < acknowledged or records.get(seq, b"")[:32].hex() != note["chain"]:
+                yield "lost", f"the store did not keep the acknowledged commit at event {seq}"
+            durable = acknowledged = note["next"]
         elif note.get("kind") in ("write", "idempotent", "model"):
             if note["started"] >= durable:
                 yield "lost", f"{note['detail']} started before its intent was durable"

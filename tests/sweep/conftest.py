@@ -1,0 +1,7 @@
+import pytest
+from sweep_cases import Bank
+
+
+@pytest.fixture
+def bank(tmp_path):
+    return Bank(tmp_path)
