@@ -23,7 +23,9 @@ router = APIRouter(tags=["actions"])
 Route = Callable[..., Awaitable[Response]]
 
 
-def _post(path: str, body: type[Any], status: int, shape: object, **more: Any) -> Callable[[Route], Route]:
+def _post(
+    path: str, body: type[Any], status: int, shape: object, **more: Any
+) -> Callable[[Route], Route]:
     return router.post(
         path, status_code=status, response_model=shape, openapi_extra=takes(body), **more
     )

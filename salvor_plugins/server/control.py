@@ -10,7 +10,7 @@ from salvor_core import Runtime
 from salvor_core.context import UnknownRun
 from salvor_core.runtime import Run, RunInfo, run_uuid
 from salvor_core.specs import ConfigError
-from salvor_core.values import InvalidValue, brief, validate_labels
+from salvor_core.values import InvalidValue, brief, brief_json, validate_labels
 
 from .registry import Registry
 
@@ -66,7 +66,9 @@ async def _run(
     except UnknownRun:
         if run_uuid(run_id) == run_id.lower():
             raise
-        raise InvalidValue(f"`{brief(run_id)}` is neither a UUID nor a run's name.") from None
+        raise InvalidValue(
+            f"No run is named {brief_json(run_id)}, and it is not a whole UUID."
+        ) from None
 
 
 async def _user(request: Request) -> str | None:

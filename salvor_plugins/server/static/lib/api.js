@@ -39,6 +39,7 @@ async function send(path, params, options) {
   session.announce("reachable", true);
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
+  options.signal?.throwIfAborted();
   const message = body.error?.message ?? `The server answered with status ${response.status}.`;
   const error = Object.assign(new Error(message), body.error, { status: response.status });
   if (response.status === 401) session.announce("refused", error);

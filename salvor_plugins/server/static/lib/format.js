@@ -33,11 +33,11 @@ export function duration(ms) {
 export function fromNow(time) {
   const seconds = (new Date(time) - Date.now()) / 1000;
   const [unit, size] = UNITS.find(([, length]) => Math.abs(seconds) >= length) ?? [];
-  if (unit) return relative.format(Math.trunc(seconds / size), unit);
+  if (unit) return relative.format(Math.round(seconds / size), unit);
   return seconds > 5 ? "within a minute" : "just now";
 }
 
-/** What a run is a run of. */
+/** What a run is a run of. A graph has no name, so its runs may carry one as a label. */
 export function programName(run) {
-  return run.name ?? (run.kind === "flow" ? run.program : `${words(run.kind)} ${shortId(run.program)}`);
+  return run.name ?? (run.kind === "graph" ? run.labels?.name : undefined) ?? (run.kind === "flow" ? run.program : `${words(run.kind)} ${shortId(run.program)}`);
 }

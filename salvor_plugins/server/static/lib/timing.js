@@ -8,10 +8,14 @@ export async function whenVisible() {
   }
 }
 
-/**
- * Returns a function that asks for `task` to run. Runs never overlap, and are spaced by `ms` or by
- * three times their own duration, so a slow server or a large run leaves time for the user.
- */
+/** A slow task rests longer, so that a large run leaves time for the user and for the server. */
+async function runThenRest(task, ms) {
+  const began = performance.now();
+  await task();
+  await sleep(Math.max(ms, 3 * (performance.now() - began)));
+}
+
+/** Returns a function that asks for `task` to run. Runs never overlap, and are `ms` apart. */
 export function paced(ms, signal, task) {
   let wanted = false;
   let busy = false;
@@ -22,9 +26,7 @@ export function paced(ms, signal, task) {
     try {
       while (wanted && !signal.aborted) {
         wanted = false;
-        const began = performance.now();
-        await task();
-        await sleep(Math.max(ms, 3 * (performance.now() - began)));
+        await runThenRest(task, ms);
       }
     } finally {
       busy = false;
@@ -34,8 +36,7 @@ export function paced(ms, signal, task) {
 
 export async function every(ms, signal, task) {
   while (!signal.aborted) {
-    await task();
-    await sleep(ms);
+    await runThenRest(task, ms);
     await whenVisible();
   }
 }

@@ -35,7 +35,7 @@ function tree(value, budget) {
 }
 
 function row(key, value, budget) {
-  const name = h("span", { class: "key" }, key);
+  const name = h("span", { class: "key" }, `${key}:`);
   const size = keysOf(value).length;
   if (!size) return h("div", { class: "pair" }, name, scalar(value));
   const note = h("span", { class: "muted" }, plural(size, Array.isArray(value) ? "item" : "key"));

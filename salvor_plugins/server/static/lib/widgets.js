@@ -25,8 +25,9 @@ export function stateBadge(run) {
   return badge(...(STATES[run.status.state] ?? [words(run.status.state), "idle"]));
 }
 
-export function labelChips(labels) {
-  return Object.entries(labels ?? {}).map(([key, value]) => {
+export function labelChips(run) {
+  const isTitle = (key) => key === "name" && run.kind === "graph";
+  return Object.entries(run.labels ?? {}).filter(([key]) => !isTitle(key)).map(([key, value]) => {
     const href = `#/runs?${new URLSearchParams({ label: `${key}=${value}` })}`;
     return h("a", { class: "chip", href, title: `${key}=${value}` }, h("span", {}, key), value);
   });
@@ -53,7 +54,7 @@ export function empty(title, ...advice) {
 }
 
 export function failure(error, retry) {
-  const title = error.status === 404 ? "Not found" : "This could not be loaded";
+  const title = [400, 404].includes(error.status) ? "Not found" : "This could not be loaded";
   const again = retry && button("Try again", retry);
   return h("div", { class: "empty", role: "alert" }, h("h2", {}, title), h("p", {}, error.message), again);
 }

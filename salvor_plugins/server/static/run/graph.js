@@ -113,7 +113,8 @@ class Drawing {
 
   #drawNode(node, progress) {
     const [word, tone] = nodeState(progress, this.record);
-    const note = progressNote(progress) ?? (tone === "good" ? duration(progress.end - progress.start) : word);
+    const step = progressNote(progress);
+    const note = step && !["good", "active"].includes(tone) ? `${word} · ${step}` : step ?? (tone === "good" ? duration(progress.end - progress.start) : word);
     node.version = `${word} ${note}`;
     refill(node.element, node.version, () => {
       const name = node.spec.name ?? node.spec.id;
@@ -136,7 +137,8 @@ class Drawing {
 
   #describe({ kind, spec }, progress) {
     const body = spec.body?.kind === "node" ? this.#calls(this.specs.get(spec.body.value)) : spec.body && plural(spec.body.value.nodes.length, "node");
-    const spans = progress?.spans ?? [];
+    const isPlain = (span) => span.status === "done";
+    const spans = (progress?.spans ?? []).toSorted((a, b) => (spec.body ? isPlain(a) - isPlain(b) : 0));
     const entered = progress && !progress.skipped;
     return [
       h("header", {},
@@ -166,7 +168,7 @@ class Drawing {
 function progressNote(progress) {
   if (progress?.items) return `${count(progress.done)} of ${count(progress.items.length)}`;
   if (progress?.passes) return `pass ${count(progress.passes)}`;
-  return progress?.case === undefined ? undefined : `→ ${progress.case}`;
+  return progress?.case;
 }
 
 function isTaken(edge, from, to) {

@@ -115,7 +115,8 @@ export class Record {
   }
 
   #begin({ seq, time, lane, name }, fields) {
-    const span = { seq, start: time, lane: name, place: lane.places.at(-1).label, status: "open", ...fields };
+    const { label } = lane.places.at(-1);
+    const span = { seq, start: time, lane: name, place: label === fields.name ? "" : label, status: "open", ...fields };
     this.spans.push(span);
     this.#open.set(seq, span);
     lane.node?.spans.push(span);

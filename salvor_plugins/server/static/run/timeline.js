@@ -54,7 +54,7 @@ function row(span, axis) {
   const style = { left: `${100 * left}%`, width: `${100 * (right - left)}%` };
   return [
     h("span", { class: `dot ${tone}`, role: "img", "aria-label": word }),
-    h("span", { class: "clipped" }, clip(span.name, 200), " ", h("span", { class: "muted" }, span.place || span.lane)),
+    h("span", { class: "clipped" }, clip(span.name, 200), " ", h("span", { class: "muted" }, span.place)),
     h("span", { class: "track" }, h("span", { class: `bar as-${colourOf(span)}`, style })),
     h("span", { class: "length" }, span.status === "done" ? lengthOf(span) : word),
   ];
@@ -132,10 +132,14 @@ function laneOverview(onChoose) {
       const [left, right] = axis.extent(span);
       return { span, pitch, x: left * (width - 2), y: tracks[i] * pitch, width: Math.max(2, (right - left) * (width - 2) - 1) };
     });
+    const thickness = pitch > 4 ? pitch - 3 : pitch;
     for (const box of boxes) {
-      pen.fillStyle = colours[box.span === chosen ? "text" : colourOf(box.span)];
-      pen.fillRect(box.x, box.y, box.width, pitch > 4 ? pitch - 3 : pitch);
+      pen.fillStyle = colours[colourOf(box.span)];
+      pen.fillRect(box.x, box.y, box.width, thickness);
     }
+    const marked = boxes.find((box) => box.span === chosen);
+    Object.assign(pen, { strokeStyle: colours.text, lineWidth: 2 });
+    if (marked) pen.strokeRect(marked.x + 1, marked.y + 1, marked.width - 2, thickness - 2);
   }
   return { element, draw };
 }

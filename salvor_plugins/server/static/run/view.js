@@ -20,7 +20,7 @@ const PANELS = {
   graph: ["Graph", graphPanel],
   timeline: ["Timeline", timelinePanel],
   conversation: ["Conversation", conversationPanel],
-  result: ["Input and output", resultPanel],
+  result: ["Result", resultPanel],
   events: ["Events", eventsPanel],
 };
 
@@ -45,7 +45,7 @@ export function runView(runId, params, signal) {
     try {
       run = await get(`runs/${runId}`, {}, signal);
     } catch (error) {
-      return run || fill(page, failure(error, refresh));
+      return run || fill(page, failure(error, !(error.status < 500) && refresh));
     }
     refill(header, JSON.stringify({ ...run, waits: 0, pending: 0, status: run.status.state }), () => describe(run, refresh));
     tasks.show(tasksOf(run, [...FOR_PEOPLE, "signal"]));
@@ -58,7 +58,7 @@ export function runView(runId, params, signal) {
     tabs = tabSet({ runId: run.run, record, signal }, run.kind, params.get("tab"));
     fill(page, header, tasks.element, h("div", { class: "card panels" }, progress, tabs.element));
     addEventListener("resize", redraw, { signal });
-    every(1000, signal, redraw);
+    every(1000, signal, () => hasEnded(run) || void redraw()); // Open calls grow.
     every(5000, signal, () => hasEnded(run) || refresh()); // Losing a driver records nothing.
     follow(run.run, () => record.events.length, receive, signal).catch((error) => fill(page, failure(error)));
   }
@@ -117,16 +117,15 @@ function describe(run, onChange) {
       !hasEnded(run) && button("Abandon…", () => confirmAbandon(run, onChange), "danger"),
     ),
     h("div", { class: "summary" },
-      h("div", { class: "chips" }, h("code", { class: "muted" }, run.run), labelChips(run.labels)),
+      h("div", { class: "chips" }, h("code", { class: "muted" }, run.run), labelChips(run)),
       facts([
         ["Forked from", link(run.forked_from)],
         ["Continues", link(run.after)],
         ["Wakes", status.wake_at && time(status.wake_at)],
         ["Started", time(run.first_recorded_at)],
         ["Took", hasEnded(run) && duration(new Date(run.last_recorded_at) - new Date(run.first_recorded_at))],
-        ["Model calls", count(run.step_count)],
-        ["Tokens", count(usage.input_tokens + usage.output_tokens)],
-        ["Cost", money(run.cost_usd)],
+        ["Tokens", run.step_count > 0 && count(usage.input_tokens + usage.output_tokens)],
+        ["Cost", run.step_count > 0 && money(run.cost_usd)],
       ], "figures"),
     ),
     ending && h("p", { class: status.error ? "error-text" : "muted" }, longText(ending)),

@@ -79,7 +79,7 @@ function cells(run) {
   const content = [
     h("a", { href: `#/runs/${run.run}` }, h("strong", {}, programName(run)), h("code", {}, shortId(run.run))),
     stateBadge(run),
-    h("div", { class: "chips" }, labelChips(run.labels)),
+    h("div", { class: "chips" }, labelChips(run)),
     time(run.first_recorded_at),
     hasEnded(run) ? duration(new Date(run.last_recorded_at) - new Date(run.first_recorded_at)) : blank(),
     tokens ? count(tokens) : blank(),

@@ -31,8 +31,9 @@ export function tasksOf(run, kinds = FOR_PEOPLE) {
 export function taskList({ size, withRun, onDone }) {
   const [cards, more] = [h("div", { class: "stack" }), h("div", {})];
   let [limit, current] = [size, []];
-  function show(tasks) {
-    current = tasks;
+  const answered = new Set(); // A reply that was already on its way may still list these.
+  function show(given) {
+    const tasks = (current = given.filter((task) => !answered.has(task.key)));
     syncList(cards, tasks.slice(0, limit), (task) => task.key, (task) => card(task, withRun, finish));
     const left = tasks.length - limit;
     refill(more, left, () => left > 0 && button(`Show more (${count(left)} left)`, showMore));
@@ -42,7 +43,8 @@ export function taskList({ size, withRun, onDone }) {
     show(current);
   }
   function finish(task, element) {
-    const next = element.nextSibling ?? document.getElementById("view");
+    const next = element.nextSibling ?? element.previousSibling ?? document.getElementById("view");
+    if (task.describe !== held) answered.add(task.key);
     show(current.filter((other) => other.key !== task.key));
     // Neither a double click nor a repeated key press must answer the card that moves up.
     cards.inert = true;
@@ -70,7 +72,7 @@ function card(task, withRun, finish) {
         badge(kind, tone),
         withRun && h("a", { href: `#/runs/${run.run}` }, programName(run), " ", h("code", {}, shortId(run.run))),
         subject.node && h("span", {}, "at ", h("code", {}, subject.node)),
-        withRun && labelChips(run.labels),
+        withRun && labelChips(run),
         h("span", { class: "when" }, time(since), subject.deadline && [subject.kind === "failure" ? " · retries " : " · expires ", time(subject.deadline)]),
       ),
       h("h2", { id }, withCode(title)),
@@ -129,8 +131,8 @@ function overBudget(wait, send) {
   const { budget, observed } = wait.value;
   if (!Object.hasOwn(BUDGETS, budget.kind)) return question(wait, send);
   const { name, key, label, type, show } = BUDGETS[budget.kind];
-  const enough = Math.max(budget.limit, observed - budget.limit) || 1;
-  const suggestion = type === "integer" ? Math.ceil(enough) : Math.ceil(enough * 100) / 100;
+  const enough = Math.max(budget.limit, 2 * (observed - budget.limit)) || 1;
+  const suggestion = type === "integer" ? Math.ceil(enough) : Number(enough.toPrecision(2));
   const field = schemaField({ type, minimum: 0, default: suggestion }, { label });
   const extend = () => send(`waits/${wait.id}`, { input: { extend: { [key]: field.read() } } }, "Budget extended");
   return {
