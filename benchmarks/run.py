@@ -146,7 +146,7 @@ def table(rows: dict[str, Sample]) -> str:
         return "" if None in figures else " / ".join(f"{f / scale:.{digits}f}" for f in figures)
 
     lines = [
-        "| Workload | Salvor, s | LangGraph, s | DBOS, s | Against the faster | Stored MB | RAM MB |",
+        "| Workload | Salvor, s | LangGraph, s | DBOS, s | Speed-up | Stored MB | RAM MB |",
         "|---|--:|--:|--:|--:|--:|--:|",
     ]
     for name, row in rows.items():

@@ -7,6 +7,7 @@ from argparse import Namespace
 from typing import Any
 
 import common
+
 from salvor_core import Agent, Budgets, Graph, ModelClient, RunCtx, Runtime, flow, tool
 
 RUN_ID = "run-0"

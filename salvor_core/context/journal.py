@@ -154,7 +154,7 @@ class Journal:
     @property
     def stale(self) -> bool:
         """Whether so long has passed since a commit that another driver may have the run."""
-        return monotonic() - self._confirmed > _FRESH
+        return self.writer.store.leases and monotonic() - self._confirmed > _FRESH
 
     async def close(self) -> None:
         """Commit what is left and release the run. Raises whatever stopped it from committing."""

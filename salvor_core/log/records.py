@@ -15,7 +15,8 @@ from .events import REQUIRED_FIELDS, Event
 GENESIS = bytes(32)
 
 _PLAIN, _DEFLATED = b"\x00", b"\x01"
-_MAX_DEFLATED = 2**20  # Deflating more than this costs more time than writing it.
+_WORTH_DEFLATING = 2**20  # Deflating a larger value costs more time than writing it.
+_MAX_DEFLATED = 2**28  # A long list of small events repeats itself, so it pays even at this size.
 
 # Part of the stored format: a new dictionary needs a new leading byte.
 _DICTIONARY = (
@@ -50,7 +51,8 @@ def chain_hash(previous: bytes, run_id: str, seq: int, body: bytes) -> bytes:
 
 def pack(value: Json) -> bytes:
     data = encode(value)
-    if len(data) > _MAX_DEFLATED:
+    repetitive = isinstance(value, list) and len(data) < 1024 * len(value)
+    if len(data) > (_MAX_DEFLATED if repetitive else _WORTH_DEFLATING):
         return _PLAIN + data
     # A small window and hash table are quicker to set up, which is most of a small record's cost.
     window, memory = (-12, 4) if len(data) < 3000 else (-15, 8)

@@ -4,12 +4,13 @@ from ..specs import Agent
 from .blocking import resume_sync, run_sync
 from .catalog import Catalog, UnknownFlow
 from .flows import Flow
+from .inspection import Problem
 from .maintenance import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
 from .plugins import Plugin, PluginClash, Plugins, import_source
 from .replays import Item
 from .requests import UNSET
 from .runs import Doubt, Run, RunInfo, Wait, run_uuid
-from .runtime import Problem, Runtime
+from .runtime import Runtime
 from .starts import RunDeleted, RunIdTaken
 
 # `Agent.run_sync` lives in a lower layer, so it is handed the way to run.

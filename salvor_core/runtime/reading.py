@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -40,7 +40,9 @@ class Reader:
         return info_of(await find_row(self._store, run_id))
 
     async def get(self, run_id: str) -> Run[Any]:
-        row, events = await self.log(run_id)
+        return self.run_of(*await self.log(run_id))
+
+    def run_of(self, row: RunRow, events: Sequence[Event]) -> Run[Any]:
         output_type = self._programs.output_type(events[0])
         return Run(RunState(events), Summary.of(row), row.driven, output_type)
 

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import asyncio
-import builtins
 import contextvars
+import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
 
-from ..context import UnknownRun
 from ..context.services import Services
 from ..context.writer import Writer
 from ..graph import ForkPlan, Graph, plan_fork
-from ..log import Event, State, TamperEvident, from_datetime
-from ..specs import Agent, Budgets, Clock, Config, ModelClient, Observer, Store, Tool
-from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
+from ..log import State, from_datetime
+from ..specs import Agent, Budgets, Clock, Config, ModelClient, Store, Tool
+from ..values import InvalidValue, SalvorError, to_json
 from . import requests
 from .catalog import Catalog
 from .drives import LACKING, Drive, Drives
 from .flows import Flow
-from .following import Followers, Live, reply_text
+from .following import Followers
+from .inspection import Inspection
 from .maintenance import Maintenance
+from .parts import Parts
 from .plugins import Plugins
 from .programs import Programs
 from .queues import Selection
-from .reading import Reader, parse_states
-from .replays import Findings, Item, Replays
+from .reading import Reader
+from .replays import Replays
 from .requests import UNSET
-from .runs import Run, RunInfo, Wait, run_uuid
+from .runs import Run, run_uuid
 from .schedules import Schedules
 from .starts import Starts
 from .work import Worker
@@ -44,31 +44,7 @@ Consent = Iterable[int] | Literal["all"]
 DEFAULT_STORE = "salvor.db"
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Why an unfinished run could not go on with the code that is installed."""
-
-    run_id: str
-    code: str
-    message: str
-    position: int | None
-
-
-@dataclass
-class _Parts:
-    """What exists only while the runtime is open."""
-
-    store: Store
-    programs: Programs
-    reader: Reader
-    replays: Replays
-    drives: Drives
-    starts: Starts
-    stack: AsyncExitStack
-    worker: asyncio.Task[None] | None = None
-
-
-class Runtime(Maintenance):
+class Runtime(Inspection, Maintenance):
     """Use it as `async with Runtime.open(...) as runtime`. One serves a whole application.
 
     Verbs that drive return when the run ends or rests; with `detach=True` they only record, and a
@@ -84,7 +60,7 @@ class Runtime(Maintenance):
         self.deps = services.deps
         self._target, self._services, self._grace = store, services, shutdown_grace
         self._followers = Followers()
-        self._open: _Parts | None = None
+        self._open: Parts | None = None
 
     @classmethod
     def open(
@@ -149,7 +125,7 @@ class Runtime(Maintenance):
             drives = Drives(Writer(store), services, programs, replays, reader, followers, active)
             stack.push_async_callback(drives.close, self._grace)
             starts = Starts(store, programs, drives, reader)
-            self._open = _Parts(store, programs, reader, replays, drives, starts, stack.pop_all())
+            self._open = Parts(store, programs, reader, replays, drives, starts, stack.pop_all())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -164,10 +140,6 @@ class Runtime(Maintenance):
             with CancelScope(shield=True):
                 await closing
             raise
-
-    @property
-    def is_open(self) -> bool:
-        return self._open is not None
 
     @property
     def store(self) -> Store:
@@ -252,13 +224,15 @@ class Runtime(Maintenance):
         parts, run_id = self._parts, run_uuid(run_id)
         if detach:
             return await parts.drives.send(run_id, requests.recovery, None, False)
-        if (await parts.reader.info(run_id)).state is State.COMPLETED:
-            try:
-                await self._replay(run_id, None, with_code=True)
-            except SalvorError as error:
-                if error.code not in LACKING:  # Its output stands, with or without the code.
-                    raise
-        return await parts.drives.recover(run_id, requests.recovery)
+        if (await parts.reader.info(run_id)).state is not State.COMPLETED:
+            return await parts.drives.recover(run_id, requests.recovery)
+        row, events = await parts.reader.log(run_id)
+        try:
+            await parts.replays.replay(events, await parts.programs.load(events[0]))
+        except SalvorError as error:
+            if error.code not in LACKING:  # Its output stands, with or without the code.
+                raise
+        return parts.reader.run_of(row, events)
 
     async def signal(
         self,
@@ -342,116 +316,10 @@ class Runtime(Maintenance):
             return plan
         return await self._parts.starts.fork(new_id, plan, self.clock.now(), detach)
 
-    async def get(self, run_id: str) -> Run[Any]:
-        return await self._parts.reader.get(run_uuid(run_id))
-
-    async def info(self, run_id: str) -> RunInfo:
-        """A run's summary, for which its log is not read."""
-        return await self._parts.reader.info(run_uuid(run_id))
-
-    async def history(self, run_id: str) -> builtins.list[Event]:
-        """The run's events, with the hash chain verified."""
-        return (await self._parts.reader.log(run_uuid(run_id)))[1]
-
-    async def list(
-        self,
-        *,
-        labels: Mapping[str, str] | None = None,
-        state: str | Iterable[str] | None = None,
-        waiting: bool = False,
-        limit: int | None = None,
-        after: str | None = None,
-        newest_first: bool = False,
-    ) -> builtins.list[RunInfo]:
-        """Summaries, oldest first, read from no log. For the next page pass the last id as `after`.
-
-        `waiting` keeps the runs that have an open wait or a write in doubt.
-        """
-        states = parse_states(state)
-        after = None if after is None else run_uuid(after)
-        wanted = to_json(labels or {})
-        return await self._parts.reader.list(wanted, states, waiting, limit, after, newest_first)
-
-    async def waits(
-        self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
-    ) -> builtins.list[Wait]:
-        """The open waits of all runs, or of the first `limit` runs that are waiting."""
-        found: builtins.list[Wait] = []
-        for run in await self.list(labels=labels, waiting=True, limit=limit):
-            with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
-                found += (await self.get(run.id)).waits
-        return found
-
-    async def wait(
-        self, run_id: str, *, timeout: float | None = None, until_ended: bool = False
-    ) -> Run[Any]:
-        """Follow a run that something else drives, until it ends or rests."""
-        async with asyncio.timeout(timeout):
-            return await self._parts.reader.wait(run_uuid(run_id), until_ended)
-
-    def stream(
-        self, run_id: str, from_seq: int = 0, *, until_ended: bool = False
-    ) -> AsyncIterator[Event | Live]:
-        """Yield a run's events until it ends or rests. A slow reader never holds up the run.
-
-        If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between.
-        """
-        return self._parts.reader.stream(run_uuid(run_id), from_seq, until_ended)
-
-    def stream_text(self, run_id: str, *, until_ended: bool = False) -> AsyncIterator[Live]:
-        """Yield all that a run's models say, from the start, until it ends or rests.
-
-        Text comes as it is written if this runtime drives the run, and otherwise a reply at a time.
-        """
-        return reply_text(self._parts.reader.stream(run_uuid(run_id), 0, until_ended))
-
-    def observe(
-        self, on_events: Observer | None = None, on_text: Callable[[Live], None] | None = None
-    ) -> Callable[[], None]:
-        """Be told of what this runtime commits and streams, until the result is called."""
-        return self._followers.observe(on_events, on_text)
-
-    async def messages(self, run_id: str) -> builtins.list[Json]:
-        """An agent run's conversation, with all the runs that it continues."""
-        run = await self._parts.reader.info(run_uuid(run_id))
-        dialogue = await self._parts.replays.conversation(run.id, run.event_count)
-        return builtins.list(map(clone, dialogue.messages))
-
-    async def items(self, run_id: str) -> builtins.list[Item]:
-        """The finished items of a run's maps, also while it is parked. It replays to find them."""
-        findings = Findings()
-        await self._replay(run_uuid(run_id), findings, with_code=True)
-        return sorted(findings.items, key=lambda item: (item.map, item.index))
-
-    async def request(self, run_id: str, seq: int) -> dict[str, Json]:
-        """The model request at `seq`, rebuilt by replay from the hash that was stored."""
-        findings = Findings(seq)
-        await self._replay(run_uuid(run_id), findings, with_code=False)
-        if findings.body is None:
-            raise InvalidValue(f"Event {seq} of run {run_uuid(run_id)} is not a model request.")
-        return findings.body
-
-    async def check(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Problem]:
-        """Replay every unfinished run against the installed code, with no live call or commit."""
-        problems = []
-        for run in await self.list(labels=labels, state=[s for s in State if not s.terminal]):
-            try:
-                await self._replay(run.id, None, with_code=True)
-            except Exception as error:
-                code = error.code if isinstance(error, SalvorError) else "exception"
-                position = getattr(error, "position", None)
-                problems.append(Problem(run.id, code, describe_exception(error), position))
-        return problems
-
     async def preflight_run(self, run_id: str) -> None:
         """`preflight` for the program of a recorded run."""
         head, programs = (await self.history(run_id))[0], self._parts.programs
         programs.preflight(await programs.load(head), Budgets(**head.payload.get("budgets", {})))
-
-    async def graph(self, graph_hash: str) -> Graph | None:
-        """A graph that the store holds, because a run used it or `save_graph` put it there."""
-        document = await self._parts.programs.document(f"graph:{graph_hash}")
-        return None if document is None else Graph.load(document)
 
     async def save_graph(self, graph: Graph) -> None:
         await self._parts.programs.save({f"graph:{graph.hash}": graph.to_dict()})
@@ -491,20 +359,14 @@ class Runtime(Maintenance):
             # The runs must not inherit the context of whichever caller came first.
             task = asyncio.create_task(self.work(concurrency), context=contextvars.Context())
             parts.worker = task
+            task.add_done_callback(_report_failure)
             parts.stack.push_async_callback(asyncio.wait, [task], timeout=0.01)
             parts.stack.callback(task.cancel)
 
-    async def _replay(self, run_id: str, findings: Findings | None, with_code: bool) -> None:
-        parts = self._parts
-        events = (await parts.reader.log(run_id))[1]
-        program = await parts.programs.load(events[0], with_code=with_code)
-        await parts.replays.replay(events, program, findings)
 
-    @property
-    def _parts(self) -> _Parts:
-        if self._open is None:
-            raise SalvorError("The runtime is not open. Use `async with Runtime.open(...)`.")
-        return self._open
+def _report_failure(worker: asyncio.Task[None]) -> None:
+    if not worker.cancelled() and (error := worker.exception()):
+        logging.getLogger("salvor").error("The background worker has stopped", exc_info=error)
 
 
 class _FunctionClock(Clock):

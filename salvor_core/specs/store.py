@@ -122,6 +122,8 @@ class Store(ABC):
         """False if `open` would create the storage. Optional, and may be asked before `open`."""
         return True
 
+    leases = False  # True if a run can be taken from a driver that is alive but has gone quiet.
+
     async def open(self) -> None:  # noqa: B027
         """Connect, and create or check the storage. Called before anything else."""
 

@@ -33,6 +33,8 @@ _PUT = """WITH kept AS (
 class PostgresStore(Store):
     """A store in the schema `salvor` of a database. docs/deployment.md explains the options."""
 
+    leases = True
+
     def __init__(
         self,
         url: str,

@@ -17,9 +17,9 @@ def clock():
 
 
 @pytest.fixture
-def reopen(tmp_path, clock):
+def reopen(store_url, clock):
     """Opens the test's store again, as another process would."""
-    return lambda **options: Runtime.open(tmp_path / "runs.db", **{"clock": clock, **options})
+    return lambda **options: Runtime.open(store_url, **{"clock": clock, **options})
 
 
 @pytest.fixture

@@ -244,14 +244,16 @@ async def main(ctx):
     await ctx.tool_call(pay)
 
 async def go():
-    async with Runtime.open(sys.argv[1] + "/runs.db", flows=[main]) as runtime:
+    async with Runtime.open(sys.argv[2], flows=[main]) as runtime:
         print((await runtime.recover("r")).state)
 
 asyncio.run(go())
 """
 
 
-async def test_another_process_does_not_repeat_a_write_whose_thread_still_runs(runtime, tmp_path):
+async def test_another_process_does_not_repeat_a_write_whose_thread_still_runs(
+    runtime, tmp_path, store_url
+):
     ledger, go = tmp_path / "ledger", threading.Event()
     ledger.touch()
 
@@ -265,7 +267,7 @@ async def test_another_process_does_not_repeat_a_write_whose_thread_still_runs(r
         await ctx.tool_call(pay)
 
     await runtime.start(main, run_id="r")
-    other = [sys.executable, "-c", SECOND_WORKER, str(tmp_path)]
+    other = [sys.executable, "-c", SECOND_WORKER, str(tmp_path), store_url]
     assert await asyncio.to_thread(subprocess.check_output, other) == b"needs_reconciliation\n"
     go.set()
     await until(ledger.read_text)
