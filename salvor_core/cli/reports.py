@@ -105,7 +105,7 @@ def _continuation(wait: Wait) -> tuple[str, tuple[object, ...]]:
     resume = ("resume", wait.run_id, "--wait", wait.id)
     match wait.kind:
         case "timer":
-            return "A worker wakes it then. Or, once it is due", resume
+            return "A worker wakes it then. Or, once it is due", ("resume", wait.run_id)
         case "claim":
             return "Once the other run's write is settled", ("resume", wait.run_id)
         case "signal":

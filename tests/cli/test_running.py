@@ -147,7 +147,7 @@ def test_a_signal_wakes_the_run_that_waits_for_it(salvor):
 
 def test_a_sleeping_run_stays_parked_until_it_is_abandoned(salvor):
     [command] = printed_commands(salvor("run", "--flow", "nap", "--run-id", "r", *DESK).stdout)
-    assert "sleeping" in salvor.paste(command, code=1).stderr
+    assert "sleeping" in salvor.paste(command).stdout
     assert "no use" in salvor("abandon", "r", "--reason", "no use", "--by", "desk").stdout
     assert payloads(salvor, "r", "RunAbandoned") == [{"reason": "no use", "by": "desk"}]
     assert "abandoned" in salvor("resume", "r").stdout
@@ -237,7 +237,7 @@ def test_resume_records_a_deadline_that_has_passed(salvor):
     assert "WaitExpired" in resumed.stderr and "RunCompleted" in resumed.stderr
 
 
-def test_a_timer_that_is_due_is_woken_by_its_wait_s_id(salvor):
+def test_resume_wakes_a_timer_that_is_due(salvor):
     nodes = [{"kind": "delay", "payload": {"id": "pause", "seconds": 60}}]
-    run = park_long_ago(salvor, nodes)
-    assert salvor("resume", "r", "--wait", run.waits[0].id).stdout == "null\n"
+    park_long_ago(salvor, nodes)
+    assert salvor("resume", "r").stdout == "null\n"
