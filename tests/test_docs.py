@@ -105,3 +105,9 @@ def test_relative_links_lead_somewhere(page):
             ):
                 dead.append(link)
     assert dead == []
+
+
+def test_every_test_that_holds_a_promise_exists():
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
+    named = re.findall(r"`(test_\w+)`", read("docs/promises.md"))
+    assert named and [name for name in named if f"def {name}(" not in sources] == []

@@ -62,13 +62,13 @@ def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
     """A fresh copy of `value` exactly as the log will hold it, checked against the limits."""
     if value is None or value is True or value is False:
         return value
+    if type(value) is str and len(value) > MAX_VALUE_BYTES:  # orjson reserves eight times that.
+        raise _too_large(len(value))
     data = encode(value)
     if len(data) <= 2 * max_depth:
         return decode(data)
     if len(data) > MAX_VALUE_BYTES:
-        raise LimitExceeded(
-            f"the value is {len(data):,} bytes of JSON; the limit is 64 MB per value"
-        )
+        raise _too_large(len(data))
     copy = decode(data)
     if data.count(b"[") + data.count(b"{") > max_depth:
         _check_depth(copy, max_depth)
@@ -195,6 +195,10 @@ def _check_depth(value: Json, max_depth: int) -> None:
             return
         level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
     raise _too_deep()
+
+
+def _too_large(size: int) -> LimitExceeded:
+    return LimitExceeded(f"the value is {size:,} bytes of JSON; the limit is 64 MB per value")
 
 
 def _too_deep() -> LimitExceeded:

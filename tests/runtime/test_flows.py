@@ -422,3 +422,22 @@ async def test_listing_filters_and_pages(runtime):
     assert [wait.run_id for wait in await runtime.waits()] == runs[1::2]
     with pytest.raises(SalvorError, match="the states are"):
         await runtime.list(state="done")
+
+
+async def test_a_tools_credential_is_not_stored_and_can_be_rotated(reopen, tmp_path):
+    @tool
+    async def charge(call: ToolCall[str]):
+        if call.deps != "key-two":
+            raise ToolError("the key was refused")
+
+    @flow
+    async def main(ctx):
+        return (await ctx.tool_call(charge)).output
+
+    async with reopen(deps="key-one") as runtime:
+        run = await runtime.start(main)
+    async with reopen(deps="key-two", flows=[main]) as runtime:
+        assert (await runtime.resume(run.id)).state == "completed"
+        await runtime.export_runs(tmp_path / "runs.jsonl")
+        log = "".join(event.to_json() for event in await runtime.history(run.id))
+    assert "key-" not in log + (tmp_path / "runs.jsonl").read_text()
