@@ -8,6 +8,8 @@ from salvor_core.runtime import UNSET
 
 Seq = Annotated[int, Field(ge=0)]
 Limit = Literal["max_steps", "max_tokens", "max_cost_usd", "max_wall_time_seconds"]
+Amount = Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0)]
+Labels = Annotated[dict[str, str], Field(description="Up to 16; keys of 64 bytes, values of 256.")]
 
 
 class _Body(BaseModel):
@@ -19,8 +21,8 @@ class _Body(BaseModel):
 class Start(_Body):
     input: Any = None
     run_id: str | None = Field(None, min_length=1, description="A UUID, or any other text.")
-    labels: dict[str, str] | None = None
-    budgets: dict[Limit, int | float] | None = Field(None, description="For the whole run.")
+    labels: Labels | None = None
+    budgets: dict[Limit, Amount] | None = Field(None, description="For the whole run.")
 
 
 class StartAgent(Start):

@@ -17,10 +17,15 @@ from .wire import Refused, read_bytes, reply
 
 router = APIRouter(tags=["catalog"])
 
-_OBJECT = {"application/json": {"schema": {"type": "object"}}}
+
+def _object_with(*keys: str) -> dict[str, Json]:
+    return {"application/json": {"schema": {"type": "object", "required": keys}}}
+
+
 _TOML = {"application/toml": {"schema": {"type": "string"}}}
-_DOCUMENT = {"requestBody": {"required": True, "content": _OBJECT}}
-_DEFINITION = {"requestBody": {"required": True, "content": _OBJECT | _TOML}}
+_DEFINITION = {"requestBody": {"required": True, "content": _object_with("model") | _TOML}}
+_DOCUMENT = {"requestBody": {"required": True, "content": _object_with("schema_version", "nodes")}}
+_ANYTHING: Json = {"requestBody": {"content": {"application/json": {"schema": {}}}}}
 
 
 @router.post(
@@ -59,7 +64,7 @@ async def submit_graph(server: Server, request: Request) -> Response:
     return reply({"graph": graph.hash, "created": created}, 201)
 
 
-@router.post("/graphs/validate", response_model=replies.Validation, openapi_extra=_DOCUMENT)
+@router.post("/graphs/validate", response_model=replies.Validation, openapi_extra=_ANYTHING)
 async def validate_graph(request: Request) -> Response:
     """Check a document and store nothing."""
     try:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request
+from pydantic import Field
 
 from salvor_core import Runtime
 from salvor_core.context import UnknownRun
@@ -16,6 +17,8 @@ from .registry import Registry
 
 _LONG_LOG = 200  # Events from which a run costs more to read again than to remember.
 _REMEMBERED = 256
+
+_Pair = Annotated[str, Field(json_schema_extra={"pattern": "="})]
 
 
 class Control:
@@ -76,7 +79,7 @@ async def _user(request: Request) -> str | None:
 
 
 async def _labels(
-    label: Annotated[list[str], Query(description="`key=value`; all must match.")] = [],  # noqa: B006
+    label: Annotated[list[_Pair], Query(description="`key=value`; all must match.")] = [],  # noqa: B006
 ) -> dict[str, str]:
     if stray := [text for text in label if "=" not in text]:
         raise InvalidValue(f"A label filter is `key=value`, not `{brief(stray[0])}`.")

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import compile_path
 
 from salvor_core import ForkError, SalvorError
 from salvor_core.context import AnswerRejected
@@ -14,7 +15,7 @@ from salvor_core.graph import InvalidGraph
 from salvor_core.log import present
 from salvor_core.values import InvalidValue, Json, SchemaViolation, Violation, printable
 
-from .wire import Refused, explain, reply
+from .wire import Refused, explain, own_path, reply
 
 _STATUSES = {
     **dict.fromkeys(("bad_request", "bad_config", "limit_exceeded"), 400),
@@ -46,8 +47,16 @@ def error_response(error: Exception) -> Response:
     return _envelope(status, code, str(error), _details(error))
 
 
-async def handle(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def handle(request: Request, error: Exception) -> Response:
+    response = error_response(error)
+    if response.status_code == 405:  # The router names the methods of only one route.
+        methods = set(response.headers.get("Allow", "GET").split(", "))
+        for template, operations in request.app.openapi()["paths"].items():
+            if compile_path(template)[0].match(own_path(request)):
+                methods.update(map(str.upper, operations))
+                break
+        response.headers["Allow"] = ", ".join(sorted(methods))
+    return response
 
 
 def _details(error: SalvorError) -> Json:

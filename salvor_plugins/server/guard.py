@@ -17,7 +17,7 @@ from salvor_core.specs import ConfigError
 from salvor_core.values import brief
 
 from .errors import error_response
-from .wire import Refused
+from .wire import Refused, own_path
 
 Verdict: TypeAlias = str | bool | None
 Login: TypeAlias = Callable[[Request], Verdict | Awaitable[Verdict]]
@@ -61,7 +61,7 @@ class Policy:
 
     async def admit(self, request: Request) -> str | None:
         """The caller's name, if the login knows it. Raises to turn the request away."""
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        path = own_path(request)
         is_page = path == "/" or path.startswith("/static/")
         self._check_host(request.headers.get("host", ""))
         if not is_page:  # Any site may link to the page, which holds no data itself.

@@ -19,6 +19,10 @@ from .control import Control, Server, ThisRun
 
 router = APIRouter(tags=["streams"], prefix="/runs/{run_id}")
 
+_FRAME = {"type": "object", "required": ["data"], "properties": {"data": {"type": "string"}}}
+_STREAM = {"schema": {"type": "array", "items": _FRAME}, "itemSchema": _FRAME}
+_FRAMES: dict[int | str, Any] = {200: {"content": {"text/event-stream": _STREAM}}}
+
 _TICK_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 15.0
 _BATCH = 256
@@ -45,7 +49,7 @@ async def _cursor(
 Cursor = Annotated[int, Depends(_cursor)]
 
 
-@router.get("/events", response_class=EventStream)
+@router.get("/events", response_class=EventStream, responses=_FRAMES)
 async def stream_events(
     server: Server, info: ThisRun, cursor: Cursor, until_ended: UntilEnded = False
 ) -> EventStream:
@@ -53,7 +57,7 @@ async def stream_events(
     return EventStream(_Tail(server, info.id, cursor, until_ended, with_text=False).chunks())
 
 
-@router.get("/live", response_class=EventStream)
+@router.get("/live", response_class=EventStream, responses=_FRAMES)
 async def stream_events_and_text(
     server: Server, info: ThisRun, cursor: Cursor, until_ended: UntilEnded = False
 ) -> EventStream:

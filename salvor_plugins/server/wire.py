@@ -32,6 +32,11 @@ def reply(value: Json, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 
 
+def own_path(request: Request) -> str:
+    """The path without the prefix that the application is mounted under."""
+    return str(request.scope["path"]).removeprefix(request.scope.get("root_path", ""))
+
+
 async def read_bytes(request: Request) -> bytes:
     limit = request.app.state.control.max_body_bytes
     too_large = Refused(

@@ -4,7 +4,6 @@ import asyncio
 import json
 import sqlite3
 
-import pytest
 from fastapi import HTTPException
 from starlette.testclient import TestClient
 
@@ -122,9 +121,8 @@ def test_a_damaged_log_hides_no_other_run(site, tmp_path):
     assert name == "end" and "damaged" in end["error"]
 
 
-@pytest.mark.parametrize(
-    ("body", "complaint"),
-    [
+def test_a_bad_body_is_explained_and_starts_nothing(site):
+    for body, complaint in [
         (b'{"agent": "clerk",}', "trailing comma"),
         (b'{"agent": "a", "agent": "b"}', "duplicate key"),
         (b"[]", "object"),
@@ -132,13 +130,14 @@ def test_a_damaged_log_hides_no_other_run(site, tmp_path):
         (b'{"agent": "clerk", "labels": {"n": 1}}', "`labels.n`"),
         (b'{"agent": "clerk", "budgets": {"max_steps": -1}}', "max_steps"),
         (b'{"agent": "clerk", "input": ' + b"[" * 200 + b"]" * 200 + b"}", "nested"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_body_is_explained_and_starts_nothing(site, body, complaint):
-    response = site.http.post("/v1/runs", content=body)
-    assert response.status_code == 400 and complaint in response.json()["error"]["message"]
+    ]:
+        response = site.http.post("/v1/runs", content=body)
+        assert response.status_code == 400 and complaint in response.json()["error"]["message"]
     assert site.client.list_runs() == []
+
+
+def test_a_wrong_method_is_told_every_right_one(site):
+    assert {"GET", "POST"} <= set(site.http.delete("/v1/runs").headers["Allow"].split(", "))
 
 
 def test_a_mounted_app_is_under_the_hosts_login_and_records_who_answered(open_site):

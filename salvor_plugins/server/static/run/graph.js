@@ -114,7 +114,7 @@ class Drawing {
   #drawNode(node, progress) {
     const [word, tone] = nodeState(progress, this.record);
     const step = progressNote(progress);
-    const note = step && !["good", "active"].includes(tone) ? `${word} · ${step}` : step ?? (tone === "good" ? duration(progress.end - progress.start) : word);
+    const note = step ?? (tone === "good" ? duration(progress.end - progress.start) : word);
     node.version = `${word} ${note}`;
     refill(node.element, node.version, () => {
       const name = node.spec.name ?? node.spec.id;
@@ -122,7 +122,7 @@ class Drawing {
       Object.assign(node.element, { className: `node ${tone}`, title: name, ariaLabel: `${name}: ${word}, ${note}` });
       return [
         h("strong", {}, name),
-        h("span", { class: "kind" }, node.kind),
+        h("span", { class: "kind" }, step && tone !== "good" ? word : node.kind),
         h("span", { class: "note" }, note),
         progress?.items && h("span", { class: "meter", style: { width: `${100 * share}%` } }),
       ];
@@ -152,7 +152,7 @@ class Drawing {
         ["Calls", this.#calls({ kind, payload: spec }) ?? body],
         ["Took", progress?.end !== undefined && duration(progress.end - progress.start)],
         ["Case taken", progress?.case],
-        ["Items done", progress?.items && `${progressNote(progress)}, up to ${spec.concurrency} at once`],
+        ["Items done", progress?.items && `${progressNote(progress)}, up to ${count(spec.concurrency)} at once`],
         ["Passes", progress?.passes && count(progress.passes)],
         ["Stopped", progress?.converged?.reason],
         ["Skipped", progress?.skipped && longText(progress.skipped)],

@@ -2,6 +2,7 @@
 
 import { get } from "../lib/api.js";
 import { h, refill } from "../lib/dom.js";
+import { count } from "../lib/format.js";
 import { every } from "../lib/timing.js";
 import { button, empty, failure, loading } from "../lib/widgets.js";
 import { FOR_PEOPLE, taskList, tasksOf } from "./tasks.js";
@@ -23,7 +24,7 @@ async function readInbox(wanted, signal) {
   } while (after && runs < wanted && --pagesLeft);
   const all = tasks.flat();
   const counter = document.getElementById("inbox-count");
-  counter.textContent = `${all.length}${after ? "+" : ""}`;
+  counter.textContent = `${count(all.length)}${after ? "+" : ""}`;
   counter.hidden = !all.length;
   return { tasks: all, hasMore: Boolean(after) };
 }
