@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from .clock import ManualClock
 from .scripted import ScriptedModel, calls
-from .sweep import UNANSWERED, Fault, SweepReport, Trial, crash_sweep, crash_sweep_async
 
 if TYPE_CHECKING:
     from .contract import StoreContract
+    from .sweep import UNANSWERED, Fault, SweepReport, Trial, crash_sweep, crash_sweep_async
 
 __all__ = [
     "UNANSWERED",
@@ -28,4 +28,8 @@ def __getattr__(name: str) -> object:
         from .contract import StoreContract
 
         return StoreContract
+    if name in __all__:  # Plugins with a scripted model import this package at every start.
+        from . import sweep
+
+        return getattr(sweep, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,17 +22,12 @@ import orjson
 
 from ...log import TamperEvident
 from ...specs import Listing, RunRow
-from ...values import Json, SalvorError, brief, brief_json, validate_labels
+from ...values import Json, brief, brief_json, validate_labels
 from ..runs import run_uuid
+from .results import BadExport
 from .verifying import Records
 
 FORMAT, VERSION = "salvor-export", 1
-
-
-class BadExport(SalvorError):
-    """An export cannot be written, or a file cannot be read as one."""
-
-    code = "bad_export"
 
 
 @dataclass

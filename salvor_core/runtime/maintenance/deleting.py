@@ -6,29 +6,16 @@ the run. A follow-up does: its conversation is rebuilt from the runs before it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from ...context import RunBusy, UnknownRun, WrongState
 from ...context.summary import Summary, find_row
 from ...log import TamperEvident
 from ...specs import ClaimChange, Commit, RunQuery, RunRow, Store
-from ...values import Json
 from ..reading import info_of
 from ..runs import run_uuid
 from ..starts import deletion_key, follow_up_key
+from .results import Pruned
 from .selection import Selection, each_row
 from .verifying import Documents, read_run
-
-
-@dataclass
-class Pruned:
-    dry_run: bool
-    deleted: list[str] = field(default_factory=list)
-    kept: dict[str, str] = field(default_factory=dict)  # Why, by run id.
-
-    def to_dict(self) -> dict[str, Json]:
-        kept = [{"run": run_id, "reason": reason} for run_id, reason in self.kept.items()]
-        return {"dry_run": self.dry_run, "deleted": self.deleted, "kept": kept}
 
 
 def last_words(row: RunRow, sound: bool) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...context import RunBusy, UnknownRun
@@ -11,26 +10,11 @@ from ...context.claims import Claim
 from ...context.summary import find_row
 from ...log import TamperEvident
 from ...specs import RunRow, Store
-from ...values import Json
 from ..reading import info_of
 from .archive import Entry, Item, StoredRun, writing
+from .results import Moved
 from .selection import PAGE, Selection
 from .verifying import Documents, is_genuine, read_run
-
-
-@dataclass
-class Moved:
-    """What an export wrote, or an import added."""
-
-    runs: list[str] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # Why, by run id.
-    unfinished: int = 0  # Of `runs`.
-    documents: int = 0
-    claims: int = 0
-
-    def to_dict(self) -> dict[str, Json]:
-        skipped = [{"run": run_id, "reason": reason} for run_id, reason in self.skipped.items()]
-        return {**vars(self), "skipped": skipped}
 
 
 def holder_of(key: str, value: bytes) -> str:

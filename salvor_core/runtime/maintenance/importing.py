@@ -19,12 +19,13 @@ from ...context.claims import DONE, UNFINISHED, Claim
 from ...context.summary import Summary
 from ...log import TamperEvident
 from ...specs import ClaimChange, Commit, Listing, RunRow, Store
-from ...values import SalvorError, brief, encode
+from ...values import brief, encode
 from ..runs import run_uuid
 from ..starts import deletion_key
 from .archive import Archive, Entry, StoredRun
 from .deleting import last_words
-from .exporting import Moved, holder_of
+from .exporting import holder_of
+from .results import ImportConflict, Moved
 from .selection import row_of
 from .verifying import IMPORTING, check_run, is_genuine, read_run
 
@@ -34,12 +35,6 @@ _ARRIVING = Listing(IMPORTING, None, False)
 # Only a commit can change claims, so an import has a run of its own. That also keeps others out.
 _CARRIER = RunRow(run_uuid("salvor import"), 0, 0, 0, False, 0, _ARRIVING, {}, b"")
 _BATCH_ITEMS, _BATCH_BYTES = 200, 8 * 2**20
-
-
-class ImportConflict(SalvorError):
-    """The store and the file disagree about a run or a claim."""
-
-    code = "import_conflict"
 
 
 async def import_runs(store: Store, path: Path) -> Moved:

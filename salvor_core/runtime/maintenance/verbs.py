@@ -1,4 +1,7 @@
-"""The maintenance verbs of `Runtime`. None of them needs a run's code."""
+"""The maintenance verbs of `Runtime`. None of them needs a run's code.
+
+Each imports its module on first use, since most processes never call one.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,8 @@ from ...context.waits import seconds_in
 from ...log import SECOND
 from ...specs import Clock, Store
 from ...values import InvalidValue
-from .deleting import Deleter, Pruned
-from .exporting import Moved, export_runs
-from .importing import import_runs
+from .results import Moved, Pruned, Verified
 from .selection import Selection
-from .verifying import Verified, verify
 
 Names: TypeAlias = str | Iterable[str] | None
 
@@ -34,6 +34,8 @@ class Maintenance:
         self, run_ids: Names = None, *, labels: Mapping[str, str] | None = None
     ) -> Verified:
         """Check each run's hash chain, its summary and the documents that it needs."""
+        from .verifying import verify
+
         return await verify(self.store, Selection.of(run_ids, labels, None))
 
     async def delete(self, run_id: str, *, damaged: bool = False) -> None:
@@ -41,6 +43,8 @@ class Maintenance:
 
         With `damaged`, a run that fails `verify` is removed whatever state it seems to be in.
         """
+        from .deleting import Deleter
+
         await Deleter(self.store).delete(run_id, damaged)
 
     async def prune(
@@ -57,6 +61,8 @@ class Maintenance:
 
         `older_than` counts from a run's last event.
         """
+        from .deleting import Deleter
+
         selection = Selection.of(run_ids, labels, state)
         if older_than is None and selection == Selection():
             raise InvalidValue("say which runs to prune; an age of 0 means all that have ended")
@@ -82,9 +88,13 @@ class Maintenance:
         The store is not changed. Runs that are being driven or are damaged are skipped, or
         refused if they were named. Without `all_claims`, only these runs' own claims go along.
         """
+        from .exporting import export_runs
+
         selection = Selection.of(run_ids, labels, state)
         return await export_runs(self.store, Path(path), selection, all_claims)
 
     async def import_runs(self, path: str | os.PathLike[str]) -> Moved:
         """Add an exported file's runs to this store. All of it is checked before any is added."""
+        from .importing import import_runs
+
         return await import_runs(self.store, Path(path))

@@ -4,48 +4,19 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...context.summary import ACTIVE, Summary, summarize
 from ...graph import Graph
 from ...log import HEADS, Event, RunState, TamperEvident, unpack, unseal
 from ...specs import RunRow, Store
-from ...values import Json, SalvorError, brief, brief_json, decode, hash_value
+from ...values import SalvorError, brief, brief_json, decode, hash_value
+from .results import Damage, Verified
 from .selection import Selection, row_of
 
 IMPORTING = "importing"  # The phase of a run that has not yet arrived whole.
 
 Records = Sequence[tuple[int, bytes]]
-
-
-@dataclass(frozen=True)
-class Damage:
-    run_id: str
-    seq: int  # The first event that cannot be trusted.
-    detail: str
-
-    def __str__(self) -> str:
-        return f"Run {brief(self.run_id)} is damaged at event {self.seq}: {self.detail}."
-
-
-@dataclass
-class Verified:
-    """True if no run is damaged."""
-
-    runs: int = 0
-    events: int = 0
-    damaged: list[Damage] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return not self.damaged
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_dict(self) -> dict[str, Json]:
-        damaged = [{"run": d.run_id, "seq": d.seq, "detail": d.detail} for d in self.damaged]
-        return {"ok": self.ok, "runs": self.runs, "events": self.events, "damaged": damaged}
 
 
 @dataclass
