@@ -151,6 +151,20 @@ def test_writes_in_doubt_are_counted_or_resolved(bank):
     assert not crash_sweep(**three_writes(bank), resolve=lambda _: NOT_PERFORMED).ok
 
 
+def test_lanes_that_share_a_key_rest_on_the_one_write_in_doubt(bank):
+    @tool(idempotency_key="what")
+    async def once(what: str):
+        return await bank.pay(what)
+
+    @flow
+    async def twice(ctx):
+        await ctx.map(lambda c, what: c.tool_call(once, {"what": what}), "aa")
+
+    report = crash_sweep(twice, **bank.world).assert_ok()
+    assert {(*trial.in_doubt,) for trial in report.in_doubt} == {("once",)}
+    assert not crash_sweep(twice, resolve=bank.resolve, **bank.world).assert_ok().in_doubt
+
+
 def test_hours_of_waiting_take_no_time(bank):
     @tool(settle_after=3600)
     async def charge():

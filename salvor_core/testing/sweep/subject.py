@@ -101,7 +101,8 @@ class Subject:
         events = await runtime.history(run.id)
         deadlines = set(filter(None, map(deadline_of, RunState(events).waits.values())))
         due_at = (await find_row(runtime.store, run.id)).listing.due_at
-        if due_at is not None and due_at not in deadlines:
+        held_by_doubt = any(wait.kind == "claim" for wait in run.waits)
+        if due_at is not None and due_at not in deadlines and not held_by_doubt:
             await asyncio.sleep(_LOOK_AGAIN)  # It waits for something real, such as a thread.
             return await runtime.recover(run.id)
         if run.doubts:

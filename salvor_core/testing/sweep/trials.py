@@ -273,7 +273,7 @@ def _recovery_points(life: Sequence[Note]) -> list[str]:
 
 
 def _worlds(clean: _Played, played: _Played) -> Iterator[Verdict]:
-    finished = played.trial.in_doubt == clean.trial.in_doubt
+    finished = not (played.trial.in_doubt or clean.trial.in_doubt)
     return compare_worlds(clean.trial.observed, played.trial.observed, finished)
 
 
