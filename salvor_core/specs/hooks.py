@@ -103,6 +103,7 @@ class RuntimeHooks:
 
         It is called on the event loop of the process that commits them, and never on replay. It
         must be quick and must not mutate the events. Its errors are logged and harm no run.
+        `events.tenure.earlier` holds the events that the run had when this process took it up.
         """
 
     @hookspec
