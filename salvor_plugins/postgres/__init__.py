@@ -36,6 +36,10 @@ def _load(module: str) -> ModuleType:
     try:
         return import_module(f"{__name__}.{module}")
     except ImportError as error:
+        if error.name == "fcntl":
+            raise ConfigError(
+                "A Postgres store needs Linux or macOS. On Windows, use WSL."
+            ) from None
         raise ConfigError(
             "A Postgres store needs the `postgres` extra: pip install 'salvor-core[postgres]'"
         ) from error

@@ -7,7 +7,7 @@ CHAOS = Path(__file__).parents[2] / "scripts" / "chaos"
 
 def test_each_write_happens_once_through_kills_freezes_and_restarts(postgres_server):
     options = "--runs 100 --concurrency 12 --write-seconds 0.25 --lease 1 --fault-seconds 1.2"
-    options += " --timeout 150 --seed 1"
+    options += " --faults 6 --timeout 150 --seed 1"
     done = subprocess.run([sys.executable, CHAOS, *options.split()], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "500 writes: 0 repeated, 0 missing" in done.stdout

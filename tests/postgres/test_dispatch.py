@@ -1,7 +1,10 @@
 import asyncio
 import itertools
+import subprocess
+import sys
 from collections import Counter
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from postgres_server import execute
@@ -152,10 +155,14 @@ async def test_a_schedule_starts_one_run_per_tick_however_many_workers(
         "INSERT INTO salvor_jobs.procrastinate_jobs (queue_name, task_name, args)"
         " VALUES (NEW.queue_name, NEW.task_name, NEW.args); RETURN NEW;",
     )
-    await until(lambda: len(world.ledger) >= 4)
-    runs = await client.list(labels={"schedule": "often"})
-    ticks = sorted(datetime.fromisoformat(run.labels["scheduled_for"]) for run in runs)
-    assert {(b - a).total_seconds() for a, b in itertools.pairwise(ticks)} == {1}
+
+    async def every_tick_ran_once():
+        runs = await client.list(labels={"schedule": "often"}, state="completed")
+        ticks = sorted(datetime.fromisoformat(run.labels["scheduled_for"]) for run in runs)
+        gaps = [(b - a).total_seconds() for a, b in itertools.pairwise(ticks)]
+        return len(gaps) >= 3 and set(gaps) == {1}
+
+    await until(every_tick_ran_once)
     assert world.ledger == [7] * len(world.ledger)
     assert len(world.ledger) <= len(await client.list())
 
@@ -203,6 +210,28 @@ async def test_schedules_need_a_dispatcher(paying):
     async with Runtime.open("memory://", flows=[paying], config=config) as runtime:
         with pytest.raises(ConfigError, match="no dispatcher"):
             await runtime.work()
+
+
+async def test_the_worker_command_keeps_the_schedules_of_its_queues(client, postgres_url, tmp_path):
+    (tmp_path / "reports.py").write_text(
+        "from salvor_core import flow, hookimpl\n"
+        "@flow\nasync def report(ctx): return 'done'\n"
+        "@hookimpl\ndef salvor_flows(): return [report]\n"
+    )
+    (tmp_path / "salvor.toml").write_text(
+        f'[schedules.ours]\ncron = "{EVERY_SECOND}"\nrun = "report"\nlabels.queue = "reports"\n'
+        f'[schedules.theirs]\ncron = "{EVERY_SECOND}"\nrun = "not installed here"\n'
+    )
+    command = [Path(sys.executable).with_name("salvor"), "worker", "--store", postgres_url]
+    command += ["--plugin", "reports.py", "--queue", "reports"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as worker:
+        try:
+            await until(lambda: client.list(state="completed"))
+        finally:
+            worker.terminate()
+        assert "Traceback" not in worker.communicate()[1]
+    assert worker.returncode == 0
+    assert {run.labels["schedule"] for run in await client.list()} == {"ours"}
 
 
 async def test_a_provider_outage_is_retried_with_growing_pauses(start_worker):
