@@ -31,7 +31,7 @@ def report(run: Run[Any], invocation: Invocation, as_json: bool) -> None:
     if as_json:
         echo_json(run.to_dict())
     elif run.state is State.COMPLETED:
-        echo_json(run.output)
+        echo_json(run.status["output"])  # As recorded: `run.output` may be a model.
     else:
         echo("\n".join(_describe(run, invocation)))
 

@@ -32,6 +32,26 @@ def test_a_parked_run_prints_the_command_that_finishes_it(salvor, ticket):
     assert len(salvor.lines("ledger.jsonl")) == 4
 
 
+def test_an_output_that_has_a_type_is_printed_as_json(salvor):
+    source = """
+from pydantic import BaseModel
+from salvor_core import flow, hookimpl
+
+class Receipt(BaseModel):
+    cents: int
+
+@flow
+async def receipt(ctx) -> Receipt:
+    return Receipt(cents=5)
+
+@hookimpl
+def salvor_flows():
+    return [receipt]
+"""
+    done = salvor("run", "--flow", "receipt", "--plugin", salvor.write("typed.py", source))
+    assert json.loads(done.stdout.partition("\n")[2]) == {"cents": 5}
+
+
 def test_the_example_graph_refunds_nothing_on_its_other_branch(salvor):
     run = salvor.json("graph", "run", "refund.graph.json", "--input", "@question.json")
     assert run["waits"][0]["value"] == "We could not find anything to refund."
