@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from salvor_core.specs import Config, Prices, hookimpl
 from salvor_core.values import Json
 
-from .providers.catalog import BUILT_IN, provider_for
-
 _CACHE_WRITES = ((), ("cache_write_tokens",), ("cache_write_tokens", "cache_write_1h_tokens"))
 
 
 @hookimpl
 def salvor_prices(model: str, config: Config) -> Prices | None:
     """Only a string that names a hosted provider pays for loading the price list."""
+    from .providers.catalog import BUILT_IN, provider_for
+
     provider = provider_for(model, config)
     if provider is None:
         return None

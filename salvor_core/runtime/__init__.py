@@ -1,17 +1,24 @@
 """`Runtime`: the verbs of a run's life, the work loop, and plugin discovery."""
 
-from ..specs import Agent
+from typing import TYPE_CHECKING
+
+from ..specs import Agent, lazy_exports
 from .blocking import resume_sync, run_sync
 from .catalog import Catalog, UnknownFlow
 from .flows import Flow
 from .inspection import Problem
-from .maintenance import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
 from .plugins import Plugin, PluginClash, Plugins, import_source
 from .replays import Item
 from .requests import UNSET
 from .runs import Doubt, Run, RunInfo, Wait, run_uuid
 from .runtime import Runtime
 from .starts import RunDeleted, RunIdTaken
+
+if TYPE_CHECKING:
+    from .maintenance.results import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
+else:
+    _RESULTS = ("BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified")
+    __getattr__ = lazy_exports(__name__, **dict.fromkeys(_RESULTS, "maintenance.results"))
 
 # `Agent.run_sync` lives in a lower layer, so it is handed the way to run.
 Agent.runner = staticmethod(run_sync)

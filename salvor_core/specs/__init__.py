@@ -5,6 +5,7 @@ from .budgets import Budgets, Prices, Pricing
 from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
 from .hooks import HOOK_SPECS, AgentResolver, Config, LogStore, ToolResolver, hookimpl
+from .lazy import lazy_exports
 from .model import AttemptRestarted, ConfigError, ModelClient, ModelError, OnText, TextDelta
 from .observing import Committed, Observer, Tenure
 from .store import (
@@ -86,5 +87,6 @@ __all__ = [
     "check_key_path",
     "hookimpl",
     "key_at_path",
+    "lazy_exports",
     "refusal_for",
 ]

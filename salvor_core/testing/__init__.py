@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..specs import lazy_exports
 from .clock import ManualClock
 from .scripted import ScriptedModel, calls
 
@@ -22,14 +23,14 @@ __all__ = [
     "crash_sweep_async",
 ]
 
-
-def __getattr__(name: str) -> object:
-    if name == "StoreContract":  # It imports pytest, which an application need not have.
-        from .contract import StoreContract
-
-        return StoreContract
-    if name in __all__:  # Plugins with a scripted model import this package at every start.
-        from . import sweep
-
-        return getattr(sweep, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(
+    __name__,
+    StoreContract="contract",  # It imports pytest, which an application need not have.
+    # Plugins with a scripted model import this package at every start.
+    UNANSWERED="sweep",
+    Fault="sweep",
+    SweepReport="sweep",
+    Trial="sweep",
+    crash_sweep="sweep",
+    crash_sweep_async="sweep",
+)

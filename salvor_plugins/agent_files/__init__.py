@@ -2,103 +2,40 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from salvor_core import Agent, hookimpl
-from salvor_core.specs import Config
-from salvor_core.values import Json, parse_json
+from salvor_core.specs import Agent, Config, hookimpl, lazy_exports
+from salvor_core.values import Json
 
-from .definition import Definition, FindTool
-from .reading import FORMATS, AgentFileError, located, read_text
+if TYPE_CHECKING:
+    from .definition import FindTool
+    from .loading import describe_agent, load_agent, open_fixture, parse_agent
+    from .reading import AgentFileError
 
 __all__ = ["AgentFileError", "describe_agent", "load_agent", "open_fixture", "parse_agent"]
-
-
-def load_agent(
-    path: str | os.PathLike[str],
-    *,
-    find_tool: FindTool | None = None,
-    config: Config | None = None,
-    connect: bool = True,
-) -> Agent[Any]:
-    """Build the agent that a file defines. `find_tool` serves the names in its `tools`.
-
-    With `connect=False` no MCP server is started, so an agent that has servers lacks their tools
-    and does not have its real hash.
-    """
-    return _read(Path(path)).build(find_tool, config, connect=connect)
-
-
-def parse_agent(
-    text: str | bytes,
-    format: str,
-    *,
-    base_dir: str | os.PathLike[str] = ".",
-    find_tool: FindTool | None = None,
-    config: Config | None = None,
-    trusted: bool = False,
-) -> Agent[Any]:
-    """Build an agent from the text of a definition, whose `format` is `toml` or `json`.
-
-    Unless it is `trusted`, it may not start a command, read a file, name an environment variable
-    or choose a URL.
-    """
-    definition = Definition(text, format, "the agent definition", Path(base_dir), trusted=trusted)
-    return definition.build(find_tool, config)
-
-
-def describe_agent(path: str | os.PathLike[str]) -> dict[str, Json]:
-    """Check a file and those it refers to, and summarise it. Starts nothing, finds no tools."""
-    return _read(Path(path)).summary()
-
-
-@contextmanager
-def open_fixture(
-    directory: str | os.PathLike[str],
-    *,
-    find_tool: FindTool | None = None,
-    config: Config | None = None,
-) -> Iterator[tuple[Agent[Any], Json]]:
-    """Yield the agent and the input of a fixture, while its `model.json` answers as the model."""
-    from ..anthropic import AnthropicClient
-    from ..mock_model import load_script, serve
-
-    folder = Path(directory)
-    definition = _read(folder / "agent.toml")
-    with located(str(folder / "input.json")):
-        input = parse_json(read_text(folder / "input.json"), str(folder / "input.json"))
-    script = load_script(folder / "model.json", fixture=True)
-    with serve(script) as url:
-        # Scripts speak Messages whatever the model is, and have no use for the user's real key.
-        client = AnthropicClient(base_url=url, api_key="scripted", max_retries=0)
-        yield definition.build(find_tool, config, client=client), input
-
-
-def _format_of(path: Path) -> str:
-    return "json" if path.suffix.lower() == ".json" else "toml"
-
-
-def _read(path: Path) -> Definition:
-    with located(str(path)):
-        text = read_text(path)
-    return Definition(text, _format_of(path), str(path), path.parent, trusted=True)
-
-
-def _is_ours(path: Path) -> bool:
-    return path.suffix.lower()[1:] in FORMATS
+__getattr__ = lazy_exports(
+    __name__,
+    AgentFileError="reading",
+    describe_agent="loading",
+    load_agent="loading",
+    open_fixture="loading",
+    parse_agent="loading",
+)
 
 
 @hookimpl
 def salvor_load_agent(path: Path, find_tool: FindTool, config: Config) -> Agent[Any] | None:
+    from .loading import load_agent
+
     return load_agent(path, find_tool=find_tool, config=config) if _is_ours(path) else None
 
 
 @hookimpl
 def salvor_describe_agent(path: Path) -> dict[str, Json] | None:
+    from .loading import describe_agent
+
     return describe_agent(path) if _is_ours(path) else None
 
 
@@ -106,6 +43,13 @@ def salvor_describe_agent(path: Path) -> dict[str, Json] | None:
 def salvor_open_fixture(
     directory: Path, find_tool: FindTool, config: Config
 ) -> AbstractContextManager[tuple[Agent[Any], Json]]:
+    from .loading import open_fixture
+    from .reading import AgentFileError
+
     if not (directory / "agent.toml").exists():  # A refusal, so that another plugin may answer.
         raise AgentFileError(f"{directory / 'agent.toml'} does not exist, and a fixture needs it")
     return open_fixture(directory, find_tool=find_tool, config=config)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.suffix.lower() in (".toml", ".json")

@@ -8,7 +8,6 @@ from pathlib import Path
 from salvor_core import SalvorError
 from salvor_core.values import InvalidValue, Json, brief, parse_json, parse_toml, printable
 
-FORMATS = ("toml", "json")
 MAX_FILE_BYTES = 8 * 2**20
 
 

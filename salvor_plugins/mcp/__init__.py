@@ -1,18 +1,14 @@
-"""The tools of MCP servers, over stdio or streamable HTTP. The SDK loads with the first server."""
+"""The tools of MCP servers, over stdio or streamable HTTP."""
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING
 
-from salvor_core import Tool, hookimpl
-from salvor_core.specs import Config, ConfigError
+from salvor_core.specs import Config, Tool, hookimpl, lazy_exports
 
-from ..tables import checked
-from .errors import McpCallError, McpUnavailable
-from .settings import SERVER_SHAPE, ServerOptions, ServerSettings
+if TYPE_CHECKING:
+    from .connecting import mcp_tools, read_servers, stop_servers, tools_of
+    from .errors import McpCallError, McpUnavailable
+    from .settings import SERVER_SHAPE, ServerSettings
 
 __all__ = [
     "SERVER_SHAPE",
@@ -24,44 +20,23 @@ __all__ = [
     "stop_servers",
     "tools_of",
 ]
-
-
-def mcp_tools(**options: Unpack[ServerOptions]) -> list[Tool]:
-    """The tools of the server at `command` or `url`, which is started unless it already runs.
-
-    The options are the keys of an agent file's `[[mcp_servers]]`.
-    """
-    return tools_of([ServerSettings(checked(options, SERVER_SHAPE), Path.cwd())])
-
-
-def read_servers(table: Mapping[str, object], base_dir: Path) -> list[ServerSettings]:
-    """Check the `mcp_servers` list of a table without starting anything."""
-    entries = checked(table.get("mcp_servers", []), [SERVER_SHAPE], "mcp_servers")
-    return [ServerSettings(entry, base_dir, f"mcp_servers[{i}]") for i, entry in enumerate(entries)]
-
-
-def tools_of(servers: Sequence[ServerSettings]) -> list[Tool]:
-    """Connect to these servers, all at once, and return their tools."""
-    if not servers:
-        return []
-    try:
-        import mcp.client.client  # noqa: F401
-    except ImportError as error:
-        raise ConfigError(
-            f"{servers[0].target} needs version 2 of the MCP SDK ({error});"
-            " install it with `pip install 'salvor-core[mcp]'`"
-        ) from None
-    from .tool import connect
-
-    return connect(servers)
-
-
-def stop_servers() -> None:
-    """Stop every server now, instead of at exit. A later call starts its server again."""
-    if pool := sys.modules.get(f"{__name__}.pool"):
-        pool.stop()
+__getattr__ = lazy_exports(
+    __name__,
+    SERVER_SHAPE="settings",
+    McpCallError="errors",
+    McpUnavailable="errors",
+    ServerSettings="settings",
+    mcp_tools="connecting",
+    read_servers="connecting",
+    stop_servers="connecting",
+    tools_of="connecting",
+)
 
 
 @hookimpl
 def salvor_tools(config: Config) -> list[Tool]:
+    if "mcp_servers" not in config:
+        return []
+    from .connecting import read_servers, tools_of
+
     return tools_of(read_servers(config, Path.cwd()))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from salvor_core.specs import hookimpl
+from salvor_core.specs import hookimpl, lazy_exports
 
-from .script import Script, load_script
+if TYPE_CHECKING:
+    from .script import Script, load_script
 
 __all__ = ["Script", "load_script", "serve"]
+__getattr__ = lazy_exports(__name__, Script="script", load_script="script")
 
 
 @contextmanager

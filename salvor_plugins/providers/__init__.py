@@ -13,7 +13,7 @@ from .catalog import BUILT_IN, Provider, provider_for
 if TYPE_CHECKING:
     from .client import HttpModelClient
 
-__all__ = ["Provider", "client_class", "client_for", "provider_for"]
+__all__ = ["Provider", "client_for", "provider_for"]
 
 _CLIENTS = {
     "messages": ("salvor_plugins.anthropic.client", "AnthropicClient"),
@@ -42,11 +42,11 @@ def client_for(model: str, *, config: Config | None = None, **settings: Any) -> 
     configured = provider.configured(config)
     if "api_key_env" in given:
         configured.pop("api_key", None)
-    return client_class(provider.api)(provider, **configured | given)
+    return _client_class(provider.api)(provider, **configured | given)
 
 
-def client_class(api: str) -> type[HttpModelClient]:
-    """Imported on first use, since every start-up loads the providers' entry modules."""
+def _client_class(api: str) -> type[HttpModelClient]:
+    """Imported on first use, since each client's module imports this package."""
     module, name = _CLIENTS[api]
     found: type[HttpModelClient] = getattr(import_module(module), name)
     return found

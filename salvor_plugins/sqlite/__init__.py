@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from salvor_core.specs import ConfigError, Store, hookimpl
+from salvor_core.specs import ConfigError, Store, hookimpl, lazy_exports
 
 if TYPE_CHECKING:
     from .store import SqliteStore
 
 __all__ = ["SqliteStore"]
+__getattr__ = lazy_exports(__name__, SqliteStore="store")
 
 
 @hookimpl
@@ -22,11 +23,3 @@ def salvor_open_store(url: str) -> Store | None:
     from .store import SqliteStore
 
     return SqliteStore(path)
-
-
-def __getattr__(name: str) -> object:
-    if name == "SqliteStore":
-        from .store import SqliteStore
-
-        return SqliteStore
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """The maintenance verbs of `Runtime`. None of them needs a run's code.
 
-Each imports its module on first use, since most processes never call one.
+Each imports its modules on first use, since most processes never call one.
 """
 
 from __future__ import annotations
@@ -9,14 +9,15 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ...context.waits import seconds_in
 from ...log import SECOND
 from ...specs import Clock, Store
 from ...values import InvalidValue
-from .results import Moved, Pruned, Verified
-from .selection import Selection
+
+if TYPE_CHECKING:
+    from .results import Moved, Pruned, Verified
 
 Names: TypeAlias = str | Iterable[str] | None
 
@@ -34,6 +35,7 @@ class Maintenance:
         self, run_ids: Names = None, *, labels: Mapping[str, str] | None = None
     ) -> Verified:
         """Check each run's hash chain, its summary and the documents that it needs."""
+        from .selection import Selection
         from .verifying import verify
 
         return await verify(self.store, Selection.of(run_ids, labels, None))
@@ -62,6 +64,7 @@ class Maintenance:
         `older_than` counts from a run's last event.
         """
         from .deleting import Deleter
+        from .selection import Selection
 
         selection = Selection.of(run_ids, labels, state)
         if older_than is None and selection == Selection():
@@ -89,6 +92,7 @@ class Maintenance:
         refused if they were named. Without `all_claims`, only these runs' own claims go along.
         """
         from .exporting import export_runs
+        from .selection import Selection
 
         selection = Selection.of(run_ids, labels, state)
         return await export_runs(self.store, Path(path), selection, all_claims)
