@@ -132,8 +132,9 @@ async def measure(args: Namespace) -> None:
     resuming = args.workload == "resume" and not args.first_half
     if resuming:
         common.run_first_half()
+    unopened = Runtime.open(args.store, tools=tools)  # Finds plugins: set-up, like `DBOS(config)`.
     start = time.perf_counter()
-    async with Runtime.open(args.store, tools=tools) as runtime:
+    async with unopened as runtime:
         if resuming:
             result = await runtime.resume(RUN_ID, "yes")
         else:

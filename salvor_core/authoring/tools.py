@@ -13,7 +13,16 @@ from operator import getitem
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from ..specs import EFFECTS, Attempt, Effect, Tool, ToolCall, check_key_path, key_at_path
-from ..values import InvalidValue, Json, as_text, describe_exception, require_schema, to_json
+from ..values import (
+    InvalidValue,
+    Json,
+    SchemaViolation,
+    as_text,
+    describe_exception,
+    require_schema,
+    to_json,
+    validate_against_schema,
+)
 from .arguments import Arguments, Companion
 from .functions import Function, docstring_of, name_of, read_docstring
 
@@ -117,6 +126,11 @@ class FunctionTool(Tool, Generic[P, R]):
     @property
     def output_schema(self) -> Json | None:
         return self._output_schema
+
+    def check_output(self, output: Json) -> None:
+        schema = self._output_schema
+        if schema is not None and (violations := validate_against_schema(output, schema)):
+            raise SchemaViolation(f"the output of {self._title}", violations)
 
     def bind(self, input: Json) -> Attempt:
         arguments, function = self._arguments, self._function

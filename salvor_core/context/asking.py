@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import (
     Callable,
+    Coroutine,
+    Generator,
     Mapping,
 )
 from datetime import timedelta
@@ -17,7 +19,7 @@ from ..values import (
     clone,
     to_json,
 )
-from .errors import Expired
+from .errors import ContextError, Expired
 from .markers import Markers
 from .waits import await_answer, open_wait, seconds_in
 
@@ -27,6 +29,29 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Duration = float | timedelta
+
+
+class UnawaitedAnswer(Coroutine[Any, Any, Any]):
+    """A bare coroutine is true, so `if ctx.ask(...)` with no `await` would approve everything."""
+
+    def __init__(self, asking: Coroutine[Any, Any, Any]) -> None:
+        self._asking = asking
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._asking.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._asking.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._asking.throw(*error)
+
+    def close(self) -> None:
+        self._asking.close()
+
+    def __bool__(self) -> bool:
+        self.close()
+        raise ContextError("Nobody has been asked yet: write `await ctx.ask(...)`.")
 
 
 class Asking(Markers):
@@ -54,7 +79,7 @@ class Asking(Markers):
         timeout: Duration | None = None,
         node: str | None = None,
     ) -> Json: ...
-    async def ask(
+    def ask(
         self,
         reason: str,
         schema: Any = True,
@@ -62,12 +87,17 @@ class Asking(Markers):
         value: object = None,
         timeout: Duration | None = None,
         node: str | None = None,
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         """Park until a person gives an answer that fits a JSON Schema or a type.
 
         `value` is shown with the question. Raises `Expired` when `timeout` passes first. An answer
         that fits a type's schema but fails its validators is asked for again, with the reason.
         """
+        return UnawaitedAnswer(self._ask(reason, schema, value, timeout, node))
+
+    async def _ask(
+        self, reason: str, schema: Any, value: object, timeout: Duration | None, node: str | None
+    ) -> Any:
         kind, shown = "ask" if node is None else "gate", {"value": to_json(value), "node": node}
         if isinstance(schema, Mapping | bool):
             return await self._wait(kind, reason, to_json(schema), timeout, **shown)

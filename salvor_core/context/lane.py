@@ -122,19 +122,29 @@ class Lane:
                 return event
         return None
 
-    def is_next(self, kind: str) -> bool:
-        """Whether it is this lane's turn already, which spares a replay most of its awaits."""
+    def next_if(self, kind: str) -> Event | None:
+        """The next event, if it is this lane's and of this kind. It spares a replay most awaits."""
         event = self.session.cursor.next
-        return event is not None and event.kind == kind and event.lane == self.name
+        return (
+            event if event is not None and event.kind == kind and event.lane == self.name else None
+        )
 
     def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
         try:
             event = self.session.cursor.take(kind, compared)
         except SalvorError as error:
             raise self.session.halt(error) from None
-        self.reach(event)
-        self.session.advance()
-        return event
+        return self._pass_on(event)
+
+    def _pass_on(self, taken: Event) -> Event:
+        session = self.session
+        following = session.cursor.next
+        if following is None or following.lane or len(session.lanes) > 1:
+            self.reach(taken)
+            session.advance()
+        else:  # The only lane's turn comes again.
+            self.last = taken
+        return taken
 
     def emit(self, kind: str, payload: dict[str, Json]) -> Event:
         if self.session.halted:
@@ -179,15 +189,13 @@ class Lane:
 
     async def recorded_outcome(self, intent: Event) -> Event | None:
         """How a replayed call ended, or None if the log leaves it open."""
-        if await self.replayed() is None:
+        if not self.next_if("ToolCallCompleted") and await self.replayed() is None:
             return self.take_delivery()
         try:
             event = self.session.cursor.take_outcome(intent)
         except SalvorError as error:
             raise self.session.halt(error) from None
-        self.reach(event)
-        self.session.advance()
-        return event
+        return self._pass_on(event)
 
     def close_call(self, intent: Event, kind: str, payload: dict[str, Json]) -> Event:
         """Emit an outcome. A halt does not prevent it, since the call has been made."""

@@ -86,7 +86,7 @@ class Markers:
         with lane:
             if lane.session.live and lane.batched:
                 lane.emit(kind, fields)
-            elif lane.batched and lane.is_next(kind):
+            elif lane.batched and lane.next_if(kind):
                 lane.take(kind, fields)
             else:
                 await lane.record(kind, fields)

@@ -12,10 +12,12 @@ from ..log import (
     encode_suspension,
     wait_kind,
 )
-from ..specs import Attempt, Tool, ToolCall, ToolError, UnusableOutput
+from ..specs import Attempt, Tool, ToolCall, ToolError, UnusableOutput, structured_part
 from ..values import (
     InvalidValue,
     Json,
+    SchemaViolation,
+    Violation,
     clone,
     describe_exception,
     join_violations,
@@ -67,7 +69,7 @@ class RecordedCall:
 
     async def _call(self) -> Result:
         lane = self.lane
-        may_ask = self.tool.asks_approval if lane.session.live else not lane.is_next(_INTENT)
+        may_ask = self.tool.asks_approval if lane.session.live else not lane.next_if(_INTENT)
         if may_ask and self.approval != "granted":
             self.approval = await seek_approval(lane, self.tool, self.input)
             if self.approval == "refused":
@@ -86,7 +88,7 @@ class RecordedCall:
             wait = await open_wait(lane, "tool", output.reason, output.input_schema)
             outcome = await await_answer(lane, wait)
             output = outcome.payload["input"]
-        if self.schema is not None and (problems := validate_against_schema(output, self.schema)):
+        if self.schema is not None and (problems := _mismatch(output, self.schema)):
             cause = f"does not match its schema: {join_violations(problems)}"
             return self._failed(self._unusable(cause), outcome)
         return Result(clone(output))
@@ -95,7 +97,9 @@ class RecordedCall:
         lane, session = self.lane, self.lane.session
         lane.calling = None
         while not (session.live and lane.admitted and not lane.accounts):
-            recorded = await (clear_budgets(lane, None) if lane.accounts else lane.replayed())
+            recorded = lane.next_if(_INTENT) or await (
+                clear_budgets(lane, None) if lane.accounts else lane.replayed()
+            )
             if recorded is None:
                 break
             if recorded.kind == "Suspended" and wait_kind(recorded) == "claim":
@@ -105,7 +109,8 @@ class RecordedCall:
             intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
-            charge_time(lane, intent, outcome)
+            if lane.accounts:
+                charge_time(lane, intent, outcome)
             return outcome
         return await self._start()
 
@@ -226,7 +231,11 @@ class RecordedCall:
             if isinstance(output, Suspend):
                 require_schema(output.input_schema, "the schema of its Suspend")
                 return to_json(encode_suspension(Suspend(str(output.reason), output.input_schema)))
-            return encode_output(to_json(output))
+            self.tool.check_output(recorded := to_json(output))
+            return encode_output(recorded)
+        except SchemaViolation as error:
+            cause = f"does not match its schema: {join_violations(error.violations)}"
+            return _recorded(self._unusable(cause))
         except InvalidValue as error:
             return _recorded(self._unusable(f"could not be serialized: {error}"))
 
@@ -247,6 +256,12 @@ def refusal(lane: Lane, tool: Tool) -> ToolFailed:
     reason = lane.last.payload["input"].get("reason")
     message = f"the call to `{tool.name}` was not approved, and was not made"
     return ToolFailed(Failure("rejected", f"{message}: {reason}" if reason else message), lane.last)
+
+
+def _mismatch(output: Json, schema: Json) -> list[Violation]:
+    """A schema may describe an MCP tool's whole result, or only its structured part."""
+    problems = validate_against_schema(output, schema)
+    return problems and validate_against_schema(structured_part(output), schema)
 
 
 def _recorded(failure: Failure) -> Json:

@@ -26,6 +26,7 @@ class Writer:
         self._queue: list[Journal] = []
         self._batch: list[Journal] = []
         self._flushing = False
+        self._idle: asyncio.Future[None] | None = None  # What the flushing task last slept on.
         self._last_yield = 0.0
         self._tasks: set[asyncio.Task[Any]] = set()
         self._unreleased: dict[str, int] = {}
@@ -51,7 +52,10 @@ class Writer:
         self._queue.append(journal)
         if not self._flushing:
             self._flushing = True
-            self.spawn(self._flush(), self._give_up)
+            if self._idle is None:
+                self.spawn(self._flush(), self._give_up)
+            elif not self._idle.done():
+                self._idle.set_result(None)
 
     def spawn(
         self, work: Coroutine[Any, Any, None], on_error: Callable[[BaseException], None]
@@ -92,15 +96,18 @@ class Writer:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _flush(self) -> None:
-        while self._queue:
-            self._batch, self._queue = self._queue, []
-            await self._append(self._batch)
-        self._batch, self._flushing, self._last_yield = [], False, monotonic()
+        while True:
+            while self._queue:
+                self._batch, self._queue = self._queue, []
+                await self._append(self._batch)
+            self._batch, self._flushing, self._last_yield = [], False, monotonic()
+            self._idle = asyncio.get_running_loop().create_future()
+            await self._idle
 
     def _give_up(self, error: BaseException) -> None:
         """Nobody else would wake the runs that wait for these commits."""
         waiting = self._batch + self._queue
-        self._batch, self._queue, self._flushing = [], [], False
+        self._batch, self._queue, self._flushing, self._idle = [], [], False, None
         for journal in waiting:
             journal.fail(error)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..context import RunCtx
 from ..graph import REJECTED, Step, compare, parse_expression, parse_reference, quote
+from ..specs import structured_part
 from ..values import Json
 from .errors import FoldBoundExceeded, FoldNoComparableCandidate
 from .routing import Visit
@@ -20,12 +21,12 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     # A fold that runs until it is approved takes a refusal as a reason for another pass.
     awaits_approval = any(path.segments[-1:] == ("approved",) for path in stop.paths)
     passes: list[Visit] = []
-    value = _unwrap(value)
+    value = structured_part(value)
     for index in range(bound):
         await ctx.fold_iteration_started(step.id, index, walk.scope)
         visit = await walk.run_body(ctx, step, index, value, caught)
         await ctx.fold_iteration_joined(step.id, index, walk.scope)
-        value = visit.value = _unwrap(visit.value)
+        value = visit.value = structured_part(visit.value)
         if visit.exit is not None and not (visit.exit == REJECTED and awaits_approval):
             return visit
         walk.enforce(step, "accumulator_schema", value)
@@ -59,11 +60,3 @@ def _best(walk: Walk, step: Step, passes: list[Visit]) -> int:
         problem = f"no pass has a number or text at {quote(reference)} for best_by to compare"
         raise FoldNoComparableCandidate(step.id, walk.scope, problem)
     return winner
-
-
-def _unwrap(value: Json) -> Json:
-    """The structured part of an MCP tool's result. Any other value stays as it is."""
-    match value:
-        case {"content": list(), "structuredContent": structured}:
-            return structured
-    return value

@@ -11,6 +11,8 @@ from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_
 from .describe import event_detail
 from .events import HEADS, NOTES, OUTCOMES, TERMINALS, Event, MalformedLog
 
+_UNASKED = NOTES | {"RunAbandoned"}
+
 
 class Divergence(SalvorError):
     """The code asked for something other than what the log holds at `position`."""
@@ -39,7 +41,7 @@ class Cursor:
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
         self.length = len(events)
         self._index(events)
-        self._events = (e for e in events if e.kind not in NOTES and e.kind != "RunAbandoned")
+        self._events = iter([event for event in events if event.kind not in _UNASKED])
         self.next: Event | None = next(self._events, None)
 
     def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
@@ -51,7 +53,7 @@ class Cursor:
             raise Divergence.at(event, kind + fields)
         for name, value in compared.items():
             recorded = event.payload.get(name)
-            if recorded != value or not (type(value) is str or same_json(recorded, value)):
+            if not (recorded == value if type(value) is str else same_json(recorded, value)):
                 sides = _contrast(canonical_json(recorded), canonical_json(value))
                 what = f" of {brief_json(event.payload['tool'])}" if "tool" in compared else ""
                 what = f"{kind}{'' if name == 'tool' else what} with {name}"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from ..values import Json, SalvorError, brief_json, decode, encode
-from .events import REQUIRED_FIELDS, Event
+from .events import REQUIRED_FIELDS, ROOT_LANE, Event
 
 GENESIS = bytes(32)
 
@@ -92,14 +92,15 @@ def unseal(
             raise TamperEvident(run_id, seq, "the record that starts there was changed or moved")
         try:
             start, *rows = unpack(body)
-            for kind, offset, payload, *lane in rows:
-                if kind not in REQUIRED_FIELDS:
+            for row in rows:
+                kind, offset, payload, lane = row if len(row) == 4 else (*row, ROOT_LANE)
+                if (required := REQUIRED_FIELDS.get(kind)) is None:
                     raise ValueError(f"only a newer Salvor knows {brief_json(kind)} events")
-                if type(payload) is not dict or not payload.keys() >= REQUIRED_FIELDS[kind]:
+                if type(payload) is not dict or not payload.keys() >= required:
                     raise ValueError(f"its {kind} event lacks a field")
-                if type(start + offset) is not int or (lane and type(lane[0]) is not str):
+                if type(at := start + offset) is not int or type(lane) is not str:
                     raise ValueError(f"its {kind} event has a bad time or lane")
-                events.append(Event(run_id, seq, start + offset, kind, payload, *lane))
+                events.append(Event(run_id, seq, at, kind, payload, lane))
                 seq += 1
         except (ValueError, TypeError, OverflowError, RecursionError, zlib.error) as error:
             raise TamperEvident(run_id, seq, f"the record cannot be read: {error}") from None

@@ -133,6 +133,9 @@ class _StoredTool(Tool):
     def declared_key(self, input: Json) -> str | None:
         return self._code.declared_key(input) if self._code else None
 
+    def check_output(self, output: Json) -> None:
+        self._bound().check_output(output)
+
     def bind(self, input: Json) -> Attempt:
         return self._bound().bind(input)
 

@@ -35,6 +35,7 @@ from .tool import (
     UnusableOutput,
     check_key_path,
     key_at_path,
+    structured_part,
 )
 
 __all__ = [
@@ -89,4 +90,5 @@ __all__ = [
     "key_at_path",
     "lazy_exports",
     "refusal_for",
+    "structured_part",
 ]

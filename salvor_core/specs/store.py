@@ -83,6 +83,11 @@ class Commit:
     claims: Sequence[ClaimChange] = ()  # Applied in order.
     release: bool = False  # Give the run up as well.
 
+    @property
+    def is_step(self) -> bool:
+        """Whether it only adds a record, as most do. A store may have a quicker way for those."""
+        return bool(self.record) and not (self.listing or self.mail or self.claims or self.release)
+
 
 class RunRow(NamedTuple):
     run_id: str

@@ -100,6 +100,9 @@ class Tool(ABC):
         it to code that might. The attempt returns the output, or a `Suspend`.
         """
 
+    def check_output(self, output: Json) -> None:  # noqa: B027
+        """Raise `InvalidValue` if what an attempt returned is not what the tool promises."""
+
     def declared_key(self, input: Json) -> str | None:
         """The key under which this call happens only once across runs, if the tool has one.
 
@@ -152,3 +155,11 @@ def key_at_path(tool: str, path: str, input: Json) -> str:
             " or non-empty text there"
         )
     return f"{tool}:{as_text(value)}"
+
+
+def structured_part(value: Json) -> Json:
+    """The structured part of an MCP tool's result. Any other value stays as it is."""
+    match value:
+        case {"content": list(), "structuredContent": structured}:
+            return structured
+    return value

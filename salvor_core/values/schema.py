@@ -106,7 +106,7 @@ def require_schema(schema: Json, subject: str) -> None:
 
 
 def _is_simple(schema: Json, depth: int = 0) -> bool:
-    """Whether this is a valid schema that only names types and keys.
+    """Whether this is a valid schema that only names types, keys and choices of text.
 
     Most gates have one, and accepting an answer to it need not wait for jsonschema to load.
     """
@@ -115,6 +115,8 @@ def _is_simple(schema: Json, depth: int = 0) -> bool:
     for keyword, value in schema.items():
         match keyword, value:
             case "type", str() if value in _TYPES:
+                pass
+            case "enum", list() if all(type(choice) is str for choice in value):
                 pass
             case "title" | "description", str():
                 pass
@@ -132,6 +134,8 @@ def _plainly_fits(value: Json, schema: Json) -> bool:
     if schema is True:
         return True
     if "type" in schema and type(value) not in _TYPES[schema["type"]]:
+        return False
+    if "enum" in schema and value not in schema["enum"]:
         return False
     if not isinstance(value, dict):
         return True

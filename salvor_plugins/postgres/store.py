@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError
@@ -17,6 +18,7 @@ from .connections import Address, Connections, patiently
 from .driver import Driver, new_ticket
 from .listing import COLUMNS, select, to_row
 from .migrations import identify, migrate
+from .steps import append_step
 
 _KEY = "(SELECT key FROM salvor.runs WHERE id = $1)"
 _APPEND = "SELECT salvor.append($1, $2, $3::jsonb, $4, $5::integer[])"
@@ -84,6 +86,10 @@ class PostgresStore(Store):
             await connections.close()
 
     async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
+        if len(commits) == 1 and commits[0].is_step:
+            step = partial(append_step, commit=commits[0], driver=self._driver.id)
+            if await self.connections.use(step):
+                return [None]
         group = Group(commits)
         ((verdicts,),) = await self._driver.write(_APPEND, *group.arguments)
         return group.refusals(verdicts)

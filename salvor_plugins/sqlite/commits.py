@@ -56,7 +56,7 @@ class _Head(NamedTuple):
 
 
 def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Refusal | None]:
-    if len(commits) == 1 and _take_one_step(db, commits[0], me):
+    if len(commits) == 1 and commits[0].is_step and _take_one_step(db, commits[0], me):
         return [None]
     found = _execute(db, _HEADS, [(commit.run_id,) for commit in commits])
     heads = {head[0]: _Head(*head[1:]) for (group,) in found for head in decode(group)}
@@ -109,8 +109,6 @@ def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Re
 
 def _take_one_step(db: sqlite3.Connection, commit: Commit, me: int) -> bool:
     """The commonest commit, in two fixed statements. False leaves it to the general way."""
-    if commit.listing or commit.mail or commit.claims or commit.release or not commit.record:
-        return False
     fence = (commit.run_id, me, commit.epoch, commit.seq)
     if not db.execute(_STEP, (commit.next_seq, commit.summary, *fence)).rowcount:
         return False

@@ -374,3 +374,8 @@ async def test_a_token_budget_is_not_overshot_once_per_lane(runtime):
 
     run = await runtime.start(main, budgets=Budgets(max_tokens=2000))
     assert sum(run.usage.values()) <= 3000
+
+
+def test_budgets_of_another_type_are_refused_at_once():
+    with pytest.raises(InvalidValue, match=r"Budgets\(max_steps=20\)"):
+        Agent("m", budgets={"max_steps": 1})

@@ -441,3 +441,19 @@ async def test_a_tools_credential_is_not_stored_and_can_be_rotated(reopen, tmp_p
         await runtime.export_runs(tmp_path / "runs.jsonl")
         log = "".join(event.to_json() for event in await runtime.history(run.id))
     assert "key-" not in log + (tmp_path / "runs.jsonl").read_text()
+
+
+async def test_output_schemas_of_tools_and_of_calls_are_enforced(runtime):
+    number = {"type": "number"}
+    give = tool(name="give", effect="read")(lambda value, /: value)
+    strict = tool(name="strict", effect="read", output_schema=number)(lambda value, /: value)
+    mcp = {"content": [], "structuredContent": 1}
+
+    @flow
+    async def main(ctx):
+        results = [await ctx.tool_call(strict, value) for value in (1, "one")]
+        results += [await ctx.tool_call(give, v, output_schema=number) for v in (mcp, "one")]
+        return [result.failure.kind if result.failure else result.output for result in results]
+
+    failed = "output_serialization"
+    assert (await runtime.start(main)).output == [1, failed, mcp, failed]

@@ -243,3 +243,16 @@ async def test_a_resume_that_returns_has_recorded_its_answer(reopen):
     (result,) = await asyncio.gather(resuming, return_exceptions=True)
     async with reopen(flows=[main]) as runtime:
         assert (result.waits, (await runtime.recover(run.id)).output) == ([], "yes")
+
+
+async def test_a_question_that_is_not_awaited_approves_nothing(runtime):
+    approved = []
+
+    @flow
+    async def careless(ctx):
+        if ctx.ask("Refund this order?", bool):
+            approved.append(True)
+
+    with pytest.raises(ContextError, match=r"write `await ctx\.ask"):
+        await runtime.start(careless)
+    assert approved == []

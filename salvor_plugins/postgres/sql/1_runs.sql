@@ -131,6 +131,24 @@ BEGIN
     RETURN verdicts;
 END $$;
 
+-- The commonest commit: one run adds a record and changes nothing else. False leaves it to `append`.
+-- It needs no generation. Its retry is the same commit, and whatever refuses that (mail, a new
+-- owner, another record in its place) also refuses a first attempt that arrives late.
+CREATE FUNCTION salvor.append_step(
+    me bigint, epoch_ integer, seq_ integer, next_ integer, id_ text, summary_ bytea, record bytea
+) RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM salvor.insist_on_sync();
+    END IF;
+    WITH run AS (
+        UPDATE salvor.runs SET next_seq = next_, summary = summary_
+        WHERE id = id_ AND owner + 0 = me AND epoch = epoch_ AND next_seq = seq_ AND unread = 0
+        RETURNING key
+    ) INSERT INTO salvor.records SELECT key, seq_, record FROM run;
+    RETURN FOUND;
+END $$;
+
 CREATE FUNCTION salvor.acquire(me bigint, generation integer, id_ text, ticket_ bigint)
 RETURNS SETOF salvor.runs LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
