@@ -307,6 +307,16 @@ class RunCtx(Asking):
         finally:
             lane.accounts, lane.budgets_fail = before
 
+    @contextmanager
+    def catching(self, when: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """Say that `CallFailed` is caught around this block, so its lanes raise and do not park."""
+        lane = self._lane
+        outer, lane.is_caught = lane.is_caught, lambda: when() or outer()
+        try:
+            yield
+        finally:
+            lane.is_caught = outer
+
     @asynccontextmanager
     async def batch(self) -> AsyncIterator[None]:
         """Let each result share a commit with the next intent. For code that has no effects."""

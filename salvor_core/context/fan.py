@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from ..log import Divergence, Event, Failure
+from ..log import Divergence, Event, Failure, present
 from ..values import InvalidValue, describe_exception, to_json
 from .errors import CallFailed, OperationCancelled, Stop
 from .lane import Blocked, Lane, Position
@@ -43,7 +43,9 @@ class Fan:
         self._work = work
         self._limit = concurrency
         self._on_error = on_error
-        self._failures_left = count if max_failures is None else max_failures
+        allowed = count if max_failures is None else max_failures
+        self._max_failures = allowed if on_error == "collect" else 0
+        self._collected: set[int] = set()
         self._is_map = after is None
         self._results: list[Any] = [None] * count
         self._errors: dict[int, Exception] = {}
@@ -158,6 +160,7 @@ class Fan:
         lane.position = Position(f"{self._position}.{index}")
         lane.accounts, lane.budgets_fail = parent.accounts, parent.budgets_fail
         lane.batched, lane.patches = parent.batched, parent.patches
+        lane.is_caught = lambda: self._collects(index) or self._raises()
         self._started[index] = True
         self._unstarted -= 1
         session.running += 1
@@ -218,25 +221,35 @@ class Fan:
             self._errors[index] = error
             return
         recorded = await lane.replayed()
-        collected = self._on_error == "collect" and self._failures_left > 0
+        collected = not failure.performed and self._collects(index)
+        raised = expected and not (failure.performed or collected) and self._raises()
         if recorded:
             if "failure" not in recorded.payload:
                 raise session.halt(Divergence.at(recorded, f"an error ({failure.message})"))
-            failure = Failure.from_dict(lane.take("LaneFinished", {}).payload["failure"])
-        elif not failure.performed and (collected or (expected and self._on_error == "raise")):
-            lane.emit("LaneFinished", {"failure": to_json(failure.to_dict())})
+            fields = lane.take("LaneFinished", {}).payload
+            failure, collected = Failure.from_dict(fields["failure"]), "raised" not in fields
+        elif collected or raised:
+            lane.emit(
+                "LaneFinished", present(failure=to_json(failure.to_dict()), raised=raised or None)
+            )
         elif can_retry(lane, error):
             assert isinstance(error, CallFailed)
             await park_on_failure(lane, error)
         else:
             lane.emit("LaneFailed", {"error": to_json(failure.message)})
-            self._errors[index] = error
-            return
-        if self._on_error == "collect":
-            self._failures_left -= 1
+        if collected:
             self._finish(index, Result(error=CallFailed(failure)))
         else:
             self._errors[index] = error
+
+    def _collects(self, index: int) -> bool:
+        """Whether this item may fail. A yes is kept for it, since a nested lane acts on it."""
+        if len(self._collected) < self._max_failures:
+            self._collected.add(index)
+        return index in self._collected
+
+    def _raises(self) -> bool:
+        return self._on_error == "raise" or self.parent.is_caught()
 
     def _finish(self, index: int, result: Result[Any]) -> None:
         self._results[index] = result if self._on_error == "collect" else result.output

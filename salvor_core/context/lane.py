@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -63,6 +63,7 @@ class Lane:
         self.position = Position()
         self.accounts: tuple[Account, ...] = ()
         self.budgets_fail = False
+        self.is_caught: Callable[[], bool] = bool  # Whether something around it takes a failure.
         self.batched = False
         self.patches: Mapping[str, bool] = {}
         self.fans_opened = 0

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     stop_when, bound = step.spec["stop_when"], step.spec["max_iterations"]
-    stop, caught = parse_expression(stop_when), walk.catches(step)
+    stop = parse_expression(stop_when)
     # A fold that runs until it is approved takes a refusal as a reason for another pass.
     awaits_approval = any(path.segments[-1:] == ("approved",) for path in stop.paths)
     passes: list[Visit] = []
     value = structured_part(value)
     for index in range(bound):
         await ctx.fold_iteration_started(step.id, index, walk.scope)
-        visit = await walk.run_body(ctx, step, index, value, caught)
+        visit = await walk.run_body(ctx, step, index, value)
         await ctx.fold_iteration_joined(step.id, index, walk.scope)
         value = visit.value = structured_part(visit.value)
         if visit.exit is not None and not (visit.exit == REJECTED and awaits_approval):

@@ -43,7 +43,6 @@ class _Items:
         self.outcomes: set[str | None] = set()
         self._walk, self._step, self._items = walk, step, items
         self._collects = spec.get("on_error") == "collect"
-        self._caught = walk.catches(step)
         self._failures: dict[int, Failure] = {}
         self._failures_left: int = spec.get("max_failures", len(items)) if self._collects else 0
         self._budgets = Budgets(**spec["budgets"]) if "budgets" in spec else None
@@ -53,7 +52,10 @@ class _Items:
         outputs = []
         for index in range(len(self._items)):
             try:
-                with ctx.limit(self._budgets, on_budget=self._on_budget):
+                with (
+                    ctx.limit(self._budgets, on_budget=self._on_budget),
+                    ctx.catching(lambda: self._failures_left > 0),
+                ):
                     result = Result(await self._item(ctx, index))
             except (CallFailed, NodeError) as error:
                 if error.failure.performed or not self._failures_left:
@@ -65,14 +67,12 @@ class _Items:
         return outputs
 
     async def on_lanes(self, ctx: RunCtx) -> list[Json]:
-        # Past `max_failures`, `ctx.map` parks. Under an `error` edge it has to raise instead.
-        counts_here = self._caught and "max_failures" in self._step.spec
-        collects = self._collects and not counts_here
+        collects = self._collects
         results = await ctx.map(
-            self._counted_item if counts_here else self._item,
+            self._item,
             range(len(self._items)),
             concurrency=self._step.spec["concurrency"],
-            on_error="collect" if collects else "raise" if self._caught else "park",
+            on_error="collect" if collects else "park",
             max_failures=self._failures_left,
             budgets=self._budgets,
             on_budget=self._on_budget,
@@ -85,26 +85,11 @@ class _Items:
     async def _item(self, ctx: RunCtx, index: int) -> Json:
         walk, step = self._walk, self._step
         await ctx.map_iteration_started(step.id, index, walk.scope)
-        caught = self._caught or self._collects
-        visit = await walk.run_body(ctx, step, index, self._items[index], caught)
+        visit = await walk.run_body(ctx, step, index, self._items[index])
         self.outcomes.add(visit.exit)
         if visit.failure is not None:
             self._failures[index] = visit.failure
         return visit.value
-
-    async def _counted_item(self, ctx: RunCtx, index: int) -> Json:
-        try:
-            return await self._item(ctx, index)
-        except (CallFailed, NodeError) as error:
-            if error.failure.performed:
-                raise
-            self._failures_left -= 1
-            # Which failure is one too many depends on other lanes, so the verdict is recorded.
-            verdict = "too many items have failed" if self._failures_left < 0 else None
-            if await ctx.objection("max_failures", lambda: verdict):
-                raise
-            self._failures[index] = error.failure
-            return None
 
     async def _join(self, ctx: RunCtx, index: int, result: Result) -> Json:
         await ctx.map_iteration_joined(self._step.id, index, self._walk.scope)

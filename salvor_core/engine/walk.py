@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from ..context import CallFailed, RunCtx
@@ -29,21 +30,21 @@ _RUN: dict[str, Callable[[RunCtx, Walk, Step, Any], Awaitable[Visit]]] = {
     "map": map.run,
     "tool": tool.run,
 }
+_UNCAUGHT = nullcontext()
 
 
 class Walk:
-    """`scope` goes on its markers. `caught` is whether something around it takes its failures."""
+    """`scope` goes on its markers."""
 
-    __slots__ = ("_outcomes", "_visits", "agents", "bindings", "caught", "scope", "tools")
+    __slots__ = ("_outcomes", "_visits", "agents", "bindings", "scope", "tools")
 
     def __init__(
         self,
         agents: Mapping[str, Agent[Any]],
         tools: Mapping[str, Tool],
         scope: str | None,
-        caught: bool = False,
     ) -> None:
-        self.agents, self.tools, self.scope, self.caught = agents, tools, scope, caught
+        self.agents, self.tools, self.scope = agents, tools, scope
         self._visits: dict[str, Visit] = {}
         self._outcomes = 0
 
@@ -56,7 +57,6 @@ class Walk:
                 lambda lane, step: self._visit(lane, plan, step),
                 plan.walk,
                 concurrency=plan.concurrency,
-                on_error="raise" if self.caught else "park",
                 after=[[places[edge.source] for edge in step.inbound] for step in plan.walk],
             )
         else:
@@ -68,22 +68,16 @@ class Walk:
         diverted = [step for step in plan.walk if visits[step.id].bit] if self._outcomes else []
         return Visit(last, gravest(visits[s.id].exit for s in diverted if not s.has_edge(None)))
 
-    async def run_body(
-        self, ctx: RunCtx, step: Step, index: int, value: Json, caught: bool
-    ) -> Visit:
+    async def run_body(self, ctx: RunCtx, step: Step, index: int, value: Json) -> Visit:
         """One item of a map, or one pass of a fold."""
         scope = f"{step.id}[{index}]" if self.scope is None else f"{self.scope}/{step.id}[{index}]"
-        inner, body = Walk(self.agents, self.tools, scope, caught), step.body
+        inner, body = Walk(self.agents, self.tools, scope), step.body
         assert body is not None
         with ctx.scope(index):
             if isinstance(body, Plan):
                 return await inner.run(ctx, body, value, self.bindings)
             inner.bindings = Bindings({}, {}, value, self.bindings)
             return await _RUN[body.kind](ctx, inner, body, inner._prepare(body, value))
-
-    def catches(self, step: Step) -> bool:
-        """Whether a failure inside this node is taken by something, rather than parking."""
-        return self.caught or step.has_edge(ERROR)
 
     def enforce(self, step: Step, field: str, value: Json) -> None:
         """Raise unless `value` matches the schema in the node's `field`, if it has one."""
@@ -105,7 +99,7 @@ class Walk:
             prepared = self._prepare(step, value)
             await ctx.node_entered(step.id, self.scope)
             entered = True
-            with ctx.scope(step.id):
+            with ctx.scope(step.id), ctx.catching() if step.has_edge(ERROR) else _UNCAUGHT:
                 visit = await _RUN[step.kind](ctx, self, step, prepared)
         except (CallFailed, NodeError) as error:
             # A write that went out is no failure to route around: somebody must see to it.

@@ -49,7 +49,7 @@ _KINDS = {
     "BudgetAwaited": "wait",
     "LanesOpened": "count",
     "LaneStarted": "",
-    "LaneFinished": "failure?",
+    "LaneFinished": "failure? raised?",
     "LaneFailed": "error",
     "ChildStarted": "program input hash? definition? definitions?",
     "ChildFinished": "program",

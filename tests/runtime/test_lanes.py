@@ -2,10 +2,14 @@ import asyncio
 import random
 
 import pytest
+from documents import call, document, each, node
 from world import Crash, kinds, until
 
 from salvor_core import (
+    Agent,
     CallFailed,
+    Graph,
+    ModelError,
     SalvorError,
     ToolError,
     ToolFailed,
@@ -13,6 +17,7 @@ from salvor_core import (
     flow,
     tool,
 )
+from salvor_core.testing import ScriptedModel, calls
 
 
 def mapping(function, items, **options):
@@ -359,3 +364,45 @@ async def test_max_failures_holds_across_a_crash(runtime):
         await runtime.start(main, run_id="r")
     crash = False
     assert (await runtime.recover("r")).state == "suspended"
+
+
+async def test_an_error_edge_takes_a_failure_whatever_the_size_of_the_turn(runtime, world):
+    helper = Agent("m", name="helper", client=ScriptedModel([ModelError("bad request")]))
+    ask = helper.as_tool(name="helper", description="Helps.")
+    states = []
+    for turn in (calls("helper", input="x"), calls("helper", input="x") + calls("look", n=1)):
+        boss = Agent(
+            "m", name="boss", tools=[ask, world.look], client=ScriptedModel([turn, "done"])
+        )
+        nodes = node("agent", "a", agent_hash=boss.hash), call("b", "look", input={"n": "input.n"})
+        graph = Graph.parse(document(*nodes, edges="a>b:error"), attached=[boss, world.look])
+        states.append((await runtime.start(graph, {"n": 1})).state)
+    assert states == ["completed", "completed"]
+
+
+async def test_a_concurrent_body_past_max_failures_parks_like_a_sequential_one(runtime, world):
+    decline, states = declined(), []
+    for concurrency in (1, 2):
+        body = document(
+            call("x", "decline"), call("y", "decline"), edges="x>y", concurrency=concurrency
+        )
+        mapped = each("m", body, concurrency=2, on_error="collect", max_failures=1)
+        graph = Graph.parse(document(mapped), attached=[decline])
+        states.append((await runtime.start(graph, [{}, {}, {}])).state)
+    assert states == ["suspended", "suspended"]
+
+
+async def test_a_failure_in_an_items_own_lanes_is_collected_up_to_the_limit(runtime):
+    async def fail(ctx):
+        return (await ctx.tool_call(declined())).output
+
+    @flow
+    async def main(ctx, limit):
+        options = {"on_error": "collect", "max_failures": limit}
+        results = await ctx.map(lambda c, _: c.gather(fail, fail), range(3), **options)
+        return [result.failure.kind for result in results]
+
+    run = await runtime.start(main, 3)
+    assert (await runtime.recover(run.id)).output == ["handler"] * 3
+    run = await runtime.recover((await runtime.start(main, 2)).id)
+    assert (len(await runtime.items(run.id)), [w.kind for w in run.waits]) == (2, ["failure"] * 2)
