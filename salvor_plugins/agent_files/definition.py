@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from salvor_core import Agent, Budgets, Pricing, Tool
+from salvor_core.log import present
 from salvor_core.specs import Config, ConfigError, ModelClient, ModelError, OnText
 from salvor_core.values import InvalidValue, Json, brief, parse_json, require_schema, to_json
 
@@ -44,7 +45,7 @@ class Definition:
             "model": self._table["model"],
             "system_prompt": self._prompt is not None,
             "output_schema": self._schema is not None,
-            "budgets": {k: v for k, v in self._budgets.to_dict().items() if v is not None},
+            "budgets": present(**self._budgets.to_dict()),
             "pricing": self._pricing and self._pricing.to_dict(),
             "tools": self._table.get("tools", []),
             "mcp_servers": [server.target.label for server in self._servers],

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from salvor_core.log import present
 from salvor_core.values import Json
 
 from ..providers.blocks import tool_input
@@ -63,8 +64,8 @@ class MessagesReply(Reply):
                 self._blocks[event["index"]].add(event["delta"])
                 return _text(event["delta"], "text_delta")
             case "message_delta":
-                self._message |= _present(event["delta"])
-                self._usage |= _present(event.get("usage") or {})
+                self._message |= present(**event["delta"])
+                self._usage |= present(**(event.get("usage") or {}))
             case "message_stop":
                 self.ended = self._complete = True
             case "error" | None if event.get("error"):
@@ -86,14 +87,10 @@ class MessagesReply(Reply):
         return defaults | self._message | {"content": content, "usage": self._usage}
 
     def _begin(self, message: Json) -> None:
-        self._message = _present(message)
+        self._message = present(**message)
         self._message.pop("type", None)
-        self._usage = _present(message.get("usage") or {})
+        self._usage = present(**(message.get("usage") or {}))
         self._blocks = dict(enumerate(map(_Block, message.get("content") or ())))
-
-
-def _present(fields: Json) -> dict[str, Json]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _text(part: Json, kind: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from salvor_core.log import present
 from salvor_core.specs import Config, ConfigError
 from salvor_core.values import brief
 
@@ -29,7 +30,7 @@ def client_for(model: str, *, config: Config | None = None, **settings: Any) -> 
     `api_key_kind`, `max_retries`, `timeout_seconds` and more). Those that are not None win over the
     provider's table in `config`. Given a `base_url`, a model with no known prefix means Messages.
     """
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = present(**settings)
     provider = provider_for(model, config)
     if provider is None and "base_url" in given:
         provider = BUILT_IN["anthropic"]

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from salvor_core.log import present
 from salvor_core.specs import ConfigError
 from salvor_core.values import brief, canonical_json
 
+from ..tables import BOOLEAN, TEXT, URL, VARIABLE, Kind
 from .catalog import Provider
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 _SECRET_HEADER = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,15 @@ class Settings:
 
     @classmethod
     def read(cls, provider: Provider, given: Mapping[str, Any]) -> "Settings":
-        values = {name: value for name, value in given.items() if value is not None}
+        values = present(**given)
         for name, value in values.items():
             if name not in _RULES:
                 raise ConfigError(
                     f"provider `{provider.name}` has no setting `{brief(name)}`;"
                     f" the settings are {', '.join(_RULES)}"
                 )
-            expected, holds = _RULES[name]
-            if not holds(value):
-                raise ConfigError(f"`{name}` of provider `{provider.name}` must be {expected}")
+            if not (kind := _RULES[name]).accepts(value):
+                raise ConfigError(f"`{name}` of provider `{provider.name}` must be {kind.name}")
         values["base_url"] = _base_url(provider, values.get("base_url"))
         values.setdefault("max_tokens_field", provider.max_tokens_field)
         return cls(**values)
@@ -63,25 +63,22 @@ def _headers(value: Any) -> bool:
     )
 
 
-_POSITIVE = ("a positive whole number", lambda value: type(value) is int and value > 0)
-_BOOLEAN = ("true or false", lambda value: isinstance(value, bool))
-_TEXT = ("text", lambda value: isinstance(value, str))
-_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "base_url": _TEXT,
-    "api_key": _TEXT,
-    "api_key_env": ("the name of an environment variable", _text(_VARIABLE)),
-    "api_key_kind": ("`api_key` or `oauth`", lambda value: value in ("api_key", "oauth")),
-    "headers": ("a table of header names and one-line ASCII values", _headers),
-    "max_retries": ("a whole number, 0 or more", lambda value: type(value) is int and value >= 0),
-    "timeout_seconds": (
-        "a positive number",
-        lambda value: type(value) in (int, float) and 0 < value < math.inf,
+_POSITIVE = Kind("a positive whole number", lambda value: type(value) is int and value > 0)
+_RULES = {
+    "base_url": TEXT,
+    "api_key": TEXT,
+    "api_key_env": Kind("the name of an environment variable", VARIABLE.accepts),
+    "api_key_kind": Kind("`api_key` or `oauth`", lambda value: value in ("api_key", "oauth")),
+    "headers": Kind("a table of header names and one-line ASCII values", _headers),
+    "max_retries": Kind("a whole number, 0 or more", lambda v: type(v) is int and v >= 0),
+    "timeout_seconds": Kind(
+        "a positive number", lambda value: type(value) in (int, float) and 0 < value < math.inf
     ),
     "requests_per_minute": _POSITIVE,
     "tokens_per_minute": _POSITIVE,
-    "max_tokens_field": ("the name of a request field", _text(_VARIABLE)),
-    "prompt_caching": _BOOLEAN,
-    "attachments": _BOOLEAN,
+    "max_tokens_field": Kind("the name of a request field", VARIABLE.accepts),
+    "prompt_caching": BOOLEAN,
+    "attachments": BOOLEAN,
 }
 
 
@@ -94,13 +91,9 @@ def _base_url(provider: Provider, given: str | None) -> str:
     elif given is None:
         url = provider.base_url
     url = (url or "").strip().rstrip("/")
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not url.isprintable() or " " in url:
+    if not URL.accepts(url):
         raise ConfigError(f"{source} must be a URL that starts with http:// or https://")
+    parts = urlsplit(url)
     if "@" in parts.netloc or "?" in url or "#" in url:
         raise ConfigError(
             f"{source} must have no user, password or query, because URLs are logged;"
