@@ -14,8 +14,7 @@ def parse_json(
     text: str | bytes, source: str = "the JSON text", max_depth: int = MAX_DEPTH
 ) -> Json:
     """Read a document, refusing whatever is ambiguous. `source` names it in errors."""
-    if len(text) > MAX_VALUE_BYTES:
-        raise LimitExceeded(f"{source} is too large; the limit is 64 MB per value")
+    check_size(text, source)
     if isinstance(text, str):
         text = text.removeprefix("\ufeff")
     try:
@@ -30,14 +29,23 @@ def parse_json(
     except json.JSONDecodeError as error:
         raise InvalidValue(f"{source}, {_explain(error)}") from None
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidValue(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from None
+        raise not_utf8(error, source) from None
     except RecursionError:
         raise LimitExceeded(
             f"{source} is nested too deeply; the limit is {MAX_DEPTH} levels"
         ) from None
     except InvalidValue as error:
         raise type(error)(f"{source}: {error}") from None
+
+
+def check_size(text: str | bytes, source: str) -> None:
+    if len(text) > MAX_VALUE_BYTES:
+        raise LimitExceeded(f"{source} is too large; the limit is 64 MB per value")
+
+
+def not_utf8(error: UnicodeDecodeError, source: str) -> InvalidValue:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return InvalidValue(f"{source}, line {line}: not UTF-8 text; save it as UTF-8")
 
 
 def _unique_keys(pairs: list[tuple[str, Json]]) -> dict[str, Json]:

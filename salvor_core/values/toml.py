@@ -3,23 +3,21 @@
 import re
 from typing import Any
 
-from .canonical import MAX_VALUE_BYTES
 from .display import brief
-from .errors import InvalidValue, LimitExceeded
+from .errors import InvalidValue
+from .text import check_size, not_utf8
 
 
 def parse_toml(data: str | bytes, source: str) -> dict[str, Any]:
     """`source` names the document in errors."""
     import tomllib
 
-    if len(data) > MAX_VALUE_BYTES:
-        raise LimitExceeded(f"{source} is too large; the limit is 64 MB per value")
+    check_size(data, source)
     try:
         text = data if isinstance(data, str) else data.decode("utf-8-sig")
         return tomllib.loads(text)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidValue(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from None
+        raise not_utf8(error, source) from None
     except tomllib.TOMLDecodeError as error:
         raise InvalidValue(f"{source}, {_explain(str(error), text)}") from None
     except RecursionError:
