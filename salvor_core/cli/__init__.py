@@ -9,7 +9,7 @@ async def count(options: Options) -> None:
 
 from .execution import run_async
 from .group import main
-from .inputs import agents_option, json_option, label_option, read_json
+from .inputs import agents_option, concurrency_option, json_option, label_option, read_json
 from .opening import NoStore, load_runtime, open_runtime
 from .options import Options, global_options
 from .output import echo, echo_json, echo_table, note
@@ -18,6 +18,7 @@ __all__ = [
     "NoStore",
     "Options",
     "agents_option",
+    "concurrency_option",
     "echo",
     "echo_json",
     "echo_table",

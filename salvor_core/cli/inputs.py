@@ -115,6 +115,13 @@ agents_option = click.option(
     multiple=True,
     help="Make an agent file and its tools available. Repeatable.",
 )
+concurrency_option = click.option(
+    "--concurrency",
+    type=click.IntRange(min=1),
+    default=64,
+    metavar="N",
+    help="Runs at a time. [64]",
+)
 recorded_graph_option = click.option(
     "--graph", type=FILE, metavar="FILE", help="Refuse unless this is the run's graph."
 )

@@ -5,7 +5,7 @@ import asyncio
 import click
 
 from ..values import printable
-from .inputs import agents_option, json_option, label_option, quiet_option
+from .inputs import agents_option, concurrency_option, json_option, label_option, quiet_option
 from .opening import open_runtime
 from .options import Options, global_options
 from .output import complain, echo, echo_json
@@ -15,13 +15,7 @@ from .progress import show_with_run_id
 @click.command()
 @global_options
 @click.option("--once", is_flag=True, help="Stop when no run is left to drive.")
-@click.option(
-    "--concurrency",
-    type=click.IntRange(min=1),
-    default=64,
-    metavar="N",
-    help="Runs at a time. [64]",
-)
+@concurrency_option
 @click.option(
     "--queue",
     "queues",

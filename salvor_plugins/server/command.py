@@ -7,7 +7,15 @@ from urllib.parse import quote
 
 import click
 
-from salvor_core.cli import Options, agents_option, echo, global_options, note, open_runtime
+from salvor_core.cli import (
+    Options,
+    agents_option,
+    concurrency_option,
+    echo,
+    global_options,
+    note,
+    open_runtime,
+)
 from salvor_core.specs import ConfigError
 
 from . import DEFAULT_MAX_BODY_MB, create_app, require_extra
@@ -52,13 +60,7 @@ def _address(_ctx: click.Context, _option: click.Parameter, text: str) -> tuple[
     help="Let posted agents start commands, read files and variables, and choose URLs.",
 )
 @click.option("--no-work", is_flag=True, help="Only record, and leave the driving to workers.")
-@click.option(
-    "--concurrency",
-    type=click.IntRange(min=1),
-    default=64,
-    metavar="N",
-    help="Runs at a time. [64]",
-)
+@concurrency_option
 @click.option(
     "--max-body-mb",
     type=click.IntRange(1, 64),
