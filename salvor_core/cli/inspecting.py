@@ -6,7 +6,7 @@ import click
 
 from ..log import Event, RunState, check_log, describe_call, describe_usage, history_line
 from ..runtime import Item, Wait
-from ..runtime.runs import doubts_of
+from ..runtime.runs import doubts_of, usage_of
 from ..values import (
     MAX_WRAPPED_DEPTH,
     InvalidValue,
@@ -92,8 +92,7 @@ def _summarize(state: RunState) -> dict[str, Json]:
     intent = state.pending_call()
     return {
         "status": {"state": state.status().value, **state.status_fields()},
-        "usage": {"input_tokens": state.input_tokens, "output_tokens": state.output_tokens}
-        | ({"cache_tokens": state.cache_tokens} if state.cache_tokens else {}),
+        "usage": usage_of(state),
         "next_seq": state.next_seq,
         "pending": intent and describe_call(intent),
         "cost_usd": state.cost_usd,

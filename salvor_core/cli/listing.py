@@ -95,9 +95,14 @@ def _is_of(run: RunInfo, text: str) -> bool:
 def _row(run: RunInfo) -> tuple[object, ...]:
     name = run.name or (run.program if run.kind == "flow" else short_hash(run.program))
     return (
-        *(run.id, spelled(run.state), run.event_count),
-        *(moment(run.started_at), moment(run.updated_at)),
-        *(sum(run.usage.values()), dollars(run.cost_usd), f"{run.kind} {brief(name, 40)}"),
+        run.id,
+        spelled(run.state),
+        run.event_count,
+        moment(run.started_at),
+        moment(run.updated_at),
+        sum(run.usage.values()),
+        dollars(run.cost_usd),
+        f"{run.kind} {brief(name, 40)}",
     )
 
 

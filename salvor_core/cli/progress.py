@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import click
 
@@ -14,9 +13,6 @@ from ..runtime import Runtime
 from ..specs import AttemptRestarted, TextDelta
 from ..values import printable
 from .output import in_colour, is_terminal, write_aside
-
-if TYPE_CHECKING:
-    from .bars import Bars
 
 
 @contextmanager
@@ -52,14 +48,12 @@ def _lines(events: Sequence[Event], prefix: str = "") -> str:
 
 class _Terminal:
     def __init__(self, run_id: str, earlier: Sequence[Event]) -> None:
-        from .bars import Bars
+        from .bars import Bars  # A command whose output is piped has no use for it.
 
         self._run_id = run_id
-        self._bars: Bars = Bars(earlier)
+        self._bars = Bars(earlier)
         self._speaker: int | None = None  # The one model call whose text is being shown.
-        self._passed_over: set[int] = (
-            set()
-        )  # Calls that began to speak while another had the floor.
+        self._passed_over: set[int] = set()  # Calls that began while another had the floor.
         self._mid_line = False
 
     def on_events(self, events: Sequence[Event]) -> None:

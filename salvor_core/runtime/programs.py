@@ -11,6 +11,7 @@ from ..context import CallFailed, RunCtx
 from ..context.model_calls import unpriced
 from ..context.summary import program_of
 from ..engine import EngineError, resolve_graph, run_graph
+from ..engine.resolve import attached_agents, attached_tools
 from ..graph import Graph
 from ..log import Event, pack, present, unpack
 from ..loop import AgentStopped, Dialogue, drive_loop
@@ -258,9 +259,7 @@ class Programs:
 
     def _graph_program(self, graph: Graph, stored: Mapping[str, Agent[Any]]) -> Program:
         catalog = self._catalog
-        own_tools = {tool.name: tool for tool in graph.attached if isinstance(tool, Tool)}
-        attached = [agent for agent in graph.attached if isinstance(agent, Agent)]
-        own_agents = {key: agent for agent in attached for key in (agent.name, agent.hash)}
+        own_agents, own_tools = attached_agents(graph), attached_tools(graph)
         pinned, agents, tools = resolve_graph(
             graph,
             lambda key: stored.get(key) or own_agents.get(key) or catalog.find_agent(key),

@@ -18,6 +18,25 @@ from .runs import Run, RunInfo
 
 _PAGE = 1000
 _START_PATIENCE = 1.0  # Seconds for which a stream waits for a run that is only now being started.
+_DAMAGED = Summary(
+    state="running",
+    writing=False,
+    epoch=0,
+    chain="",
+    updated_at=0,
+    input_tokens=0,
+    output_tokens=0,
+    cost_usd=0.0,
+    steps=0,
+    waits=0,
+    held="its summary is damaged",
+    started_at=0,
+    kind="unknown",
+    program="",
+    name=None,
+    forked_from=None,
+    after=None,
+)
 
 
 class Reader:
@@ -79,7 +98,7 @@ class Reader:
         with self._followers.follow(run_id) as follower:
             while True:
                 row = await find_row(self._store, run_id)
-                if self.is_resting(row) and (not until_ended or info_of(row).state.terminal):
+                if self._is_over(row, until_ended):
                     run = await self.get(run_id)
                     if run.event_count == row.next_seq:
                         return run
@@ -99,7 +118,7 @@ class Reader:
                         raise
                     await follower.pause()
                     continue
-                done = self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
+                done = self._is_over(row, until_ended)
                 records = await self._store.read(run_id, seq) if row.next_seq > seq else ()
                 events, chain = unseal(run_id, records, seq, chain)
                 if seq + len(events) < row.next_seq:
@@ -117,6 +136,10 @@ class Reader:
                     return
                 await follower.pause()
 
+    def _is_over(self, row: RunRow, until_ended: bool) -> bool:
+        """Whether somebody who follows the run has seen all that they asked for."""
+        return self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
+
 
 def parse_states(state: str | Iterable[str] | None) -> set[State] | None:
     try:
@@ -129,9 +152,6 @@ def parse_states(state: str | Iterable[str] | None) -> set[State] | None:
 def info_of(row: RunRow) -> RunInfo:
     """A damaged run is listed as held, so that it hides no other."""
     try:
-        summary = Summary.of(row)
-        return RunInfo(row.run_id, summary, row.labels, row.next_seq, row.driven)
+        return RunInfo(row.run_id, Summary.of(row), row.labels, row.next_seq, row.driven)
     except (TamperEvident, ValueError):
-        damaged = ("running", False, 0, "", 0, 0, 0, 0.0, 0, 0, "its summary is damaged", 0)
-        summary = Summary(*damaged, "unknown", "", None, None, None)
-        return RunInfo(row.run_id, summary, row.labels, row.next_seq, row.driven)
+        return RunInfo(row.run_id, _DAMAGED, row.labels, row.next_seq, row.driven)

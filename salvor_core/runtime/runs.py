@@ -68,9 +68,16 @@ class Wait:
         else:
             reason, value = fields["reason"], fields.get("value", fields.get("name"))
         return cls(
-            *(event.seq, kind, reason, clone(answer_schema(event)), clone(value), event.run_id),
-            *(fields.get("node"), event.lane, to_datetime(event.at)),
-            None if deadline is None else to_datetime(deadline),
+            id=event.seq,
+            kind=kind,
+            reason=reason,
+            input_schema=clone(answer_schema(event)),
+            value=clone(value),
+            run_id=event.run_id,
+            node=fields.get("node"),
+            lane=event.lane,
+            opened_at=to_datetime(event.at),
+            deadline=None if deadline is None else to_datetime(deadline),
         )
 
     def to_dict(self) -> dict[str, Json]:
@@ -103,6 +110,11 @@ def doubts_of(state: RunState, driven: bool) -> list[Doubt]:
     return found
 
 
+def usage_of(totals: RunState | Summary) -> dict[str, int]:
+    usage = {"input_tokens": totals.input_tokens, "output_tokens": totals.output_tokens}
+    return usage | present(cache_tokens=totals.cache_tokens or None)  # Read and written.
+
+
 class RunInfo:
     """A run as its summary has it, which is all that listing reads."""
 
@@ -119,8 +131,7 @@ class RunInfo:
         self.name = summary.name
         self.steps = summary.steps
         self.cost_usd = summary.cost_usd
-        self.usage = {"input_tokens": summary.input_tokens, "output_tokens": summary.output_tokens}
-        self.usage |= present(cache_tokens=summary.cache_tokens or None)  # Read and written.
+        self.usage = usage_of(summary)
         self.open_waits = summary.waits
         self.held = None if self.state.terminal else summary.held  # Why no worker goes on with it.
         self.forked_from = summary.forked_from

@@ -197,10 +197,10 @@ class Runtime(Inspection, Maintenance):
         `after` continues the conversation of an agent run that has ended, and inherits its labels.
         """
         parts = self._parts
+        prepared = parts.programs.prepare(program)
+        after = None if after is None else run_uuid(after)
         return await parts.starts.start(
-            run_id,
-            parts.programs.prepare(program),
-            *(input, labels, budgets, None if after is None else run_uuid(after), detach),
+            run_id, prepared, input, labels, budgets=budgets, after=after, detach=detach
         )
 
     async def resume(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from ..graph import Graph
+from ..log import SECOND, format_time
 from ..specs import Config, ConfigError, StoreError
 from ..values import Json, SalvorError, brief_json, describe_exception, printable, validate_labels
 from .programs import Program, Programs
@@ -62,7 +62,7 @@ class Schedules:
         run_id = run_uuid(f"schedule:{name}:{labels['scheduled_for']}")
         try:
             with suppress(RunIdTaken):  # By a worker whose settings are older or newer.
-                await self._starts.start(run_id, program, input, labels, None, None, True)
+                await self._starts.start(run_id, program, input, labels, detach=True)
         except StoreError:
             raise
         except SalvorError as error:  # Trying again would not help.
@@ -74,5 +74,4 @@ class Schedules:
 
 
 def _labels(name: str, labels: Mapping[str, str], at: int) -> dict[str, str]:
-    time = f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}"
-    return {**labels, "schedule": name, "scheduled_for": time}
+    return {**labels, "schedule": name, "scheduled_for": format_time(at * SECOND)}

@@ -51,8 +51,9 @@ class Starts:
         program: Program,
         input: object,
         labels: Mapping[str, str] | None,
-        budgets: Budgets | None,
-        after: str | None,
+        *,
+        budgets: Budgets | None = None,
+        after: str | None = None,
         detach: bool,
     ) -> Run[Any]:
         run_id = _new_id(chosen_id)

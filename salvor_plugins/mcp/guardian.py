@@ -22,10 +22,8 @@ def main(runtime: int, command: list[str]) -> None:
     _adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: None)  # Meant for the server, which shares the group.
     try:
-        restored = (
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        )  # Python ignores these, and children inherit it.
+        # Python ignores these, and children inherit that.
+        restored = (signal.SIGPIPE, signal.SIGXFSZ)
         server = os.posix_spawnp(command[0], command, os.environ, setsigdef=restored)
     except OSError as error:
         sys.exit(f"the command cannot be run: {error.strerror}")

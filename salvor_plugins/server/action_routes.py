@@ -56,7 +56,9 @@ async def start_flow_run(server: Server, request: Request) -> Response:
 
 @_post(
     "/runs/{run_id}/resume",
-    *(bodies.Resume, 202, replies.Receipt),
+    bodies.Resume,
+    202,
+    replies.Receipt,
     responses={200: {"model": replies.Ended, "description": "The run had ended already."}},
 )
 async def resume_run(server: Server, info: ThisRun, user: User, request: Request) -> Response:
@@ -124,7 +126,9 @@ async def abandon_run(server: Server, info: ThisRun, user: User, request: Reques
 
 @_post(
     "/runs/{run_id}/fork",
-    *(bodies.Fork, 201, replies.Receipt),
+    bodies.Fork,
+    201,
+    replies.Receipt,
     responses={200: {"model": replies.ForkPlan, "description": "The plan, for a dry run."}},
 )
 async def fork_run(server: Server, info: ThisRun, request: Request) -> Response:

@@ -85,10 +85,14 @@ async def crash_sweep_async(
         for name, value in options.items()
     }
     subject = Subject(
-        *(program, input, given.get("answers", ()), options.get("resolve")),
-        *(options.get("seed", 0), options.get("timeout", 60.0)),
-        {name: given[name] for name in _FOR_START if name in given},
-        {name: given[name] for name in _FOR_RUNTIME if name in given},
+        program,
+        input,
+        answers=given.get("answers", ()),
+        resolve=options.get("resolve"),
+        seed=options.get("seed", 0),
+        timeout=options.get("timeout", 60.0),
+        start_options={name: given[name] for name in _FOR_START if name in given},
+        runtime_options={name: given[name] for name in _FOR_RUNTIME if name in given},
     )
     async with AsyncExitStack() as stack:
         if (target := options.get("store")) is None:
