@@ -71,10 +71,8 @@ def validate_against_schema(value: Json, schema: Json) -> list[Violation]:
         raise InvalidValue(f"the schema's $ref {error.ref!r} leads nowhere") from None
     except RecursionError:
         raise InvalidValue("the schema's $ref leads back to itself without end") from None
-    except (
-        ValueError,
-        OverflowError,
-    ) as error:  # jsonschema cannot divide or print a long integer.
+    except (ValueError, OverflowError) as error:
+        # jsonschema cannot divide or print a long integer.
         return [Violation("$", f"it cannot be checked: {brief(describe_exception(error))}")]
     found = {Violation(json_path(e.absolute_path), _shorten(e.message)) for e in errors}
     return sorted(found)[:MAX_VIOLATIONS]
