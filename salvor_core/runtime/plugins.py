@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -21,6 +22,7 @@ from ..values import SalvorError, brief, describe_exception
 T = TypeVar("T")
 
 _OWN_PACKAGE = "salvor-core"
+_DECORATE = {"salvor_tools": "; decorate it with @tool", "salvor_flows": "; decorate it with @flow"}
 
 
 class PluginClash(SalvorError):
@@ -82,7 +84,8 @@ class Plugins:
             try:
                 offers = list(self.call(impl, **arguments) or ())
                 if strays := [offer for offer in offers if not isinstance(offer, kind)]:
-                    raise TypeError(f"{strays[0]!r} is not a {kind.__name__}")
+                    advice = _DECORATE.get(hook, "") if callable(strays[0]) else ""
+                    raise TypeError(f"{strays[0]!r} is not a {kind.__name__}{advice}")
             except Exception as error:
                 plugin.break_with(hook, error)
             else:
@@ -163,12 +166,26 @@ class Plugins:
         try:
             self._manager.register(module, f"{plugin.name}#{len(self.all)}")
             self._manager.check_pending()  # A misspelt hook would otherwise do nothing, silently.
+            self._check_hooks(module)
         except Exception:
             self._manager.unregister(module, f"{plugin.name}#{len(self.all)}")
             raise
         plugin.module = module
         self._registered[id(module)] = plugin
         return True
+
+    def _check_hooks(self, module: object) -> None:
+        """Refuse the slips that pluggy lets through, each of which would offer nothing."""
+        marked = {caller.name for caller in self._manager.get_hookcallers(module) or ()}
+        for name in vars(self._manager.hook):
+            function = getattr(module, name, None)
+            if inspect.iscoroutinefunction(function):
+                raise TypeError(f"{name} is async; write hooks with a plain `def`")
+            # What a plugin inherits from a class of specs is no implementation.
+            if function and name not in marked and not hasattr(function, "salvor_spec"):
+                raise TypeError(f"{name} is not marked; decorate it with @hookimpl")
+        if not marked:
+            raise TypeError("it has no @hookimpl function, such as salvor_tools or salvor_flows")
 
 
 def only(offers: list[tuple[Plugin, T]], what: str) -> T | None:

@@ -16,6 +16,7 @@ FILES = {
     "nowhere.toml": '[refund_tools]\nledger = "no/such/ledger"',
     "keyless.toml": 'model = "claude-sonnet-5-6"',
     "syntax.py": "def (",
+    "unmarked.py": "def salvor_flows(): return []",
 }
 
 
@@ -39,6 +40,7 @@ FILES = {
         ("run --flow nobody --store jsonl://runs", 'no flow "nobody"'),
         ("run --fixture absent", "absent/agent.toml"),
         ("list --plugin syntax.py", "syntax.py could not be loaded: SyntaxError"),
+        ("run --flow f --plugin unmarked.py", "decorate it with @hookimpl"),
         ("list --app absent:make", "there is no module absent"),
         ("list --app desk:absent", "desk has no `absent`"),
         ("history r", "no store at salvor.db"),
