@@ -6,8 +6,9 @@ import click
 
 from ..log import State
 from ..runtime import UNSET, Runtime, run_uuid
+from ..specs import RunQuery
 from ..values import InvalidValue, short_hash
-from .driving import Driver, enter_fixture, fixture_option, recorded_events
+from .driving import Driver, enter_fixture, fixture_option
 from .inputs import (
     agents_option,
     by_option,
@@ -20,7 +21,7 @@ from .inputs import (
 )
 from .opening import open_runtime
 from .options import Options, global_options
-from .output import echo
+from .output import echo, note
 from .pasting import Invocation
 from .reports import exit_for, report
 
@@ -73,7 +74,10 @@ async def resume(
             await require_recorded_graph(runtime, run_id, graph)
             if fixture is not None:
                 enter_fixture(stack, runtime.catalog, fixture)
-            before = await recorded_events(runtime, run_id)
+            rows = await runtime.store.runs(RunQuery(run_id=run_id))
+            before = sum(row.next_seq for row in rows)
+            if any(row.driven for row in rows) and not (detach or quiet):
+                note(f"Another process is driving run {run_id}. Waiting until it ends or rests.")
             run = await Driver(invocation, as_json, quiet).drive(
                 runtime,
                 run_id,

@@ -46,9 +46,11 @@ VERBS = {
 }
 
 _HINTS = {
-    "unknown_agent": " Install its package, or pass --agent, --plugin or --app.",
-    "unknown_tool": " Install its package, or pass --agent, --plugin or --app.",
-    "unknown_flow": " Install its package, or pass --plugin or --app.",
+    "unknown_agent": " On the command line, pass --agent, --plugin or --app.",
+    "unknown_tool": " On the command line, pass --agent, --plugin or --app.",
+    "unknown_flow": " On the command line, pass --plugin or --app.",
+    "unknown_run": " An id given as text stands for a UUID. Check it with `salvor list`, or name"
+    " another store with --store.",
 }
 
 
@@ -128,6 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.ClickException as error:
         where = getattr(error, "ctx", None)
         message = " ".join(error.format_message().split())
+        message += "" if message.endswith((".", "?", "?)")) else "."
         complain(f"{message} See `{where.command_path} --help`." if where else message)
         sys.exit(error.exit_code)
     except click.Abort:

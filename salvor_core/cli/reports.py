@@ -120,7 +120,10 @@ def _continuation(wait: Wait) -> tuple[str, tuple[object, ...]]:
         case "budget":
             return "Extend the budget with", (*resume, "--input", json.dumps(_extension(wait)))
     if (answer := _yes(wait)) is not None:
-        return "Approve with this, or refuse with false", (*resume, "--input", json.dumps(answer))
+        no = False if answer is True else {"approved": False}
+        refusable = not validate_against_schema(no, wait.input_schema)
+        advice = f"Approve with this, or refuse with '{json.dumps(no)}'"
+        return advice if refusable else "Approve with", (*resume, "--input", json.dumps(answer))
     return "Answer with", (*resume, "--input", _PLACEHOLDER)
 
 

@@ -121,7 +121,10 @@ class Start:
 async def run(
     options: Options, agent: str | None, flow: str | None, fixture: str | None, **flags: Any
 ) -> None:
-    """Start an agent or a flow."""
+    """Start an agent or a flow.
+
+    A graph is started with `salvor graph run`.
+    """
     start = Start(**flags)
     if [agent, flow, fixture].count(None) != 2:
         raise click.UsageError("Give one of --agent, --flow and --fixture.")

@@ -15,7 +15,7 @@ from .driving import enter_fixture, fixture_option
 from .inputs import FILE, json_option, read_graph, read_json
 from .opening import find_agent, load_runtime
 from .options import Options, global_options
-from .output import echo, echo_json
+from .output import complain, echo, echo_json
 
 _WORLD = ("reset", "observe", "check", "compare", "resolve", "answers")
 
@@ -80,10 +80,13 @@ async def sweep(
             else:
                 program = found[0] if flow is None else catalog.find_flow(flow)
             how |= _ledger(Path(ledger).expanduser(), stack) if ledger else {}
+            untouched = how["observe"]() if ledger else None
             how |= _world(world) if world else {}
             report = await crash_sweep_async(
                 program, value, store=sweep_store, **_settings_of(runtime), **how
             )
+    if ledger and report.clean.observed == untouched:
+        complain(f"warning: the run added nothing to {ledger}, so no repeat could show there.")
     if as_json:
         echo_json(report.to_dict())
     else:

@@ -22,7 +22,13 @@ class UnknownAgent(EngineError):
     code = "unknown_agent"
 
     def __init__(self, wanted: str, known: Iterable[Agent[Any]] = (), note: str = "") -> None:
-        listed = _listing(f"{brief(agent.name or agent.model)} ({agent.hash})" for agent in known)
+        by_hash = wanted.startswith("sha256:")
+        listed = _listing(
+            f"{brief(agent.name or agent.model)} ({agent.hash})"
+            if by_hash or not agent.name
+            else brief(agent.name)
+            for agent in known
+        )
         super().__init__(
             f"There is no agent {quote(wanted)}. Install the plugin that offers it, or pass it in"
             f" `agents=`. Known agents: {listed}.{note}"

@@ -68,7 +68,7 @@ def _uses(step: Step, report: Report, in_body: bool) -> Iterator[Use]:
         except ExpressionError as error:
             report.error(
                 f"invalid_{field}_reference",
-                f"{field} {quote(text)} is not a reference: {error}",
+                f"{field} {quote(text)} is not a reference: {error} (constants are not allowed)",
                 node=step.id,
                 reference=text,
                 error=str(error),

@@ -187,7 +187,10 @@ class Catalog:
             "salvor_open_store", what, url=url if scheme else f"sqlite:///{url}"
         )
         if store is None:
-            raise ConfigError(f"{what} is not offered by any plugin.{self.plugins.trouble()}")
+            raise ConfigError(
+                f"{what} is not offered by any plugin. Check its spelling, or install the package"
+                f" that offers it.{self.plugins.trouble()}"
+            )
         return store
 
     async def close(self) -> None:

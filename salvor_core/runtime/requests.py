@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..context import WrongState
-from ..context.mail import Message, check_answer
-from ..log import Event, RunState, State, encode_output, present, wait_kind
-from ..values import InvalidValue, Json, brief, to_json
+from ..context.mail import Message, answer_schema, check_answer
+from ..log import TERMINALS, Event, RunState, State, encode_output, present, wait_kind
+from ..values import InvalidValue, Json, brief, brief_json, to_json
 from .runs import doubts_of
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
@@ -161,10 +161,9 @@ def _supersedes(event: Event, message: Message) -> bool:
         return _records(event, message) and same != ("output" in message, message.get("output"))
     if _records(event, message):
         return False
-    closes = event.kind in ("Resumed", "WaitExpired") and event.payload["wait"] == message.get(
-        "wait"
-    )
-    return closes or event.kind in ("RunCompleted", "RunFailed", "RunAbandoned")
+    if event.kind in ("Resumed", "WaitExpired"):
+        return bool(event.payload["wait"] == message.get("wait"))
+    return event.kind in TERMINALS
 
 
 def _wake(view: View) -> list[Message]:
@@ -189,7 +188,10 @@ def _require_answer(wait: Event) -> None:
             " replace its output."
         )
     if wait_kind(wait) not in ("failure", "timer", "claim"):
-        raise InvalidValue(f"{subject} needs an answer, and none was given.")
+        raise InvalidValue(
+            f"{subject} needs an answer, and none was given. Resume with an input that fits"
+            f" {brief_json(answer_schema(wait), 600)}."
+        )
 
 
 def _came_due(view: View, wait: int) -> bool:

@@ -59,6 +59,8 @@ class Agent(Generic[Output]):
             raise InvalidValue("give an agent output_type or output_schema, not both")
         if type(max_response_tokens) is not int or max_response_tokens < 1:
             raise InvalidValue("max_response_tokens must be a positive whole number")
+        if not isinstance(budgets, Budgets | None):
+            raise InvalidValue("an agent's budgets are a Budgets, such as Budgets(max_steps=20)")
         if output_schema is not None:
             require_schema(output_schema, "the agent's output_schema")
         self.model = model

@@ -261,3 +261,20 @@ def test_resume_wakes_a_timer_that_is_due(salvor):
     nodes = [{"kind": "delay", "payload": {"id": "pause", "seconds": 60}}]
     park_long_ago(salvor, nodes)
     assert salvor("resume", "r").stdout == "null\n"
+
+
+def test_the_refusal_that_a_gate_prints_is_accepted(salvor, ticket):
+    [refusal] = shlex.split(ticket.stdout.partition("refuse with ")[2].partition(":\n")[0])
+    run = salvor.json("resume", "ticket", "--input", refusal)
+    assert run["status"]["output"] == {"approved": False}
+
+
+def test_a_refused_resume_says_what_to_give(salvor, ticket):
+    assert '"required":["approved"]' in salvor("resume", "ticket", code=1).stderr
+    assert "`salvor list`" in salvor("resume", "tciket", code=1).stderr
+
+
+def test_a_sweep_warns_of_a_ledger_that_nothing_writes_to(salvor):
+    sweep = ("sweep", "--graph", "refund.graph.json", "--input", "@broken-items.json")
+    assert "added nothing" in salvor(*sweep, "--sample", "1", "--ledger", "ledgr.jsonl").stderr
+    assert "added nothing" not in salvor(*sweep, "--sample", "1", "--ledger", "ledger.jsonl").stderr

@@ -95,3 +95,11 @@ def test_a_run_goes_on_when_nobody_reads_its_progress(salvor):
     process.stderr.close()
     assert "paid 2" in process.stdout.read()
     assert process.wait() == 0
+
+
+def test_resuming_a_run_that_has_a_driver_says_why_it_waits(salvor):
+    paying(salvor, *START)
+    second = salvor.launch("resume", "r", *DESK)
+    assert "Another process is driving" in second.stderr.readline()
+    (salvor.folder / "hold").unlink()
+    assert json.loads(second.stdout.read()) == ["paid 1", "paid 2"]

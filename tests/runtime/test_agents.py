@@ -9,6 +9,7 @@ from salvor_core import (
     Budgets,
     ConfigError,
     FailureTracker,
+    InvalidValue,
     ModelError,
     ModelFailed,
     Pricing,
