@@ -105,7 +105,9 @@ class _Run:
 
 @dataclass(slots=True)
 class Tables:
-    """Each method is its namesake in `Store`. A `driver` is a name used for one opening only.
+    """Each method is its namesake in `Store`, but `claims` is called `claims_after`.
+
+    A `driver` is a name used for one opening only, and `alive` says whether it is still open.
 
     The same calls in the same order always build the same tables, so a list of calls is a log.
     """
