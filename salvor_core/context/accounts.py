@@ -85,6 +85,11 @@ class Account:
                 lane.wake()
 
 
+def budgets_of(head: Event) -> Budgets | None:
+    """The budgets that cover a whole run."""
+    return Budgets(**head.payload["budgets"]) if "budgets" in head.payload else None
+
+
 def reserve(lane: Lane, intent: Event, tokens: int = 0) -> None:
     worst = WorstCase(intent.payload.get("reserved_usd", 0.0), tokens)
     for account in lane.accounts:

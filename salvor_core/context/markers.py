@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from ..log import Event, present
-from ..specs import Budgets
 from ..values import Json, clone, hash_value, to_json, validate_labels
-from .accounts import Account
+from .accounts import Account, budgets_of
 from .lane import Lane
 
 
@@ -110,8 +109,8 @@ class Markers:
 
     def _adopt(self, head: Event) -> None:
         self._lane.session.head = head
-        if budgets := head.payload.get("budgets"):
-            self._lane.accounts = (Account(Budgets(**budgets), fails=False, whole_run=True),)
+        if budgets := budgets_of(head):
+            self._lane.accounts = (Account(budgets, fails=False, whole_run=True),)
 
     async def _end(self, kind: str, payload: dict[str, Json]) -> None:
         lane = self._lane

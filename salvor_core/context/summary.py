@@ -45,6 +45,10 @@ class Summary(NamedTuple):
         except (ValueError, TypeError, KeyError):
             raise TamperEvident(row.run_id, 0, "its summary cannot be read") from None
 
+    @classmethod
+    def from_state(cls, state: RunState, epoch: int, chain: bytes, held: str | None) -> "Summary":
+        return cls(*decode(summarize(state, epoch, chain, held)))
+
     def status(self, driven: bool) -> State:
         state = State(self.state)
         in_doubt = self.writing and not driven and not state.terminal

@@ -11,16 +11,17 @@ from time import monotonic
 from typing import Any
 
 from ..context import RunBusy, RunCtx, run_session
+from ..context.accounts import budgets_of
 from ..context.journal import Journal
 from ..context.mail import Message
 from ..context.services import Services
 from ..context.session import Session
 from ..context.session_end import close_session
-from ..context.summary import Summary, find_row, summarize
+from ..context.summary import Summary, find_row
 from ..context.tasks import start_task
 from ..context.writer import Writer
 from ..log import Event, RunState, State, present
-from ..specs import Budgets, ClaimChange, RunQuery, StoreError
+from ..specs import ClaimChange, RunQuery, StoreError
 from ..values import Json, SalvorError, brief, decode, describe_exception, encode
 from .following import Followers
 from .programs import Program, Programs
@@ -233,7 +234,7 @@ class Drives:
     async def _load(self, journal: Journal, head: Event) -> Program:
         try:
             program = await self._programs.load(head)
-            self._programs.preflight(program, Budgets(**head.payload.get("budgets", {})))
+            self._programs.preflight(program, budgets_of(head))
         except SalvorError as error:
             journal.held = brief(str(error), 600) if journal.runnable else journal.held
             raise
@@ -306,7 +307,7 @@ class Drives:
     def _snapshot(self, journal: Journal, program: Program | None) -> Run[Any]:
         state = journal.state
         assert state.head is not None
-        summary = Summary(*decode(summarize(state, journal.epoch, b"", journal.held)))
+        summary = Summary.from_state(state, journal.epoch, b"", journal.held)
         output_type = program.output_type if program else self._programs.output_type(state.head)
         return Run(state, summary, False, output_type)
 

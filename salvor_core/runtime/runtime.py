@@ -12,6 +12,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
 
+from ..context.accounts import budgets_of
 from ..context.services import Services
 from ..context.writer import Writer
 from ..graph import ForkPlan, Graph, plan_fork
@@ -319,7 +320,7 @@ class Runtime(Inspection, Maintenance):
     async def preflight_run(self, run_id: str) -> None:
         """`preflight` for the program of a recorded run."""
         head, programs = (await self.history(run_id))[0], self._parts.programs
-        programs.preflight(await programs.load(head), Budgets(**head.payload.get("budgets", {})))
+        programs.preflight(await programs.load(head), budgets_of(head))
 
     async def save_graph(self, graph: Graph) -> None:
         await self._parts.programs.save({f"graph:{graph.hash}": graph.to_dict()})

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..context import WrongState
+from ..context.accounts import budgets_of
 from ..context.journal import Journal
 from ..graph import ForkPlan
 from ..log import Event, present
@@ -96,7 +97,7 @@ class Starts:
         events = plan.child_log(run_id := _new_id(chosen_id), now)
         program = await self._programs.load(plan.prefix[0])
         if not detach:
-            self._programs.preflight(program, Budgets(**events[0].payload.get("budgets", {})))
+            self._programs.preflight(program, budgets_of(events[0]))
 
         def begin(journal: Journal) -> None:
             journal.adopt(events)

@@ -4,6 +4,7 @@ import re
 
 from salvor_core import SalvorError
 from salvor_core.values import printable
+from salvor_plugins.spellings import spellings_of
 
 # Anything shorter is a switch such as `1` or `on`, and hiding it would garble every message.
 _MIN_SECRET_LENGTH = 4
@@ -33,8 +34,8 @@ class Redactor:
         self._pattern: re.Pattern[str] | None = None
 
     def hide(self, secret: str) -> None:
-        # Standard error is read line by line, and tracebacks show values escaped.
-        forms = {secret, repr(secret)[1:-1], *map(str.strip, secret.splitlines())}
+        # Standard error is read line by line.
+        forms = {*spellings_of(secret), *map(str.strip, secret.splitlines())}
         forms = {form for form in forms if len(form) >= _MIN_SECRET_LENGTH}
         if not forms <= self._secrets:
             self._secrets |= forms

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from salvor_core.log import present
 from salvor_core.specs import ConfigError
-from salvor_core.values import brief, canonical_json
+from salvor_core.values import brief
+from salvor_plugins.spellings import spellings_of
 
 from ..tables import BOOLEAN, TEXT, URL, VARIABLE, Kind
 from .catalog import Provider
@@ -131,6 +132,6 @@ def redact(text: str, key: Key | None, settings: Settings) -> str:
     """Remove credentials from what a server said, in the spellings that an echo may have."""
     secrets = [v.split()[-1] for name, v in settings.headers.items() if _SECRET_HEADER.search(name)]
     for secret in [key.secret, *secrets] if key else secrets:
-        for spelling in (secret, canonical_json(secret)[1:-1], quote(secret, safe="")):
+        for spelling in sorted(spellings_of(secret), key=len, reverse=True):
             text = text.replace(spelling, "[redacted]")
     return text

@@ -124,3 +124,11 @@ async def test_environment_values_reach_no_error_and_no_log(small, caplog, capfd
     assert all("[hidden]" in message for message in messages)
     assert "cannot log in with [hidden]" in caplog.text
     assert KEY not in "".join([*messages, caplog.text, *capfd.readouterr()])
+
+
+def test_a_secret_is_hidden_however_it_is_escaped():
+    from salvor_plugins.mcp.errors import Redactor
+
+    redactor = Redactor()
+    redactor.hide('p@ss/"word')
+    assert redactor.clean(r"p%40ss%2F%22word p@ss/\"word") == "[hidden] [hidden]"

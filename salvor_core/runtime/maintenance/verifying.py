@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...context.summary import ACTIVE, Summary, summarize
+from ...context.summary import ACTIVE, Summary
 from ...graph import Graph
 from ...log import HEADS, Event, RunState, TamperEvident, unpack, unseal
 from ...specs import RunRow, Store
-from ...values import SalvorError, brief, brief_json, decode, hash_value
+from ...values import SalvorError, brief, brief_json, hash_value
 from .results import Damage, Verified
 from .selection import Selection, row_of
 
@@ -57,7 +57,7 @@ def check_run(row: RunRow, records: Records) -> SoundRun:
         raise TamperEvident(run_id, records[-1][0], "the log does not end as its summary says")
     try:
         state = RunState(events)
-        truth = Summary(*decode(summarize(state, summary.epoch, chain, summary.held)))
+        truth = Summary.from_state(state, summary.epoch, chain, summary.held)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError):
         raise TamperEvident(run_id, 0, "its events do not make a run") from None
     status = state.status().value
