@@ -148,7 +148,7 @@ class RunCtx(Asking):
         with lane:
             if not lane.batched:
                 await self._admit_caller()
-            return await RecordedCall(lane, tool, to_json(input), to_json(key), output_schema).run()
+            return await RecordedCall(lane, tool, input, key, output_schema).run()
 
     async def model_call(
         self,

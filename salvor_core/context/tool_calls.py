@@ -22,6 +22,7 @@ from ..values import (
     describe_exception,
     join_violations,
     require_schema,
+    same_json,
     to_json,
     validate_against_schema,
 )
@@ -45,9 +46,14 @@ class RecordedCall:
     __slots__ = ("approval", "attempts", "input", "key", "lane", "position", "schema", "tool")
 
     def __init__(
-        self, lane: Lane, tool: Tool, input: Json, key: str | None, output_schema: Json
+        self, lane: Lane, tool: Tool, input: object, key: str | None, output_schema: Json
     ) -> None:
-        self.lane, self.tool, self.input, self.key = lane, tool, input, key
+        recorded = lane.next_if(_INTENT)
+        if recorded and same_json(input, recorded.payload["input"]):
+            self.input = recorded.payload["input"]  # A replay needs no copy of its own.
+        else:
+            self.input = to_json(input)
+        self.lane, self.tool, self.key = lane, tool, key and to_json(key)
         self.schema = output_schema
         self.position = lane.position.next_call()
         self.approval: str | None = None

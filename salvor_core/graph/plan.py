@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
+from operator import attrgetter
 from typing import Final, NamedTuple
 
 from ..values import Json
@@ -12,6 +13,7 @@ REJECTED: Final = "rejected"
 EXPIRED: Final = "expired"
 ERROR: Final = "error"
 OUTCOME_LABELS: Final = (REJECTED, EXPIRED, ERROR)
+_label_of = attrgetter("label")
 
 
 class Edge(NamedTuple):
@@ -35,7 +37,7 @@ class Step:
 
     def has_edge(self, label: str | None) -> bool:
         """Whether an edge leaves on this outcome, or with None, an ordinary edge."""
-        return self.kind != "branch" and any(edge.label == label for edge in self.outbound)
+        return self.kind != "branch" and label in map(_label_of, self.outbound)
 
     @property
     def declared_output(self) -> Json:

@@ -53,7 +53,8 @@ class Cursor:
             raise Divergence.at(event, kind + fields)
         for name, value in compared.items():
             recorded = event.payload.get(name)
-            if not (recorded == value if type(value) is str else same_json(recorded, value)):
+            same = recorded == value if type(value) is str else recorded is value
+            if not (same or same_json(recorded, value)):
                 sides = _contrast(canonical_json(recorded), canonical_json(value))
                 what = f" of {brief_json(event.payload['tool'])}" if "tool" in compared else ""
                 what = f"{kind}{'' if name == 'tool' else what} with {name}"

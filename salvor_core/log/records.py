@@ -56,7 +56,9 @@ def pack(value: Json) -> bytes:
         return _PLAIN + data
     # A small window and hash table are quicker to set up, which is most of a small record's cost.
     window, memory = (-12, 4) if len(data) < 3000 else (-15, 8)
-    deflater = zlib.compressobj(1, zlib.DEFLATED, window, memory, 0, _DICTIONARY)
+    # For the smallest, a code table of their own saves little and doubles the time to read them.
+    strategy = zlib.Z_FIXED if len(data) < 1000 else zlib.Z_DEFAULT_STRATEGY
+    deflater = zlib.compressobj(1, zlib.DEFLATED, window, memory, strategy, _DICTIONARY)
     return _DEFLATED + deflater.compress(data) + deflater.flush()
 
 
