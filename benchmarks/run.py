@@ -68,7 +68,7 @@ def install() -> None:
     if not VENV.exists():
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
     pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet"]
-    project = f"{HERE.parent}[postgres]"
+    project = f"{HERE.parent}[postgres,server]"
     subprocess.run([*pip, "-r", HERE / "requirements.txt", "matplotlib", project], check=True)
     subprocess.run([*pip, "--force-reinstall", "--no-deps", HERE.parent], check=True)
 
