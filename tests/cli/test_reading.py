@@ -116,6 +116,11 @@ def test_the_completion_script_completes_verbs_in_bash(salvor):
     assert result.stdout == "validate\n"
 
 
+def test_there_is_a_completion_script_for_elvish(salvor):
+    script = salvor.paste("salvor completions elvish").stdout
+    assert "set edit:completion:arg-completer[salvor]" in script
+
+
 def test_a_simple_command_loads_no_heavy_library(salvor, ticket):
     command = [sys.executable, "-X", "importtime", "-m", "salvor_core", "list"]
     result = subprocess.run(
