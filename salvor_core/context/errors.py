@@ -28,6 +28,7 @@ class CallFailed(SalvorError):
         super().__init__(failure.message)
         self.failure = failure
         self.event = event  # The outcome that a retry would replace, if one could.
+        self.node: str | None = None  # The graph node that made the call, if one did.
         self.retry_in = retry_in  # Seconds after which a worker retries unasked.
         self.output_schema = output_schema  # What a replacement output must match.
 

@@ -139,7 +139,7 @@ class RecordedCall:
             attempt = tool.bind(self.input)
             declared = None if tool.effect == "read" else to_json(tool.declared_key(self.input))
         except Exception as error:
-            cause = describe_exception(error)
+            cause = describe_exception(error).removeprefix("the ")
             if not cause.startswith((f"tool `{tool.name}`", f"input for tool `{tool.name}`")):
                 cause = f"input for tool `{tool.name}` did not match its schema: {cause}"
             return self._skip(None, {"output": _recorded(Failure("invalid_input", cause))})

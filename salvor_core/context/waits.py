@@ -73,6 +73,7 @@ async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
         error.output_schema if failure.performed else True,
         error.retry_in,
         value=to_json(failure.to_dict()),
+        node=error.node,
         after=error.event.seq,
         performed=failure.performed or None,
     )

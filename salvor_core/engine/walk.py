@@ -77,7 +77,11 @@ class Walk:
             if isinstance(body, Plan):
                 return await inner.run(ctx, body, value, self.bindings)
             inner.bindings = Bindings({}, {}, value, self.bindings)
-            return await _RUN[body.kind](ctx, inner, body, inner._prepare(body, value))
+            try:
+                return await _RUN[body.kind](ctx, inner, body, inner._prepare(body, value))
+            except CallFailed as error:
+                error.node = body.id
+                raise
 
     def enforce(self, step: Step, field: str, value: Json) -> None:
         """Raise unless `value` matches the schema in the node's `field`, if it has one."""
@@ -102,6 +106,7 @@ class Walk:
             with ctx.scope(step.id), ctx.catching() if step.has_edge(ERROR) else _UNCAUGHT:
                 visit = await _RUN[step.kind](ctx, self, step, prepared)
         except (CallFailed, NodeError) as error:
+            error.node = error.node or step.id
             # A write that went out is no failure to route around: somebody must see to it.
             if error.failure.performed or not step.has_edge(ERROR):
                 raise

@@ -230,8 +230,9 @@ class Programs:
         if successor is None and document["own_client"] and self._catalog.client is None:
             # Its own client may point anywhere, so its prompts must not go to a default provider.
             raise AgentUnavailable(
-                f"Agent {document['name'] or ''} ({agent_hash}) has a client of its own, which is"
-                " not stored. Give the runtime that agent, or a newer one of the same name."
+                f"Agent {document['name'] or ''} ({agent_hash}) has a client of its own, or an"
+                " [llm] table, which is not stored. Give the runtime that agent, or a newer one of"
+                " the same name; on the command line, with --agent."
                 + self._catalog.plugins.trouble()
             )
         return restore_agent(document, successor, self._catalog.find_tool)

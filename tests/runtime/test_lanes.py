@@ -406,3 +406,10 @@ async def test_a_failure_in_an_items_own_lanes_is_collected_up_to_the_limit(runt
     assert (await runtime.recover(run.id)).output == ["handler"] * 3
     run = await runtime.recover((await runtime.start(main, 2)).id)
     assert (len(await runtime.items(run.id)), [w.kind for w in run.waits]) == (2, ["failure"] * 2)
+
+
+@pytest.mark.parametrize("concurrency", [None, 1, 2])
+async def test_a_failure_wait_names_its_node(runtime, concurrency):
+    nodes = [call("pay", "decline"), *([each("m", "pay", "$", concurrency)] if concurrency else [])]
+    run = await runtime.start(Graph.parse(document(*nodes), attached=[declined()]), [{}])
+    assert [(wait.kind, wait.node) for wait in run.waits] == [("failure", "pay")]
