@@ -77,7 +77,10 @@ def _explain(error: json.JSONDecodeError) -> str:
     cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
     if not error.doc.strip():
         cause = "it is empty"
-    elif re.match(r",\s*[]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
+    elif before.endswith(",") and after.startswith(("]", "}")):
+        # Python points at the comma itself only from 3.13.
+        return _explain(json.JSONDecodeError(error.msg, error.doc, len(before) - 1))
+    elif re.match(r",\s*[]}]", error.doc[error.pos :]):
         cause = "JSON does not allow a trailing comma"
     elif after.startswith(("//", "/*", "#")):
         cause = "JSON does not allow comments"

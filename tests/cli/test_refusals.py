@@ -24,7 +24,7 @@ FILES = {
     ("command", "expected"),
     [
         ("graph run absent.json", "absent.json cannot be read: No such file"),
-        ("graph run comma.json", "comma.json, line 3 column 1: JSON does not allow a trailing"),
+        ("graph run comma.json", "comma.json, line 2 column 9: JSON does not allow a trailing"),
         ("graph run no-tool.json", "missing"),
         (f"{RUN} --input @twice.json", 'twice.json: duplicate key "a"'),
         (f"{RUN} --input @partial.json", "partial.json: node `send`"),

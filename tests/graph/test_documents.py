@@ -24,7 +24,7 @@ def warnings(*nodes, **rest):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"schema_version": 1,\n "nodes": [],}', "g.json, line 2 column 14: JSON does not allow"),
+        ('{"schema_version": 1,\n "nodes": [],}', "g.json, line 2 column 13: JSON does not allow"),
         ("[]", "g.json: the document: expected an object, found []"),
         ('{"schema_version": 1.0, "nodes": []}', "schema_version: expected a valid integer"),
         ('{"schema_version": 1, "nodes": [], "edges": null}', "edges: expected a valid list"),

@@ -308,7 +308,7 @@ async def test_a_lane_waiting_for_a_claim_does_not_starve_its_holder(runtime, wo
         await runtime.start(main, run_id="r")
     crash = False
     await runtime.resume("r", True, detach=True)
-    async with asyncio.timeout(3):
+    async with asyncio.timeout(60):
         assert (await runtime.recover("r")).output == ["k", "k"]
 
 

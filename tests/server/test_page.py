@@ -88,6 +88,7 @@ async def test_approving_and_refusing_in_the_inbox_of_a_mounted_app(page, open_s
     await page.set_viewport_size({"width": 360, "height": 700})
     await page.goto(f"{site.url}#/inbox")
     await press(page.get_by_role("article").filter(has_text="order:B2"), "Refuse")
+    await expect(page.get_by_role("article")).to_have_count(1)
     await expect(page.get_by_role("article")).to_be_focused()
     assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     await press(page, "Approve")

@@ -4,6 +4,7 @@ import asyncio
 import os
 import resource
 import sys
+import urllib.parse  # noqa: F401 - pathlib loads it late, when it may no longer be readable
 from itertools import count
 
 from salvor_core.specs import ClaimChange, Commit, Listing, StoreError

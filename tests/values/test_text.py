@@ -18,7 +18,7 @@ def test_text_may_start_with_a_byte_order_mark():
     ("text", "message"),
     [
         (" ", "it is empty"),
-        ('{\n"a": 1,\n}', r"line [23] column \d: JSON does not allow a trailing comma"),
+        ('{\n"a": 1,\n}', r"line 2 column 7: JSON does not allow a trailing comma"),
         ("[1,]", "trailing comma"),
         ("// note\n{}", "line 1 column 1: JSON does not allow comments"),
         ("{'a': 1}", "straight double quotes"),
