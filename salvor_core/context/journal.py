@@ -81,6 +81,7 @@ class Journal:
         self._busy = False  # Queued, in flight or under repair.
         self._closing = False
         self._mail_read = 0
+        self._retries, self._give_up_at = 0, 0.0  # Since the last commit that landed.
         self._confirmed = monotonic()
         writer.journals[run_id] = self
 
@@ -205,7 +206,7 @@ class Journal:
         assert flight is not None
         commit = flight.commit
         self.epoch = self.epoch or 1
-        self.released = commit.release
+        self.released, self._retries = commit.release, 0
         self._committed, self._mail_read, self._confirmed = commit.next_seq, 0, flight.started
         self._listing = commit.listing or self._listing
         if commit.record:
@@ -258,14 +259,14 @@ class Journal:
         """After an append that raised: find out whether it landed, and make it again if not."""
         assert self._flight is not None
         commit, store = self._flight.commit, self.writer.store
-        if commit.mail and not commit.record:
-            await asyncio.sleep(0.05)
-            self._mail_read = 0  # Made twice, it could consume a letter that has come since.
-            return MailWaiting()
-        give_up_at, tries = monotonic() + _PATIENCE, 0
-        while (monotonic() < give_up_at) if isinstance(error, StoreUnavailable) else tries < 2:
-            await asyncio.sleep(min(0.01 * 2**tries, 1.0))
-            tries = min(tries + 1, 10)
+        if not self._retries:
+            self._give_up_at = monotonic() + _PATIENCE
+        while self._may_retry(error):
+            await asyncio.sleep(min(0.01 * 2**self._retries, 1.0))
+            self._retries = min(self._retries + 1, 10)
+            if commit.mail and not commit.record:
+                self._mail_read = 0  # Made twice, it could consume a letter that has come since.
+                return MailWaiting()
             try:
                 refusal = (await store.append([commit]))[0]
                 if isinstance(refusal, Fenced) and commit.release and not commit.record:
@@ -281,6 +282,11 @@ class Journal:
             f"Run {self.run_id} stopped because its log could not be written:"
             f" {describe_exception(error)}. Recover it once the store works again."
         ) from error
+
+    def _may_retry(self, error: Exception) -> bool:
+        if isinstance(error, StoreUnavailable):
+            return monotonic() < self._give_up_at
+        return self._retries < 2
 
     def _take_back(self) -> None:
         if flight := self._flight:

@@ -146,3 +146,18 @@ async def test_a_clock_that_jumps_harms_no_run(runtime, clock, days):
     clock.advance(timedelta(days=401))
     await runtime.work(once=True)
     assert (await runtime.recover(run.id)).output is True
+
+
+async def test_a_store_that_keeps_failing_on_mail_with_no_effect_gives_an_error(clock):
+    @flow
+    async def main(ctx):
+        return await ctx.ask("Go on?")
+
+    async with Runtime.open(store := Faulty(), clock=clock) as runtime:
+        run = await runtime.start(main)
+        await store.post(run.id, b'{"verb": "answer", "wait": 99, "input": 1, "at": 0}')
+        store.at = range(store.appends + 1, store.appends + 50)
+        with pytest.raises(StoreError, match="could not be written"):
+            await runtime.recover(run.id)
+        store.at = ()
+        assert (await runtime.resume(run.id, "yes")).output == "yes"
