@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from hashlib import sha256
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -209,13 +209,13 @@ class Lane:
         event, self.delivered = self.delivered, None
         return event
 
-    async def commit(self) -> None:
-        await self.session.journal.commit(self.session.running == 1)
+    def commit(self) -> Awaitable[None]:
+        return self.session.journal.commit(self.session.running == 1)
 
     async def commit_intent(self) -> None:
         """Commit, and make sure that the run is still this driver's as the call starts."""
         journal = self.session.journal
-        await journal.commit(self.session.running == 1)
+        await self.commit()
         if journal.stale:
             await journal.commit(force=True)
 
@@ -223,7 +223,7 @@ class Lane:
         """Make a result durable before the flow's code sees it."""
         session = self.session
         if session.live and not self.batched:
-            await session.journal.commit(session.running == 1)
+            await self.commit()
         if session.line:
             await self.take_turn()
         if session.halted:

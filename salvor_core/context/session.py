@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 
 SHORT_SLEEP = 5.0  # Seconds. A longer sleep parks the run and frees its process.
 
+# Which calls in flight a stop lets finish.
+EFFECTS_ONLY = ("write", "idempotent")
+COSTLY_CALLS = (*EFFECTS_ONLY, "model")
+EVERY_CALL = (*COSTLY_CALLS, "read")
+
 
 class Watcher(Protocol):
     """Is shown what a replay rebuilds and the log does not hold."""
@@ -85,7 +90,7 @@ class Session:
             for fan in list(self.fans.values()):
                 fan.finish_if_done()
             if error is not None:
-                self.interrupt(spare=("write", "idempotent", "model"))
+                self.interrupt(spare=COSTLY_CALLS)
         return Stop(f"run {self.run_id} has stopped")
 
     def stop(self, spare: Collection[str]) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ..log import Divergence
 from ..values import brief, describe_exception
 from .errors import CallFailed, OperationCancelled, Stop
-from .session import Session
+from .session import EVERY_CALL, Session
 from .waits import can_retry, park_on_failure
 
 
@@ -46,7 +46,7 @@ def _cancelled(session: Session) -> None:
     if isinstance(session.error, OperationCancelled):
         session.error = None
         session.leave_runnable()
-    session.stop(spare=("write", "idempotent", "model", "read"))
+    session.stop(spare=EVERY_CALL)
 
 
 async def close_session(session: Session) -> None:

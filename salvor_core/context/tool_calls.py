@@ -125,19 +125,24 @@ class RecordedCall:
         # A derived key follows from what is compared already, so only a chosen one is checked.
         if recorded.payload.get("idempotency_key") is not None:
             try:
-                declared = self.tool.effect != "read" and self.tool.declared_key(self.input)
-                key = declared or self.key
+                key = self._declared_key() or self.key
             except Exception:
                 key = None
             if key is not None:
-                compared["idempotency_key"] = to_json(key)
+                compared["idempotency_key"] = key
         return compared
+
+    def _declared_key(self) -> str | None:
+        key: str | None = None
+        if self.tool.effect != "read":
+            key = to_json(self.tool.declared_key(self.input))
+        return key
 
     async def _start(self) -> Event:
         lane, tool, journal = self.lane, self.tool, self.lane.session.journal
         try:
             attempt = tool.bind(self.input)
-            declared = None if tool.effect == "read" else to_json(tool.declared_key(self.input))
+            declared = self._declared_key()
         except Exception as error:
             cause = describe_exception(error).removeprefix("the ")
             if not cause.startswith((f"tool `{tool.name}`", f"input for tool `{tool.name}`")):

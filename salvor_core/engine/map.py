@@ -67,18 +67,17 @@ class _Items:
         return outputs
 
     async def on_lanes(self, ctx: RunCtx) -> list[Json]:
-        collects = self._collects
         results = await ctx.map(
             self._item,
             range(len(self._items)),
             concurrency=self._step.spec["concurrency"],
-            on_error="collect" if collects else "park",
+            on_error="collect" if self._collects else "park",
             max_failures=self._failures_left,
             budgets=self._budgets,
             on_budget=self._on_budget,
         )
         return [
-            await self._join(ctx, index, result if collects else Result(result))
+            await self._join(ctx, index, result if self._collects else Result(result))
             for index, result in enumerate(results)
         ]
 

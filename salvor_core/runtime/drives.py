@@ -15,13 +15,13 @@ from ..context.accounts import budgets_of
 from ..context.journal import Journal
 from ..context.mail import Message
 from ..context.services import Services
-from ..context.session import Session
+from ..context.session import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, Session
 from ..context.session_end import close_session
 from ..context.summary import Summary, find_row
 from ..context.tasks import start_task
 from ..context.writer import Writer
 from ..log import Event, RunState, State, present
-from ..specs import ClaimChange, RunQuery, StoreError
+from ..specs import RunQuery, StoreError
 from ..values import Json, SalvorError, brief, decode, describe_exception, encode
 from .following import Followers
 from .programs import Program, Programs
@@ -29,9 +29,6 @@ from .reading import Reader
 from .replays import Replays
 from .requests import Request, View, confirm
 from .runs import Run
-
-EVERY_CALL = ("write", "idempotent", "model", "read")
-EFFECTS_ONLY = ("write", "idempotent")
 
 # What one process lacks and another may have. Such a run stays runnable.
 LACKING = frozenset({"unknown_agent", "unknown_tool", "unknown_flow", "bad_config", "plugin_clash"})
@@ -77,7 +74,7 @@ class Drives:
         self,
         run_id: str,
         program: Program,
-        begin: Callable[[Journal], ClaimChange | None],
+        begin: Callable[[Journal], None],
         detach: bool,
     ) -> Run[Any] | None:
         """Make a run from what `begin` puts in its journal. None if the id is in use here."""
@@ -85,11 +82,9 @@ class Drives:
         async def work(drive: Drive) -> Run[Any] | None:
             await self._programs.save(program.documents)
             journal = Journal(self._writer, self._services, run_id)
-            claim = begin(journal)
+            begin(journal)
             journal.owes = journal.runnable = True
             head = journal.buffer[0]
-            if claim is not None:
-                journal.change_claim(head, claim)
             try:
                 if detach:
                     return await self._release(journal, program)
@@ -204,7 +199,7 @@ class Drives:
             return await outcome
         except asyncio.CancelledError:
             if drive.spare is None:
-                drive.stop((*EFFECTS_ONLY, "model"))
+                drive.stop(COSTLY_CALLS)
             raise
 
     async def _take_up(

@@ -122,7 +122,7 @@ class Programs:
 
     def remember(self, head: Event, program: Program) -> None:
         self._known.put(head.run_id, program)
-        self._known.put(program_of(head), program)
+        self.offer(head, program)
 
     def offer(self, head: Event, program: Program) -> None:
         """Let a program stand in for the recorded one, which it may be a newer version of."""

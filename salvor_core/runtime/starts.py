@@ -73,11 +73,12 @@ class Starts:
         if not detach:  # Otherwise the worker's keys are the ones that count.
             self._programs.preflight(program, budgets)
 
-        def begin(journal: Journal) -> ClaimChange | None:
-            _unless_deleted(journal, journal.emit(program.head_kind, fields), chosen_id, after)
-            return (
-                ClaimChange(follow_up_key(after), run_id.encode(), guarded=True) if after else None
-            )
+        def begin(journal: Journal) -> None:
+            head = journal.emit(program.head_kind, fields)
+            _unless_deleted(journal, head, chosen_id, after)
+            if after is not None:
+                claim = ClaimChange(follow_up_key(after), run_id.encode(), guarded=True)
+                journal.change_claim(head, claim)
 
         try:
             if run := await self._create(run_id, program, begin, detach):
@@ -112,7 +113,7 @@ class Starts:
         self,
         run_id: str,
         program: Program,
-        begin: Callable[[Journal], ClaimChange | None],
+        begin: Callable[[Journal], None],
         detach: bool,
     ) -> Run[Any] | None:
         """The new run, or None if the id is taken."""

@@ -10,11 +10,12 @@ from contextlib import suppress
 from time import monotonic
 
 from ..context import OwnershipLost
+from ..context.session import EVERY_CALL
 from ..context.summary import Summary
 from ..log import TamperEvident
 from ..specs import Clock, Config, ConfigError, Dispatcher, RunQuery, RunRow, Store, StoreError
 from ..values import SalvorError, describe_exception, printable
-from .drives import EVERY_CALL, Drives
+from .drives import Drives
 from .queues import Selection, Source
 from .schedules import Schedules
 
