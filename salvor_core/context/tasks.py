@@ -1,7 +1,7 @@
-"""Tasks that clean up even if they are cancelled before their first step."""
+"""Starting and ending tasks so that they always get to clean up."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -12,3 +12,11 @@ def start_task(work: Coroutine[Any, Any, T], if_cancelled: Callable[[], object])
     task = asyncio.create_task(work)
     task.add_done_callback(lambda done: done.cancelled() and if_cancelled())
     return task
+
+
+async def end_tasks(tasks: Collection[asyncio.Task[Any]], patience: float | None = None) -> None:
+    """Cancel tasks, and wait for them to unwind before what they use is closed."""
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks, timeout=patience)

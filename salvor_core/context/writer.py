@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ..specs import RunRow, Store, StoreError
-from .tasks import start_task
+from .tasks import end_tasks, start_task
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -91,9 +91,7 @@ class Writer:
                 self._unreleased.pop(run_id, None)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await end_tasks(self._tasks)
 
     async def _flush(self) -> None:
         while True:

@@ -18,7 +18,7 @@ from ..context.services import Services
 from ..context.session import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, Session
 from ..context.session_end import close_session
 from ..context.summary import Summary, find_row
-from ..context.tasks import start_task
+from ..context.tasks import end_tasks, start_task
 from ..context.writer import Writer
 from ..log import Event, RunState, State, present
 from ..specs import RunQuery, StoreError
@@ -32,6 +32,8 @@ from .runs import Run
 
 # What one process lacks and another may have. Such a run stays runnable.
 LACKING = frozenset({"unknown_agent", "unknown_tool", "unknown_flow", "bad_config", "plugin_clash"})
+
+UNWINDING = 2.0  # Seconds that closing waits for cancelled code, which may refuse to end.
 
 _TICK_SECONDS = 0.1
 _MAIL_PATIENCE = 5.0  # Seconds to wait for a driver to record mail, which is durable either way.
@@ -154,11 +156,9 @@ class Drives:
         finally:
             for drive in self.active.values():
                 drive.stop(())
-            await self._await_active(2.0)
-            if self._ticker is not None:
-                self._ticker.cancel()
-            for drive in self.active.values():
-                drive.task.cancel()
+            await self._await_active(UNWINDING)
+            stuck = [drive.task for drive in self.active.values()]
+            await end_tasks([*stuck, self._ticker] if self._ticker else stuck, UNWINDING)
             await self._writer.close()
 
     async def _await_active(self, seconds: float) -> None:

@@ -6,8 +6,9 @@ import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from ..context.tasks import end_tasks
 from ..specs import Store
-from .drives import Drives
+from .drives import UNWINDING, Drives
 from .programs import Programs
 from .reading import Reader
 from .replays import Replays
@@ -26,3 +27,10 @@ class Parts:
     starts: Starts
     stack: AsyncExitStack
     worker: asyncio.Task[None] | None = None
+
+    async def close(self, grace: float) -> None:
+        async with self.stack:
+            if self.worker is not None:
+                await end_tasks([self.worker], 0.01)  # Time for it to spare its calls in flight.
+                self.stack.push_async_callback(asyncio.wait, [self.worker], timeout=UNWINDING)
+            await self.drives.close(grace)

@@ -124,14 +124,13 @@ class Runtime(Inspection, Maintenance):
             reader = Reader(store, programs, followers, self.clock, active.__contains__)
             replays = Replays(programs, reader, services)
             drives = Drives(Writer(store), services, programs, replays, reader, followers, active)
-            stack.push_async_callback(drives.close, self._grace)
             starts = Starts(store, programs, drives, reader)
             self._open = Parts(store, programs, reader, replays, drives, starts, stack.pop_all())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         parts, self._open = self._parts, None
-        closing = asyncio.create_task(parts.stack.aclose())
+        closing = asyncio.create_task(parts.close(self._grace))
         try:
             await asyncio.shield(closing)
         except asyncio.CancelledError:
@@ -361,8 +360,6 @@ class Runtime(Inspection, Maintenance):
             task = asyncio.create_task(self.work(concurrency), context=contextvars.Context())
             parts.worker = task
             task.add_done_callback(_report_failure)
-            parts.stack.push_async_callback(asyncio.wait, [task], timeout=0.01)
-            parts.stack.callback(task.cancel)
 
 
 def _report_failure(worker: asyncio.Task[None]) -> None:
