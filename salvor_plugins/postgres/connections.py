@@ -81,6 +81,7 @@ class Connections:
         self.closed = False
         self._idle: list[Connection] = []
         self._slots = asyncio.Semaphore(size)
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     async def fetch(self, query: str, values: Sequence[object] = ()) -> list[Any]:
         """The rows of one statement, whose parameters are `$1`, `$2` and so on."""
@@ -93,6 +94,20 @@ class Connections:
         return await self.use(fetch)
 
     async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """A cancelled caller leaves at once, and the statement is cancelled behind it.
+
+        Psycopg takes a while to tell the server, and gives up if it is cancelled a second time.
+        """
+        task = asyncio.create_task(self.use_in_place(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        return task.result()
+
+    async def use_in_place(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         async with self._slots:
             if self.closed:
                 raise StoreError(f"The store at {self.address} is closed.")
@@ -115,6 +130,13 @@ class Connections:
     async def close(self) -> None:
         self.closed = True
         await self._close_idle()
+        if cancelled := [task for task in self._tasks if task.cancelling()]:
+            await asyncio.wait(cancelled)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # Or it would be logged, if its caller has left.
 
     async def _close_idle(self) -> None:
         while self._idle:

@@ -88,7 +88,7 @@ class PostgresStore(Store):
     async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
         if len(commits) == 1 and commits[0].is_step:
             step = partial(append_step, commit=commits[0], driver=self._driver.id)
-            if await self.connections.use(step):
+            if await self.connections.use_in_place(step):
                 return [None]
         group = Group(commits)
         ((verdicts,),) = await self._driver.write(_APPEND, *group.arguments)
