@@ -46,6 +46,7 @@ class Worker:
         self._concurrency, self._selection, self._schedules = concurrency, selection, schedules
         self._sources = selection.sources(config)
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._taken = 0  # A run may come and go during one look, so `_running` cannot tell.
         self._by_queue: Counter[str] = Counter()
         self._skipped: dict[str, tuple[int, float]] = {}  # Log length when skipped, and until when.
         self._alone: str | None = None
@@ -85,14 +86,14 @@ class Worker:
         try:
             while True:
                 self._wake.clear()
-                idle = not self._running
+                idle, taken = not self._running, self._taken
                 try:
                     await self._look()
                 except StoreError as error:
                     if once:
                         raise
                     logger.warning("Looking for runs failed: %s", printable(str(error)))
-                if once and idle and not self._running:
+                if once and idle and self._taken == taken:
                     return
                 with suppress(TimeoutError):
                     async with asyncio.timeout(poll_seconds):
@@ -139,6 +140,7 @@ class Worker:
                     if self._running:  # It waits for an empty worker, so no other takes the blame.
                         return False
                     self._alone = row.run_id
+                self._taken += 1
                 self._by_queue[source.queue] += 1
                 self._running[row.run_id] = asyncio.create_task(self._drive(row, deaths, source))
                 if self._alone or self._room(source) <= 0:

@@ -173,3 +173,22 @@ async def test_a_graph_step_costs_one_commit_and_a_flows_write_two(runtime, slow
     for program, commits in ((slow.graph, 6), (slow.flow, 12)):
         run = await runtime.start(program, {"n": 1})
         assert len(await runtime.store.read(run.id)) == commits
+
+
+async def test_working_once_leaves_no_run_even_if_runs_end_while_it_looks():
+    class Unhurried(MemoryStore):
+        async def runs(self, query):
+            if query.due_by:
+                await asyncio.sleep(0.02)
+            return await super().runs(query)
+
+    @flow
+    async def brief(ctx):
+        pass
+
+    config = {"queues": {name: {"concurrency": 1} for name in ("a", "b", "c")}}
+    async with Runtime.open(Unhurried(), flows=[brief], config=config) as runtime:
+        for _ in range(6):
+            await runtime.start(brief, labels={"queue": "a"}, detach=True)
+        await runtime.work(once=True)
+        assert len(await runtime.list(state="completed")) == 6
