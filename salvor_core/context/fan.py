@@ -16,7 +16,7 @@ from typing import Any, Literal
 from ..log import Divergence, Event, Failure, present
 from ..values import InvalidValue, describe_exception, to_json
 from .errors import CallFailed, OperationCancelled, Stop
-from .lane import Blocked, Lane, Position
+from .lane import Blocked, Joined, Lane, Position
 from .results import Result
 from .tasks import start_task
 from .waits import can_retry, park_on_failure
@@ -49,6 +49,7 @@ class Fan:
         self._is_map = after is None
         self._results: list[Any] = [None] * count
         self._errors: dict[int, Exception] = {}
+        self._returned_failures: dict[int, tuple[CallFailed, Lane]] = {}
         self._started = bytearray(count)
         self._unstarted = count
         self._slots_used = 0
@@ -84,6 +85,8 @@ class Fan:
             raise session.halt()
         if self._errors:
             raise self._errors[min(self._errors)]
+        if failures := self._returned_failures:
+            parent.joined = Joined(parent.last, dict(failures[index] for index in sorted(failures)))
         return self._results
 
     def replay_start(self, index: int, event: Event) -> bool:
@@ -208,6 +211,9 @@ class Fan:
         except Exception as error:
             await self._fail(lane, index, error)
         else:
+            failed = output.error if isinstance(output, Result) else None
+            if failed is not None and failed.event is lane.last and self._is_map:
+                self._returned_failures[index] = failed, lane
             with lane:
                 await lane.record("LaneFinished", {}, {"failure": None})
             self._finish(index, Result(output))

@@ -7,11 +7,11 @@ import enum
 from collections.abc import Awaitable, Callable, Mapping
 from hashlib import sha256
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..log import INTENTS, SECOND, Event
 from ..values import Json, SalvorError, encode
-from .errors import ContextError, OperationCancelled, Stop
+from .errors import CallFailed, ContextError, OperationCancelled, Stop
 
 if TYPE_CHECKING:
     from .accounts import Account
@@ -30,6 +30,13 @@ class Blocked(enum.Enum):
     BUDGET = enum.auto()
     OUTSIDE = enum.auto()  # For an answer, a deadline or a verdict.
     RETRY = enum.auto()  # Likewise, but also to look again from time to time.
+
+
+class Joined(NamedTuple):
+    """Failed calls whose results were all that was left for their branches to return."""
+
+    after: Event | None  # The parent's latest event. Once it has a later one, they are settled.
+    lanes: dict[CallFailed, Lane]
 
 
 class Position:
@@ -70,6 +77,7 @@ class Lane:
         self.children: Fan | None = None
         self.last: Event | None = None
         self.unanswered: Event | None = None  # Between `suspend` and `await_resume`.
+        self.joined: Joined | None = None  # From its latest fan, if that had failures to hand on.
         self.delivered: Event | None = None  # Recorded for this lane from outside.
         self.task: asyncio.Task[Any] | None = None
         self.interruptions = 0  # Times that the session itself has cancelled the task.

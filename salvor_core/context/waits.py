@@ -56,27 +56,39 @@ async def await_answer(lane: Lane, wait: Event) -> Event:
 
 
 def can_retry(lane: Lane, error: BaseException) -> bool:
-    """Whether the failed call is the last thing the lane did, so that nothing depends on it."""
-    return isinstance(error, CallFailed) and error.event is not None and error.event is lane.last
+    """Whether nothing has been recorded that could depend on the failed call."""
+    return isinstance(error, CallFailed) and bool(_retryable(lane, error))
+
+
+def _retryable(lane: Lane, error: CallFailed) -> dict[CallFailed, Lane]:
+    """The failures to park on, and their lanes. Those joined together are retried together."""
+    if error.event is not None and error.event is lane.last:
+        return {error: lane}
+    if lane.joined and lane.joined.after is lane.last and error in lane.joined.lanes:
+        kind = error.failure.kind  # So an outage does not reopen an approval that was refused.
+        return {e: branch for e, branch in lane.joined.lanes.items() if e.failure.kind == kind}
+    return {}
 
 
 async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
     """Open a wait for a failure that nothing caught. The next drive replays up to the call."""
-    assert error.event is not None
-    failure = error.failure
     lane.unwound = True
     lane.hold_new_items(+1)
-    await open_wait(
-        lane,
-        "failure",
-        failure.message,
-        error.output_schema if failure.performed else True,
-        error.retry_in,
-        value=to_json(failure.to_dict()),
-        node=error.node,
-        after=error.event.seq,
-        performed=failure.performed or None,
-    )
+    for failed, caller in _retryable(lane, error).items():
+        assert failed.event is not None
+        failure = failed.failure
+        await open_wait(
+            caller,
+            "failure",
+            failure.message,
+            failed.output_schema if failure.performed else True,
+            failed.retry_in,
+            value=to_json(failure.to_dict()),
+            node=failed.node,
+            after=failed.event.seq,
+            performed=failure.performed or None,
+        )
+        caller.leave_line()
     while True:
         await lane.rest()
 

@@ -40,8 +40,10 @@ class Cursor:
         self.failed_lanes: dict[str, str] = {}  # Lanes whose last word was an uncaught error.
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
         self.length = len(events)
+        self._reopened: dict[str, int] = {}  # Where each lane last parked on a failure.
         self._index(events)
-        self._events = iter([event for event in events if event.kind not in _UNASKED])
+        asked = [event for event in events if event.kind not in _UNASKED]
+        self._events = iter(list(filter(self._stands, asked)) if self._reopened else asked)
         self.next: Event | None = next(self._events, None)
 
     def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
@@ -92,6 +94,11 @@ class Cursor:
                 ended = True
             elif kind == "Suspended" and "after" in event.payload:
                 self.retried.add(event.payload["after"])
+                self._reopened[event.lane] = position
+
+    def _stands(self, event: Event) -> bool:
+        """A lane that returned a failure has not finished after all, if that was then parked on."""
+        return event.kind != "LaneFinished" or event.seq > self._reopened.get(event.lane, 0)
 
 
 def _contrast(recorded: str, requested: str) -> tuple[str, str]:

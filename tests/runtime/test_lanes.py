@@ -291,6 +291,7 @@ async def test_a_failure_read_after_the_run_went_on_is_held_and_can_be_forked(ru
     @flow
     async def main(ctx):
         (result,) = await ctx.gather(lambda c: c.tool_call(declined()))
+        await ctx.now()
         return result.output
 
     with pytest.raises(ToolFailed):
