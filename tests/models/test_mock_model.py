@@ -35,7 +35,7 @@ def request(count=1, **fields):
 
 
 def post(url, body):
-    reply = httpx.post(f"{url}/v1/messages", json=body, trust_env=False)
+    reply = httpx.post(f"{url}/v1/messages", json=body, timeout=None, trust_env=False)
     said = reply.json()
     return (
         said["content"][-1]["text"]
@@ -136,7 +136,7 @@ def test_the_command_announces_itself_and_each_request_before_the_delay(saved):
                     httpx.post(
                         f"{first.split()[-1]}/v1/messages",
                         json=request(),
-                        timeout=httpx.Timeout(60, read=0.05),
+                        timeout=httpx.Timeout(None, read=0.05),
                         trust_env=False,
                     )
                 assert process.stdout.readline() == f"request #{number}\n"

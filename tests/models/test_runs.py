@@ -37,6 +37,10 @@ def payloads(history, kind):
     return [event.payload for event in history if event.kind == kind]
 
 
+async def answers_recorded(runtime):
+    return len(payloads(await runtime.history(RUN), "ModelCallCompleted"))
+
+
 async def kill_with_calls_in_flight(server, folder, name, answered, in_flight):
     """Start a program in another process, answer its first calls, and SIGKILL it in the next."""
     killed, answers, held = threading.Event(), threading.Semaphore(answered), []
@@ -51,7 +55,7 @@ async def kill_with_calls_in_flight(server, folder, name, answered, in_flight):
     with subprocess.Popen(command) as child:
         try:
             async with runtime_for(server.vendor.model, server.url, folder) as runtime:
-                while len(held) < in_flight or (await runtime.get(RUN)).steps < answered:
+                while len(held) < in_flight or await answers_recorded(runtime) < answered:
                     assert child.poll() is None, server.rejections
                     await asyncio.sleep(0.02)
         finally:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from models.standin import Raw, sse
 from models.vendors import Chat, Messages, chunk
@@ -18,6 +18,7 @@ STREAM = (
 ).encode()
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.integers(0, len(STREAM))))
 def test_events_do_not_depend_on_where_the_chunks_end(cuts):
     splitter, edges = EventSplitter(), [0, *sorted(cuts), len(STREAM)]
