@@ -1,12 +1,16 @@
 """What hosted models charge, from the data bundled with genai-prices. Nothing is fetched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from salvor_core.specs import Config, Prices, hookimpl
 from salvor_core.values import Json
 
 _CACHE_WRITES = ((), ("cache_write_tokens",), ("cache_write_tokens", "cache_write_1h_tokens"))
+_TIERS = ("service_tier", "speed")
+_SAME_TIER = {"priority": "fast", "fast": "priority"}  # OpenAI takes both, and reports the first.
 
 
 @hookimpl
@@ -27,6 +31,7 @@ def salvor_prices(model: str, config: Config) -> Prices | None:
 
 def _look_up(model: str, **where: Json) -> Prices | None:
     from genai_prices import Usage, calc_price
+    from genai_prices.types import TimeOfDateConstraint
 
     try:
         found = calc_price(Usage(input_tokens=1, output_tokens=1), model, **where)
@@ -34,22 +39,42 @@ def _look_up(model: str, **where: Json) -> Prices | None:
         return None
     if found.model_price.input_mtok is None and found.model_price.output_mtok is None:
         return None  # Listed, but not by the token: calling that free would defeat a cost limit.
-    return ListPrices(found.provider.id, model)
+    rates = found.model.prices if isinstance(found.model.prices, list) else ()
+    by_the_hour = any(isinstance(rate.constraint, TimeOfDateConstraint) for rate in rates)
+    return ListPrices(found.provider.id, model, by_the_hour)
 
 
 @dataclass(frozen=True)
 class ListPrices:
-    """A model's list prices on the day of each call."""
+    """A model's list prices at the time of each call."""
 
     provider_id: str
     model: str
+    by_the_hour: bool
+    asked: Mapping[str, str] = field(default_factory=dict)  # The tier and speed in the settings.
+    _variants: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict, repr=False)
+
+    def including(self, name: str, value: str) -> "ListPrices | None":
+        if name in _TIERS:
+            variant = self._variant(name, value)
+            return replace(self, asked={**self.asked, **variant}) if variant else None
+        # Only Anthropic's `usage` counts searches, and tells an hour's cache writes from others.
+        counted = (name, value) == ("cache_control.ttl", "1h") or (
+            name == "tools" and value.startswith("web_search_")
+        )
+        return self if counted and self.provider_id == "anthropic" else None
 
     def cost(self, usage: Mapping[str, Json]) -> float:
         read = usage.get("cache_read_input_tokens") or 0
         written = usage.get("cache_creation_input_tokens") or 0
         for_an_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+        served = dict(self.asked)
+        for name in _TIERS:
+            if isinstance(value := usage.get(name), str):
+                served |= self._variant(name, value) or {name: value}
         return self._price(
-            {name: usage[name] for name in ("speed", "service_tier") if usage.get(name)},
+            served,
+            None,
             input_tokens=usage["input_tokens"] + read + written,
             output_tokens=usage["output_tokens"],
             cache_read_tokens=read,
@@ -59,19 +84,37 @@ class ListPrices:
         )
 
     def worst_case(self, input_tokens: int, output_tokens: int) -> float:
+        # An OpenAI project can make priority its default, which no request shows.
+        default = self._variant("service_tier", "priority") if self.provider_id == "openai" else {}
+        # A call that starts off-peak may end at the peak rate.
+        times = (None, datetime.now(UTC) + timedelta(hours=1)) if self.by_the_hour else (None,)
         return max(
             self._price(
-                {},
+                {**default, **self.asked},
+                at,
                 output_tokens=output_tokens,
                 **dict.fromkeys(("input_tokens", *written), input_tokens),
             )
             for written in _CACHE_WRITES
+            for at in times
         )
 
-    def _price(self, context: dict[str, str], **counts: int) -> float:
+    def _variant(self, name: str, value: str) -> dict[str, str]:
+        """A tier in the list's spelling, or nothing if it has no price of its own there."""
+        if (name, value) not in self._variants:
+            price = partial(self._price, at=datetime.now(UTC), input_tokens=1, output_tokens=1)
+            spellings = ({name: each} for each in (value, _SAME_TIER.get(value, value)))
+            self._variants[name, value] = next((s for s in spellings if price(s) != price({})), {})
+        return self._variants[name, value]
+
+    def _price(self, context: dict[str, str], at: datetime | None, **counts: int) -> float:
         from genai_prices import Usage, calc_price
 
         price = calc_price(
-            Usage(**counts), self.model, provider_id=self.provider_id, price_context=context
+            Usage(**counts),
+            self.model,
+            provider_id=self.provider_id,
+            genai_request_timestamp=at,
+            price_context=context,
         )
         return float(price.total_price)

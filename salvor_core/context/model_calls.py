@@ -1,6 +1,7 @@
 """A recorded model call. Each attempt has its own intent, and under a cost limit its own money."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +15,8 @@ from ..specs import (
     Prices,
     TextDelta,
 )
-from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
+from ..specs.model import Surcharge
+from ..values import InvalidValue, Json, SalvorError, brief, clone, describe_exception, to_json
 from .accounts import WorstCase, charge, clear_budgets, reserve
 from .backoff import backoff
 from .errors import ModelFailed
@@ -29,15 +31,45 @@ _TOKEN_COUNTS = (
 )
 _LONGEST_PAUSE = 120.0  # A provider that asks for more than this parks the run instead.
 _OUTAGE_ROUNDS = 20  # Times that a worker comes back to an outage before leaving it to a person.
+_PRICING = "pricing=Pricing(input_per_mtok=..., output_per_mtok=...)"
 
 logger = logging.getLogger("salvor")
 
 
-def unpriced(model: str) -> ConfigError:
-    return ConfigError(
-        f"A cost budget needs a price for the model `{model}`, and none is known. Give the agent"
-        " pricing=Pricing(input_per_mtok=..., output_per_mtok=...)."
-    )
+def prices_with(
+    surcharges: Iterable[Surcharge], model: str, prices: Prices | None, declared: bool, limit: bool
+) -> Prices | None:
+    """The prices of a call, or None if they would be wrong.
+
+    Under a cost `limit`, raises `ConfigError` unless they also give its worst case.
+    """
+    subject = f"the model `{model}`"
+    for kind, name, value in surcharges:
+        if limit and kind != "rate":
+            raise ConfigError(
+                f"A cost budget cannot hold for {subject} with {_setting(name, value)}, which lets"
+                " the provider add charges that have no known bound. Remove the setting, or limit"
+                " steps and tokens in place of cost."
+            )
+        if prices is not None and kind != "tokens" and not (declared and kind == "rate"):
+            including = getattr(prices, "including", None)
+            prices = including and including(name, value)
+            if prices is None and limit:
+                raise ConfigError(
+                    f"A cost budget needs a price for {subject} with {_setting(name, value)}, and"
+                    f" none is known. Remove the setting, or give the agent {_PRICING} at the rates"
+                    " that apply with it, cache_write_per_mtok included."
+                )
+    if prices is None and limit:
+        raise ConfigError(
+            f"A cost budget needs a price for {subject}, and none is known. Give the agent"
+            f" {_PRICING}."
+        )
+    return prices
+
+
+def _setting(name: str, value: str) -> str:
+    return f"the setting `{brief(name)}`" + (f" ({brief(value)})" if value else "")
 
 
 @dataclass
@@ -50,6 +82,7 @@ class ModelCall:
     record_prompt: bool
     failures: int = 0
     worst: WorstCase | None = None
+    body: dict[str, Json] | None = None  # Made once, and never on replay: it copies the messages.
 
     async def run(self) -> Reply:
         lane, rounds = self.lane, 0
@@ -118,9 +151,9 @@ class ModelCall:
         lane, services = self.lane, self.lane.session.services
         await lane.commit_intent()
         try:
-            complete = partial(client.complete, self.request.body(), self._relay(intent))
+            complete = partial(client.complete, self._body(), self._relay(intent))
             response = _checked(await services.around_call("model", intent, complete))
-            prices = self._prices()
+            prices = self._prices(limit=False)
             cost = present(cost_usd=prices and prices.cost(response["usage"]))
         except Exception as raised:
             error = raised if isinstance(raised, ModelError) else ModelError("")
@@ -167,14 +200,26 @@ class ModelCall:
         tokens, cost = request.token_bound + request.max_tokens, 0.0
         if self.worst is None or self.worst.tokens != tokens:  # A price list can be slow to ask.
             if any("cost_usd" in account.limits for account in self.lane.accounts):
-                if (prices := self._prices()) is None:
-                    raise self.lane.session.halt(unpriced(request.model))
+                try:
+                    prices = self._prices(limit=True)
+                except ConfigError as error:
+                    raise self.lane.session.halt(error) from None
+                assert prices is not None
                 cost = prices.worst_case(request.token_bound, request.max_tokens)
             self.worst = WorstCase(cost, tokens)
         return self.worst
 
-    def _prices(self) -> Prices | None:
-        return self.pricing or self.lane.session.services.prices_for(self.request.model)
+    def _prices(self, limit: bool) -> Prices | None:
+        model, settings = self.request.model, self._body().get("settings")
+        prices = self.pricing or self.lane.session.services.prices_for(model)
+        if not settings and (prices or not limit):
+            return prices
+        surcharges = self._client().surcharges(settings) if settings else ()
+        return prices_with(surcharges, model, prices, self.pricing is not None, limit)
+
+    def _body(self) -> dict[str, Json]:
+        self.body = self.body or self.request.body()
+        return self.body
 
     def _client(self) -> ModelClient:
         try:

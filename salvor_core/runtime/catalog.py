@@ -5,6 +5,7 @@ Objects given to `Runtime.open` win over installed ones. Plugins are asked on fi
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..context.model_calls import prices_with
 from ..engine import AgentHashMismatch, UnknownAgent, UnknownTool
 from ..specs import Agent, ConfigError, ModelClient, Prices, Store, Tool
 from ..values import InvalidValue, SalvorError, brief, brief_json
@@ -23,6 +25,8 @@ Offers = dict[str, list[tuple[Plugin, T]]]
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _GIVEN = Plugin("Runtime.open")
+
+logger = logging.getLogger("salvor")
 
 
 class UnknownFlow(SalvorError):
@@ -46,6 +50,7 @@ class Catalog:
         self._clients: dict[str, ModelClient] = {}
         self._used_clients: dict[int, ModelClient] = {}
         self._prices: dict[str, Prices | None] = {}
+        self._warned: set[tuple[str, str]] = set()
         self.add(*tools, *agents, *flows)
 
     def add(self, *things: Tool | Agent[Any] | Flow[Any]) -> None:
@@ -152,6 +157,22 @@ class Catalog:
         if not all(plugin.usable for plugin in self.plugins.all):
             offers = [o for o in self._installed_tools.get(tool.name, []) if o[1] is tool]
             _usable(offers, f"Tool {brief_json(tool.name)}")
+
+    def check_model(self, agent: Agent[Any], costed: bool) -> None:
+        """Refuse an agent whose model cannot be called or, if `costed`, held to a cost limit."""
+        model, client = agent.model, self.client_for(agent.model, agent.client)
+        surcharges = list(client.surcharges(agent.settings)) if agent.settings else []
+        if not (costed or surcharges):
+            return
+        usual = agent.pricing or self.prices_for(model)
+        prices = prices_with(surcharges, model, usual, agent.pricing is not None, costed)
+        if usual and not prices:
+            names = ", ".join(sorted({f"`{brief(name)}`" for _, name, _ in surcharges}))
+            if (model, names) not in self._warned:
+                self._warned.add((model, names))
+                logger.warning(
+                    "No cost is recorded for `%s`, whose price with %s is not known", model, names
+                )
 
     def client_for(self, model: str, own: ModelClient | None) -> ModelClient:
         client = self.client or own or self._clients.get(model)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from ..context import CallFailed, RunCtx
-from ..context.model_calls import unpriced
 from ..context.summary import program_of
 from ..engine import EngineError, resolve_graph, run_graph
 from ..engine.resolve import attached_agents, attached_tools
@@ -278,10 +277,8 @@ class Programs:
         return Program(pinned, "GraphRunStarted", fields, documents, agents, tools)
 
     def _check_agent(self, agent: Agent[Any], costed: bool) -> None:
-        self._catalog.client_for(agent.model, agent.client)
         costed = costed or agent.budgets.max_cost_usd is not None
-        if costed and not (agent.pricing or self._catalog.prices_for(agent.model)):
-            raise unpriced(agent.model)
+        self._catalog.check_model(agent, costed)
         self._check_tools(agent.tools, costed)
 
     def _check_tools(self, tools: Mapping[str, Tool], costed: bool) -> None:

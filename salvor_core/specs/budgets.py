@@ -40,7 +40,11 @@ class Budgets:
 
 
 class Prices(Protocol):
-    """What a model charges, in US dollars."""
+    """What a model charges, in US dollars.
+
+    It may also have `including(name, value)`, which returns its prices with that one of
+    `ModelClient.surcharges`, or None if it does not know them.
+    """
 
     def cost(self, usage: Mapping[str, Json]) -> float:
         """The price of a call with this Messages `usage`."""

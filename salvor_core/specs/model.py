@@ -1,13 +1,14 @@
 """The contract of a model client. Requests and responses have the shape of the Messages API."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from ..values import Json, SalvorError
 
 OnText: TypeAlias = Callable[[str], None]
+Surcharge: TypeAlias = tuple[Literal["rate", "tokens", "fee"], str, str]
 
 
 class ConfigError(SalvorError):
@@ -54,6 +55,15 @@ class ModelClient(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigError` if a call could not work, for lack of a key for example."""
+
+    def surcharges(self, settings: Mapping[str, Json]) -> Iterable[Surcharge]:
+        """The kind, name and value (or "") of each setting that makes a call dearer.
+
+        A `rate` changes the price of a token. `tokens` adds some that the request does not bound,
+        though `usage` counts them. A `fee` is neither bounded nor among the tokens in `usage`.
+        Raise `ConfigError` for a setting that cannot be sent at all.
+        """
+        return ()
 
     async def close(self) -> None:  # noqa: B027
         """Let go of connections. The client may be used again afterwards."""

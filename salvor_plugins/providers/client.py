@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,6 +16,7 @@ from .failures import refused
 from .limits import limiter_for
 from .settings import Key, Settings, current_key, redact
 from .sse import EventSplitter
+from .surcharges import Kind, surcharges_of
 
 if TYPE_CHECKING:
     import httpx
@@ -102,6 +103,10 @@ class HttpModelClient(ModelClient):
     def check(self) -> None:
         current_key(self.provider, self.settings)
 
+    def surcharges(self, settings: Mapping[str, Json]) -> Iterator[tuple[Kind, str, str]]:
+        self._refuse_reserved(settings)
+        return surcharges_of(settings, self.provider.api)
+
     async def close(self) -> None:
         if "_pool" in vars(self):
             await self._pool.close()
@@ -139,13 +144,16 @@ class HttpModelClient(ModelClient):
             self.limiter.pause(failure.retry_after)
         raise failure  # Out here it has no context, which could hold the key.
 
-    def _body(self, request: dict[str, Json]) -> bytes:
-        settings = dict(request.get("settings") or {})
+    def _refuse_reserved(self, settings: Mapping[str, Json]) -> None:
         if taken := sorted(settings.keys() & {*_RESERVED, self.settings.max_tokens_field}):
             raise ConfigError(
                 f"`{taken[0]}` cannot be one of an agent's settings; Salvor sets it from the agent"
                 " (`max_response_tokens` limits the reply)"
             )
+
+    def _body(self, request: dict[str, Json]) -> bytes:
+        settings = dict(request.get("settings") or {})
+        self._refuse_reserved(settings)
         try:
             if not self.settings.attachments:
                 plain = [

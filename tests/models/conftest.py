@@ -1,12 +1,15 @@
+import math
 import os
 from contextlib import AsyncExitStack
 
 import pytest
+from genai_prices.data_snapshot import set_custom_snapshot
+from models.price_list import price_list
 from models.standin import StandIn
 from models.vendors import KEY, VENDORS
 
 from salvor_core.values import to_json
-from salvor_plugins.providers import client_for
+from salvor_plugins.providers import client_for, pool
 
 PREFIXES = ("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "OLLAMA_", "VLLM_", "LLAMA")
 
@@ -16,6 +19,19 @@ def no_real_credentials(monkeypatch):
     for name in list(os.environ):
         if name.startswith(PREFIXES):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def patient_connections(monkeypatch):
+    """A stalled machine must not look like a server that cannot be reached."""
+    monkeypatch.setattr(pool, "CONNECT_SECONDS", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def prices():
+    set_custom_snapshot(listed := price_list())
+    yield listed
+    set_custom_snapshot(None)
 
 
 @pytest.fixture(params=VENDORS, ids=lambda vendor: vendor.__name__)

@@ -31,7 +31,8 @@ async def fan_out(ctx, model):
 
 
 def runtime_for(model, url, folder, **options):
-    config = {provider_for(model).name: {"base_url": url, "api_key_env": "MODEL_KEY"}}
+    provider = provider_for(model)
+    config = {provider.table or provider.name: {"base_url": url, "api_key_env": "MODEL_KEY"}}
     return Runtime.open(
         folder / "salvor.db",
         agents=[payer(model)],

@@ -1,9 +1,14 @@
+from datetime import UTC, datetime, timedelta
+
 import pytest
 from genai_prices import Usage, calc_price
+from genai_prices.data_snapshot import get_snapshot, set_custom_snapshot
+from genai_prices.types import ConditionalPrice, TimeOfDateConstraint
+from models.price_list import rates
 
 from salvor_plugins.prices import salvor_prices
 
-MODEL = "claude-sonnet-4-5"  # $3 and $15 a million; past 200,000 input tokens, $6 and $22.50.
+MODEL = "claude-sonnet-4-5"  # $3 and $15 a million; past 200,000 input tokens, twice that.
 
 
 def cost(model=MODEL, **usage):
@@ -29,7 +34,7 @@ def test_the_tier_that_served_a_call_sets_its_price():
     assert cost("openai:gpt-6-luna", input_tokens=1000, service_tier="priority") > usual
 
 
-@pytest.mark.parametrize("model", [MODEL, "openai:gpt-6-luna", "gemini:gemini-3-pro-preview"])
+@pytest.mark.parametrize("model", [MODEL, "openai:gpt-6-luna", "gemini:gemini-3-pro"])
 @pytest.mark.parametrize("size", [1000, 300_000])
 def test_no_way_of_caching_costs_more_than_the_worst_case(model, size):
     hour = {"ephemeral_1h_input_tokens": size}
@@ -39,8 +44,28 @@ def test_no_way_of_caching_costs_more_than_the_worst_case(model, size):
         {"cache_creation_input_tokens": size},
         {"cache_creation_input_tokens": size, "cache_creation": hour},
     ]
-    dearest = max(cost(model, output_tokens=50, **usage) for usage in usages)
+    tier = "priority" if model.startswith("openai:") else None  # A project's default may be that.
+    dearest = max(cost(model, output_tokens=50, service_tier=tier, **usage) for usage in usages)
     assert salvor_prices(model, {}).worst_case(size, 50) == dearest > 0
+
+
+def test_a_call_just_before_peak_hours_reserves_the_peak_rate(prices):
+    start, end = ((datetime.now(UTC) + timedelta(hours=n)).timetz() for n in (0.9, 3))
+    _, model = prices.find_provider_model(MODEL, None, "anthropic", None)
+    peak = ConditionalPrice(TimeOfDateConstraint(start, end), prices=rates(2, 2))
+    model.prices = [ConditionalPrice(prices=rates(1, 1)), peak]
+    assert salvor_prices(MODEL, {}).worst_case(0, 10**6) == 2
+
+
+@pytest.mark.parametrize(
+    ("prefix", "vendor"), [("anthropic", "anthropic"), ("openai", "openai"), ("gemini", "google")]
+)
+def test_the_installed_list_is_read_whatever_its_figures(prefix, vendor):
+    set_custom_snapshot(None)
+    models = get_snapshot().find_provider(None, vendor, None).models
+    priced = list(filter(None, (salvor_prices(f"{prefix}:{model.id}", {}) for model in models)))
+    usage = {"input_tokens": 1000, "output_tokens": 50}
+    assert any(0 < prices.cost(usage) <= prices.worst_case(1000, 50) for prices in priced)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,8 @@ class Vendor:
         self.turns = turns or ("Hello.",)
         self.key = KEY
         self.usage = (20, 7)
+        self.settings = ""  # More fields to accept.
+        self.served = {}  # What the reply says of its tier, speed and so on.
 
     def check_key(self, given):
         require(self.key is None or given == self.key, f"invalid key: {given}", 401)
@@ -56,7 +58,7 @@ class Messages(Vendor):
         self.check_key(headers.get("x-api-key") or headers.get("authorization", "")[7:])
         require(headers.get("anthropic-version") == "2023-06-01", "bad version")
         optional = "system tools cache_control temperature output_config thinking"
-        only(body, optional, "model max_tokens messages stream")
+        only(body, f"{optional} {self.settings}", "model max_tokens messages stream")
         require(":" not in body["model"], "unknown model", 404)
         for tool in body.get("tools", ()):
             require(LONG_NAME.fullmatch(tool["name"]), "bad tool name")
@@ -136,7 +138,7 @@ class Messages(Vendor):
         yield {
             "type": "message_delta",
             "delta": {"stop_reason": "tool_use" if calls else "end_turn", "stop_sequence": None},
-            "usage": {"output_tokens": self.usage[1], "input_tokens": None},
+            "usage": {"output_tokens": self.usage[1], "input_tokens": None} | self.served,
         }
         yield {"type": "message_stop"}
 
@@ -149,7 +151,7 @@ class Chat(Vendor):
     def check(self, headers, body):
         self.check_key(headers.get("authorization", "")[7:])
         optional = "tools stream_options max_tokens max_completion_tokens temperature"
-        only(body, optional, "model messages stream")
+        only(body, f"{optional} {self.settings}", "model messages stream")
         require(body.get("tools") != [], "tools must not be empty")
         for tool in body.get("tools", ()):
             require(NAME.fullmatch(tool["function"]["name"]), "bad tool name")
@@ -192,7 +194,7 @@ class Chat(Vendor):
         if body.get("stream_options") == {"include_usage": True}:
             usage = {"prompt_tokens": self.usage[0] + 100, "completion_tokens": self.usage[1]}
             usage["prompt_tokens_details"] = {"cached_tokens": 100}
-            yield chunk({}) | {"choices": [], "usage": usage}
+            yield chunk({}) | {"choices": [], "usage": usage} | self.served
         yield "[DONE]"
 
 
@@ -212,9 +214,11 @@ class Responses(Vendor):
     def check(self, headers, body):
         self.check_key(headers.get("authorization", "")[7:])
         optional = "instructions tools temperature reasoning"
-        only(body, optional, "model input max_output_tokens store stream")
+        only(body, f"{optional} {self.settings}", "model input max_output_tokens store stream")
         require(":" not in body["model"] and body["store"] is False, "bad model, or stored")
         for tool in body.get("tools", ()):
+            if tool["type"] == "web_search":
+                continue
             require(NAME.fullmatch(tool["name"]) and tool["strict"] is False, "bad tool")
             require(tool["parameters"]["type"] == "object", "bad schema")
         items, owed, issued = body["input"], [], []
@@ -281,7 +285,7 @@ class Responses(Vendor):
             yield {"type": "response.output_item.done", "output_index": index, "item": item}
         usage = {"input_tokens": self.usage[0] + 100, "output_tokens": self.usage[1]}
         usage["input_tokens_details"] = {"cached_tokens": 100, "cache_write_tokens": 0}
-        final = head | {"status": "completed", "output": items, "usage": usage}
+        final = head | {"status": "completed", "output": items, "usage": usage} | self.served
         yield {"type": "response.completed", "response": final}
 
 
