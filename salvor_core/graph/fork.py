@@ -15,7 +15,7 @@ from ..log import (
     present,
     renumber,
 )
-from ..values import Json, SalvorError, brief, brief_json
+from ..values import Json, SalvorError, brief, brief_json, in_bulk
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class ForkPlan:
             "would_proceed": self.would_proceed,
         }
 
+    @in_bulk()
     def child_log(self, run_id: str, now: int) -> list[Event]:
         """The events that the fork starts with. Raises `ForkError` while a write lacks consent."""
         if missing := self.unacknowledged:

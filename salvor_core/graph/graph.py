@@ -12,6 +12,7 @@ from ..values import (
     clone,
     decode,
     hash_value,
+    in_bulk,
     short_hash,
     validate_against_schema,
 )
@@ -34,6 +35,7 @@ class Graph:
         self.attached = tuple(attached)
 
     @classmethod
+    @in_bulk()
     def parse(
         cls,
         document: Mapping[str, Json] | str | bytes,
@@ -63,6 +65,7 @@ class Graph:
         return dict(clone(self._document))
 
     @cached_property
+    @in_bulk()
     def plan(self) -> Plan:
         return Plan(self._document)
 

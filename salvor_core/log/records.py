@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-from ..values import Json, SalvorError, brief_json, decode, encode
+from ..values import Json, SalvorError, brief_json, decode, encode, in_bulk
 from .events import REQUIRED_FIELDS, ROOT_LANE, Event
 
 GENESIS = bytes(32)
@@ -17,6 +17,7 @@ GENESIS = bytes(32)
 _PLAIN, _DEFLATED = b"\x00", b"\x01"
 _WORTH_DEFLATING = 2**20  # Deflating a larger value costs more time than writing it.
 _MAX_DEFLATED = 2**28  # A long list of small events repeats itself, so it pays even at this size.
+_UNREADABLE = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, zlib.error)
 
 # Part of the stored format: a new dictionary needs a new leading byte.
 _DICTIONARY = (
@@ -81,6 +82,7 @@ def seal(events: Sequence[Event], previous: bytes) -> bytes:
     return chain_hash(previous, first.run_id, first.seq, body) + body
 
 
+@in_bulk()
 def unseal(
     run_id: str, records: Iterable[tuple[int, bytes]], seq: int = 0, previous: bytes = GENESIS
 ) -> tuple[list[Event], bytes]:
@@ -95,7 +97,9 @@ def unseal(
         try:
             start, *rows = unpack(body)
             for row in rows:
-                kind, offset, payload, lane = row if len(row) == 4 else (*row, ROOT_LANE)
+                if len(row) == 3:
+                    row.append(ROOT_LANE)
+                kind, offset, payload, lane = row
                 if (required := REQUIRED_FIELDS.get(kind)) is None:
                     raise ValueError(f"only a newer Salvor knows {brief_json(kind)} events")
                 if type(payload) is not dict or not payload.keys() >= required:
@@ -104,7 +108,7 @@ def unseal(
                     raise ValueError(f"its {kind} event has a bad time or lane")
                 events.append(Event(run_id, seq, at, kind, payload, lane))
                 seq += 1
-        except (ValueError, TypeError, OverflowError, RecursionError, zlib.error) as error:
+        except _UNREADABLE as error:
             raise TamperEvident(run_id, seq, f"the record cannot be read: {error}") from None
         previous = link
     return events, previous

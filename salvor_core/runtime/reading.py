@@ -11,7 +11,7 @@ from ..context import UnknownRun
 from ..context.summary import ACTIVE, Summary, find_row, read_log
 from ..log import GENESIS, Event, RunState, State, TamperEvident, unseal
 from ..specs import Clock, RunQuery, RunRow, Store
-from ..values import InvalidValue
+from ..values import InvalidValue, in_bulk
 from .following import Followers, Live
 from .programs import Programs
 from .runs import Run, RunInfo
@@ -82,7 +82,8 @@ class Reader:
         while limit is None or len(found) < limit:
             query.limit = _PAGE if limit is None or states else min(_PAGE, limit - len(found))
             rows = await self._store.runs(query)
-            found += (run for run in map(info_of, rows) if states is None or run.state in states)
+            with in_bulk():
+                found += (r for r in map(info_of, rows) if states is None or r.state in states)
             if len(rows) < query.limit:
                 break
             query.after = rows[-1].position

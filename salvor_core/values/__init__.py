@@ -1,5 +1,6 @@
 """Canonical JSON, hashes and schema checks. No IO."""
 
+from .bulk import in_bulk
 from .canonical import (
     MAX_DEPTH,
     MAX_VALUE_BYTES,
@@ -55,6 +56,7 @@ __all__ = [
     "describe_exception",
     "encode",
     "hash_value",
+    "in_bulk",
     "join_violations",
     "json_path",
     "parse_json",
