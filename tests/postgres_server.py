@@ -10,9 +10,10 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -35,9 +36,16 @@ def find_pgbouncer():
     return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@contextmanager
+def reserved_port():
+    """A port that refuses connections until a server takes it, and that nobody gets by chance."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # Only Linux lets a server bind beside the holder.
+            holder.close()
+        yield port
 
 
 def url_for(port, database):
@@ -55,7 +63,7 @@ class PostgresServer:
     """Keywords are server settings. With none, commits are synced as in production."""
 
     def __init__(self, **settings):
-        self.port = free_port()
+        self._stack = ExitStack()
         self._settings = settings
         self._names = itertools.count()
         self._process = None
@@ -66,6 +74,7 @@ class PostgresServer:
             raise RuntimeError("Postgres is not installed: apt-get install postgresql")
         self.folder = Path(tempfile.mkdtemp(prefix="salvor-postgres-"))
         try:
+            self.port = self._stack.enter_context(reserved_port())
             (self.folder / "password").write_text(PASSWORD)
             if _ACCOUNT:
                 shutil.chown(self.folder, **_ACCOUNT)
@@ -80,6 +89,7 @@ class PostgresServer:
 
     def __exit__(self, *_):
         self.kill()
+        self._stack.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def start(self):
@@ -122,7 +132,7 @@ class PostgresServer:
     @contextmanager
     def pooler(self, pool_size=3):
         """Run PgBouncer in transaction mode. Yields a function from a URL to its pooled twin."""
-        port = free_port()
+        port = self._stack.enter_context(reserved_port())
         (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
         (self.folder / f"{port}.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={self.port}\n"

@@ -4,7 +4,7 @@ import sys
 import traceback
 
 import pytest
-from postgres_server import PASSWORD, execute, free_port
+from postgres_server import PASSWORD, execute, reserved_port
 
 from salvor_core import Runtime, SalvorError
 from salvor_core.specs import ConfigError, RunQuery, StoreError
@@ -82,8 +82,8 @@ async def test_commits_are_synced_where_the_default_is_not_to(open_store, postgr
         "postgres://127.0.0.1:hunter2/postgres",
     ],
 )
-async def test_no_error_shows_a_password(postgres_server, url, caplog):
-    url = url.format(port=postgres_server.port, closed=free_port())
+async def test_no_error_shows_a_password(postgres_server, stack, url, caplog):
+    url = url.format(port=postgres_server.port, closed=stack.enter_context(reserved_port()))
     with pytest.raises(SalvorError, match="Postgres") as raised:
         async with Runtime.open(url):
             pass
