@@ -11,7 +11,14 @@ from salvor_core.context import OwnershipLost
 from salvor_core.runtime import run_uuid
 
 
-@pytest.mark.parametrize("timeout", [None, 0.01])
+def skip_ahead(seconds):
+    """Move the event loop's clock on, for good."""
+    loop = asyncio.get_running_loop()
+    now = loop.time
+    loop.time = lambda: now() + seconds
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
 async def test_a_displaced_driver_says_when_its_thread_has_stopped(proxy, open_store, timeout):
     entered, go_on, run_id = threading.Event(), threading.Event(), run_uuid("r")
 
@@ -24,17 +31,15 @@ async def test_a_displaced_driver_says_when_its_thread_has_stopped(proxy, open_s
     async def once(ctx):
         await ctx.tool_call(slow, {})
 
-    def cut_off(events):
-        if events[-1].kind == "ToolCallRequested":
-            proxy.down = True
-            proxy.cut()
-
     other = await open_store()
     async with Runtime.open(proxy.url, config={"postgres": {"lease_seconds": 0.3}}) as runtime:
-        runtime.observe(cut_off)
         driving = asyncio.create_task(runtime.start(once, run_id=run_id))
         try:
             await until(entered.is_set)
+            proxy.down = True
+            proxy.cut()
+            if timeout:  # Only now, for a call that times out before its thread starts is not made.
+                skip_ahead(timeout)
             await until(lambda: other.acquire(run_id))
             proxy.down = False
             if timeout:  # The drive ends, and leaves its thread behind.
