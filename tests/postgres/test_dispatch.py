@@ -112,10 +112,15 @@ async def test_a_faulty_job_neither_strands_nor_repeats_a_run(
 async def test_dispatch_goes_on_after_its_connections_are_cut(
     proxy, start_worker, client, postgres_url, paying
 ):
-    await start_worker(proxy.url, flows=[paying], work=NO_POLLING)
+    await start_worker(f"{proxy.url}?application_name=cut", flows=[paying], work=NO_POLLING)
     await listening(postgres_url)
+    sessions = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database()"
     for n in range(3):
+        proxy.down = True
         proxy.cut()
+        # A fetch still under way would take the job with it, which only a poll makes up for.
+        await until(lambda: not execute(postgres_url, f"{sessions} AND application_name = 'cut'"))
+        proxy.down = False
         await ended(client, await client.start(paying, n, detach=True))
 
 
