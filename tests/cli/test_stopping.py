@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 
 import pytest
@@ -8,6 +9,14 @@ from salvor_core.runtime import run_uuid
 
 DESK = ("--plugin", "desk.py")
 START = ("run", "--flow", "pay_twice", "--run-id", "r", *DESK)
+
+
+@pytest.fixture
+def closed_pipe():
+    reading, writing = os.pipe()
+    os.close(reading)
+    yield writing
+    os.close(writing)
 
 
 def paying(salvor, *arguments):
@@ -84,15 +93,13 @@ def test_follow_prints_another_process_s_events_until_the_run_ends(salvor):
     assert salvor.json("replay", saved)["status"]["output"] == ["paid 1", "paid 2"]
 
 
-def test_a_closed_pipe_ends_a_report_quietly(salvor, ticket):
-    process = salvor.launch("history", "ticket")
-    process.stdout.close()
+def test_a_closed_pipe_ends_a_report_quietly(salvor, ticket, closed_pipe):
+    process = salvor.launch("history", "ticket", stdout=closed_pipe)
     assert (process.stderr.read(), process.wait()) == ("", 141)
 
 
-def test_a_run_goes_on_when_nobody_reads_its_progress(salvor):
-    process = salvor.launch(*START)
-    process.stderr.close()
+def test_a_run_goes_on_when_nobody_reads_its_progress(salvor, closed_pipe):
+    process = salvor.launch(*START, stderr=closed_pipe)
     assert "paid 2" in process.stdout.read()
     assert process.wait() == 0
 
