@@ -21,7 +21,7 @@ async def seek_approval(lane: Lane, tool: Tool, input: Json) -> str | None:
             return None
     elif not tool.asks_approval or not _is_valid(tool, input):
         return None
-    elif not await _is_needed(lane, tool, input):
+    elif not await needs_approval(lane, tool, input):
         return "not_required"
     reason = f"approval required to call `{tool.name}`"
     call = {"input": input, "tool": tool.name}
@@ -40,7 +40,7 @@ def _is_valid(tool: Tool, input: Json) -> bool:
     return True
 
 
-async def _is_needed(lane: Lane, tool: Tool, input: Json) -> bool:
+async def needs_approval(lane: Lane, tool: Tool, input: Json) -> bool:
     lane.leave_line()  # The predicate is the user's code, and may be slow.
     await lane.commit()
     try:

@@ -27,7 +27,7 @@ from ..values import (
     validate_against_schema,
 )
 from .accounts import charge_time, clear_budgets
-from .approvals import seek_approval
+from .approvals import needs_approval, seek_approval
 from .attempts import make_attempt, new_call
 from .backoff import backoff
 from .dedupe import skip_claim_wait, take_claim
@@ -114,6 +114,7 @@ class RecordedCall:
                 break  # Its wait is still open, and nothing else may be recorded before that ends.
             intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
+            self.approval = intent.payload.get("approval")
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
             if lane.accounts:
                 charge_time(lane, intent, outcome)
@@ -148,6 +149,12 @@ class RecordedCall:
             if not cause.startswith((f"tool `{tool.name}`", f"input for tool `{tool.name}`")):
                 cause = f"input for tool `{tool.name}` did not match its schema: {cause}"
             return self._skip(None, {"output": _recorded(Failure("invalid_input", cause))})
+        if tool.asks_approval and self.approval is None:
+            # Its input was refused a moment ago, or the code has changed since it began to wait.
+            if await needs_approval(lane, tool, self.input):
+                cause = f"tool `{tool.name}` was not run: make the call again to ask for approval"
+                return self._skip(None, {"output": _recorded(Failure("handler", cause))})
+            self.approval = "not_required"
         key = declared or self.key
         if key is None and tool.effect != "read":
             key = lane.derive_key(self.position, tool.name, self.input)

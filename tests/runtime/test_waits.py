@@ -1,12 +1,15 @@
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 from world import kinds, until
 
 from salvor_core import (
     Agent,
+    Budgets,
     ContextError,
     Expired,
     SalvorError,
@@ -256,3 +259,54 @@ async def test_a_question_that_is_not_awaited_approves_nothing(runtime):
     with pytest.raises(ContextError, match=r"write `await ctx\.ask"):
         await runtime.start(careless)
     assert approved == []
+
+
+async def test_a_validator_that_fails_once_lets_no_call_past_its_approval(runtime, world):
+    outages = [RuntimeError("the lookup timed out")]
+
+    def known_order(order):
+        if outages:
+            raise outages.pop()
+        return order
+
+    @tool(approval=True)
+    async def refund(order: Annotated[str, AfterValidator(known_order)]):
+        world.ledger.append(order)
+
+    @flow
+    async def main(ctx):
+        return (await ctx.tool_call(refund, {"order": "A1"})).output
+
+    run = await runtime.start(main)
+    assert (world.ledger, "to ask for approval" in run.error) == ([], True)
+    assert [wait.kind for wait in (await runtime.resume(run.id)).waits] == ["approval"]
+    await runtime.resume(run.id, {"approved": True})
+    assert world.ledger == ["A1"]
+
+
+@pytest.mark.parametrize("needed", [False, True])
+async def test_a_call_that_waited_for_budget_meets_an_approval_added_since(
+    runtime, reopen, clock, world, needed
+):
+    @tool(effect="read")
+    async def slow():
+        clock.advance(10)
+
+    def paying(pay):
+        @flow
+        async def main(ctx):
+            await ctx.tool_call(slow)
+            return (await ctx.tool_call(pay, {"n": 1})).output
+
+        return main
+
+    run = await runtime.start(paying(world.pay), budgets=Budgets(max_wall_time_seconds=5))
+    assert run.state == "budget_exceeded"
+    guarded = tool(approval=lambda: needed)(world.pay.__wrapped__)
+    async with reopen(flows=[paying(guarded)]) as deployed:
+        run = await deployed.resume(run.id, {"extend": {"wall_time_seconds": 60}})
+        if needed:
+            assert (world.ledger, (await deployed.resume(run.id)).waits[0].kind) == ([], "approval")
+            run = await deployed.resume(run.id, {"approved": True})
+        assert (run.state, world.ledger) == ("completed", [1])
+        assert (await deployed.recover(run.id)).state == "completed"
