@@ -23,7 +23,16 @@ from .opening import open_runtime
 from .options import Options, global_options
 from .output import echo, echo_json, echo_table
 
-_REPLAY_KEYS = ("status", "usage", "next_seq", "pending", "cost_usd", "waits", "doubts")
+_REPLAY_KEYS = (
+    "status",
+    "usage",
+    "next_seq",
+    "pending",
+    "cost_usd",
+    "unpriced_calls",
+    "waits",
+    "doubts",
+)
 
 
 @click.command()
@@ -96,6 +105,7 @@ def _summarize(state: RunState) -> dict[str, Json]:
         "next_seq": state.next_seq,
         "pending": intent and describe_call(intent),
         "cost_usd": state.cost_usd,
+        "unpriced_calls": state.unpriced_calls,
         "waits": [Wait.of(event).to_dict() for event in state.waits.values()],
         "doubts": [doubt.to_dict() for doubt in doubts_of(state, driven=False)],
     }
@@ -106,7 +116,7 @@ def _describe(found: dict[str, Json]) -> Iterator[str]:
     state = status.pop("state").replace("_", "-")
     yield f"status: {state} {brief_json(status, 200) if status else ''}".rstrip()
     yield f"next seq: {found['next_seq']}"
-    yield f"usage: {describe_usage(usage)}, {dollars(found['cost_usd'])}"
+    yield f"usage: {describe_usage(usage)}, {dollars(found['cost_usd'], found['unpriced_calls'])}"
     if call is None:
         yield "pending: none"
     elif call["kind"] == "model":

@@ -40,8 +40,10 @@ status_option = click.option(
 )
 
 
-def dollars(amount: float) -> str:
-    return f"${amount:.4f}"
+def dollars(amount: float, unpriced_calls: int) -> str:
+    if not unpriced_calls:
+        return f"${amount:.4f}"
+    return f"${amount:.4f}+" if amount else "unpriced"
 
 
 @click.command("list")
@@ -101,7 +103,7 @@ def _row(run: RunInfo) -> tuple[object, ...]:
         moment(run.started_at),
         moment(run.updated_at),
         sum(run.usage.values()),
-        dollars(run.cost_usd),
+        dollars(run.cost_usd, run.unpriced_calls),
         f"{run.kind} {brief(name, 40)}",
     )
 

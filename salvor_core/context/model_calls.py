@@ -13,9 +13,9 @@ from ..specs import (
     ModelError,
     OnText,
     Prices,
+    Surcharge,
     TextDelta,
 )
-from ..specs.model import Surcharge
 from ..values import InvalidValue, Json, SalvorError, brief, clone, describe_exception, to_json
 from .accounts import WorstCase, charge, clear_budgets, reserve
 from .backoff import backoff
@@ -82,7 +82,6 @@ class ModelCall:
     record_prompt: bool
     failures: int = 0
     worst: WorstCase | None = None
-    body: dict[str, Json] | None = None  # Made once, and never on replay: it copies the messages.
 
     async def run(self) -> Reply:
         lane, rounds = self.lane, 0
@@ -151,7 +150,7 @@ class ModelCall:
         lane, services = self.lane, self.lane.session.services
         await lane.commit_intent()
         try:
-            complete = partial(client.complete, self._body(), self._relay(intent))
+            complete = partial(client.complete, self.request.body(), self._relay(intent))
             response = _checked(await services.around_call("model", intent, complete))
             prices = self._prices(limit=False)
             cost = present(cost_usd=prices and prices.cost(response["usage"]))
@@ -210,16 +209,10 @@ class ModelCall:
         return self.worst
 
     def _prices(self, limit: bool) -> Prices | None:
-        model, settings = self.request.model, self._body().get("settings")
+        model, settings = self.request.model, self.request.settings
         prices = self.pricing or self.lane.session.services.prices_for(model)
-        if not settings and (prices or not limit):
-            return prices
         surcharges = self._client().surcharges(settings) if settings else ()
         return prices_with(surcharges, model, prices, self.pricing is not None, limit)
-
-    def _body(self) -> dict[str, Json]:
-        self.body = self.body or self.request.body()
-        return self.body
 
     def _client(self) -> ModelClient:
         try:

@@ -20,6 +20,7 @@ class ModelRequest:
             raise InvalidValue("a model request needs `model` and `messages`")
         self.model: str = self._fields["model"]
         self.max_tokens = int(self._fields.get("max_tokens", 4096))
+        self.settings: Json = self._fields.get("settings")
         self.messages: list[Json] = []
         before = {k: v for k, v in self._fields.items() if k < "messages"}
         after = {k: v for k, v in self._fields.items() if k > "messages"}

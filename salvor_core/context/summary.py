@@ -17,7 +17,7 @@ _PROGRAMS = {
 
 
 class Summary(NamedTuple):
-    """Stored as an array in this order. New fields go last, with a default."""
+    """Stored as an array in this order. New fields go last, and read as None where missing."""
 
     state: str  # As it reads while a driver is at work.
     writing: bool  # Whether a write is open, which is a doubt once there is no driver.
@@ -36,7 +36,8 @@ class Summary(NamedTuple):
     name: str | None
     forked_from: str | None
     after: str | None
-    cache_tokens: int = 0
+    cache_tokens: int
+    unpriced_calls: int | None = None
 
     @classmethod
     def of(cls, row: RunRow) -> "Summary":
@@ -84,6 +85,7 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
             origin and origin["run_id"],
             head.payload.get("after"),
             state.cache_tokens,
+            state.unpriced_calls,
         )
     )
 

@@ -66,6 +66,7 @@ class RunState:
         self.terminal: Event | None = None
         self.input_tokens = self.output_tokens = self.cache_tokens = self.steps = 0
         self.cost_usd = 0.0
+        self.unpriced_calls = 0  # Replies that `cost_usd` leaves out.
         self.calls: dict[str, Event] = {}  # Open intents, by lane.
         self.doubts: dict[int, Event] = {}  # The latest ToolCallInDoubt of an open write.
         self.waits: dict[int, Event] = {}  # Open waits, by id.
@@ -180,6 +181,7 @@ class RunState:
         self._close_call(event)
         self.cost_usd += event.payload.get("cost_usd", 0.0)
         if usage := event.payload.get("usage"):
+            self.unpriced_calls += "cost_usd" not in event.payload
             self.input_tokens += usage["input_tokens"]
             self.output_tokens += usage["output_tokens"]
             self.cache_tokens += usage.get("cache_tokens", 0)

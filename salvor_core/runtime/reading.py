@@ -36,6 +36,7 @@ _DAMAGED = Summary(
     name=None,
     forked_from=None,
     after=None,
+    cache_tokens=0,
 )
 
 

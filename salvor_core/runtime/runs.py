@@ -131,6 +131,7 @@ class RunInfo:
         self.name = summary.name
         self.steps = summary.steps
         self.cost_usd = summary.cost_usd
+        self.unpriced_calls = summary.unpriced_calls or 0  # Model calls that the cost leaves out.
         self.usage = usage_of(summary)
         self.open_waits = summary.waits
         self.held = None if self.state.terminal else summary.held  # Why no worker goes on with it.
@@ -157,6 +158,7 @@ class RunInfo:
             "last_recorded_at": format_time(self._summary.updated_at),
             "usage": self.usage,
             "cost_usd": self.cost_usd,
+            "unpriced_calls": self.unpriced_calls,
             "step_count": self.steps,
             "open_waits": self.open_waits,
             **present(

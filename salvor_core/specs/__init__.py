@@ -6,7 +6,16 @@ from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
 from .hooks import HOOK_SPECS, AgentResolver, Config, LogStore, ToolResolver, hookimpl
 from .lazy import lazy_exports
-from .model import AttemptRestarted, ConfigError, ModelClient, ModelError, OnText, TextDelta
+from .model import (
+    AttemptRestarted,
+    ConfigError,
+    ModelClient,
+    ModelError,
+    OnText,
+    Surcharge,
+    SurchargeKind,
+    TextDelta,
+)
 from .observing import Committed, Observer, Tenure
 from .store import (
     ClaimChange,
@@ -76,6 +85,8 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreUnavailable",
+    "Surcharge",
+    "SurchargeKind",
     "Tables",
     "Tenure",
     "TextDelta",

@@ -8,7 +8,8 @@ from typing import Literal, TypeAlias
 from ..values import Json, SalvorError
 
 OnText: TypeAlias = Callable[[str], None]
-Surcharge: TypeAlias = tuple[Literal["rate", "tokens", "fee"], str, str]
+SurchargeKind: TypeAlias = Literal["rate", "tokens", "fee"]
+Surcharge: TypeAlias = tuple[SurchargeKind, str, str]
 
 
 class ConfigError(SalvorError):

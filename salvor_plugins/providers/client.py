@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from salvor_core.specs import ConfigError, ModelClient, ModelError, OnText
+from salvor_core.specs import ConfigError, ModelClient, ModelError, OnText, Surcharge
 from salvor_core.values import Json, brief, decode, describe_exception, encode
 
 from .blocks import estimate_tokens, make_ids_unique, wire_name, without_attachments
@@ -16,7 +16,7 @@ from .failures import refused
 from .limits import limiter_for
 from .settings import Key, Settings, current_key, redact
 from .sse import EventSplitter
-from .surcharges import Kind, surcharges_of
+from .surcharges import surcharges_of
 
 if TYPE_CHECKING:
     import httpx
@@ -103,7 +103,7 @@ class HttpModelClient(ModelClient):
     def check(self) -> None:
         current_key(self.provider, self.settings)
 
-    def surcharges(self, settings: Mapping[str, Json]) -> Iterator[tuple[Kind, str, str]]:
+    def surcharges(self, settings: Mapping[str, Json]) -> Iterator[Surcharge]:
         self._refuse_reserved(settings)
         return surcharges_of(settings, self.provider.api)
 

@@ -4,11 +4,9 @@ Vendors keep adding fields, so the harmless ones are listed and any other counts
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
 
+from salvor_core.specs import Surcharge, SurchargeKind
 from salvor_core.values import Json, as_text
-
-Kind = Literal["rate", "tokens", "fee"]
 
 _HARMLESS = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_sequences", "logit_bias"),
@@ -20,7 +18,7 @@ _HARMLESS = {
     *("metadata", "user", "safety_identifier", "store", "diagnostics", "server_timeout_minutes"),
 }
 # Settings, and fields inside harmless ones, that cost nothing more while they have these values.
-_BY_VALUE: dict[str, tuple[Kind, tuple[Json, ...]]] = {
+_BY_VALUE: dict[str, tuple[SurchargeKind, tuple[Json, ...]]] = {
     "service_tier": ("rate", ("auto", "default", "standard", "standard_only", "flex")),
     "speed": ("rate", ("standard",)),
     "inference_geo": ("rate", ("global",)),
@@ -30,7 +28,7 @@ _BY_VALUE: dict[str, tuple[Kind, tuple[Json, ...]]] = {
     "reasoning.experimental": ("tokens", ()),
     "modalities": ("fee", (["text"],)),
 }
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, SurchargeKind] = {
     # Input that the server holds or adds, and output past the limit.
     **dict.fromkeys(("previous_response_id", "conversation", "thread", "mcp_servers"), "tokens"),
     **dict.fromkeys(("functions", "prediction", "best_of", "n_cmpl", "n_predict"), "tokens"),
@@ -41,7 +39,7 @@ _KINDS: dict[str, Kind] = {
 _TOOLS_WITH_NO_FEE = ("function", "custom", "web_fetch_", "mcp", "tool_search")
 
 
-def surcharges_of(settings: Mapping[str, Json], api: str) -> Iterator[tuple[Kind, str, str]]:
+def surcharges_of(settings: Mapping[str, Json], api: str) -> Iterator[Surcharge]:
     for path, (kind, standard) in _BY_VALUE.items():
         name, _, inner = path.partition(".")
         value = _field(settings.get(name), inner) if inner else settings.get(name)

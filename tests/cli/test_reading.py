@@ -2,8 +2,9 @@ import json
 import subprocess
 import sys
 
-from salvor_core import hash_value
+from salvor_core import Agent, Pricing, Runtime, flow, hash_value
 from salvor_core.runtime import run_uuid
+from salvor_core.testing import ScriptedModel
 
 DESK = ("--plugin", "desk.py")
 
@@ -129,3 +130,20 @@ def test_a_simple_command_loads_no_heavy_library(salvor, ticket):
     loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "click" in loaded and result.returncode == 0
     assert not loaded & {"rich", "pydantic", "jsonschema", "httpx", "mcp", "fastapi", "psycopg"}
+
+
+async def test_a_total_says_when_it_leaves_out_calls_with_no_price(salvor):
+    free = Agent("unlisted", client=ScriptedModel(["Hi"]))
+    priced = Agent("unlisted", client=ScriptedModel(["Hi"]), pricing=Pricing(1000, 1000))
+
+    @flow
+    async def both(ctx, text):
+        return [await ctx.run(free, text), await ctx.run(priced, text)]
+
+    async with Runtime.open(salvor.folder / "salvor.db") as runtime:
+        runs = [await runtime.start(program, "Hi") for program in (free, priced, both)]
+    assert [run.unpriced_calls for run in runs] == [1, 0, 1]
+    header, *rows = salvor("list").stdout.splitlines()
+    costs = ["unpriced", "$0.0150", "$0.0150+"]
+    assert [row[header.index("COST") :].split()[0] for row in rows] == costs
+    assert salvor("replay", runs[2].id).stdout.splitlines()[2].endswith(costs[2])

@@ -47,7 +47,11 @@ async def test_a_sound_store_verifies(runtime, shop):
         ),
         ("UPDATE runs SET next_seq = 3 WHERE id = :run", 3, "past its recorded end"),
         ("UPDATE runs SET summary = x'00' WHERE id = :run", 0, "summary cannot be read"),
-        ("UPDATE runs SET summary = '[1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7]' WHERE id = :run", 5, ""),
+        (
+            "UPDATE runs SET summary = '[1,2,3,4,5,6,7,8,9,0,1,2,3,4,5,6,7,8]' WHERE id = :run",
+            5,
+            "",
+        ),
         ("UPDATE runs SET labels = 'oops' WHERE id = :run", 5, "labels"),
         ("UPDATE runs SET phase = 'failed' WHERE id = :run", 5, 'phase "failed"'),
         ("""UPDATE runs SET labels = '{"a":"b"}' WHERE id = :run""", 5, "labels"),

@@ -67,7 +67,7 @@ def check_run(row: RunRow, records: Records) -> SoundRun:
         ("phase", status if row.listing.phase == ACTIVE else row.listing.phase, status),
     ]
     for name, said, true in facts:
-        if said != true:
+        if said != true and not (said is None and name in Summary._field_defaults):
             detail = f"its summary has {name} {brief_json(said)}, but its log {brief_json(true)}"
             raise TamperEvident(run_id, len(events) - 1, detail)
     return SoundRun(row, records, events, state)
