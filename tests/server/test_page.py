@@ -1,5 +1,6 @@
 """The web page, in Chromium."""
 
+import asyncio
 import os
 import shutil
 
@@ -9,6 +10,10 @@ from playwright.async_api import async_playwright, expect
 from salvor_core import Budgets, GraphBuilder
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+CHANGE_PLACE = """hash => hash === location.hash || new Promise(shown => {
+    addEventListener("hashchange", () => shown(), {once: true});
+    location.hash = hash;
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +42,8 @@ async def page(browser):
 async def visit(page, site, place):
     await page.goto(f"{site.url}/#token={site.token}")
     await expect(page).to_have_url(f"{site.url}/#/runs")
-    await page.goto(f"{site.url}/#/{place}")
+    # A change of address is acted on later, and until then the list of runs is still shown.
+    await page.evaluate(CHANGE_PLACE, f"#/{place}")
 
 
 async def press(scope, name):
@@ -191,6 +197,23 @@ async def test_a_conversation_grows_as_the_agent_goes_on(page, site):
     await shows(page, "desk")
     site.release_calls()
     await shows(page, "It is on its way.")
+
+
+async def test_a_reply_in_progress_is_not_repeated_when_the_page_reconnects(page, site):
+    speakers = asyncio.Queue()
+
+    async def speak_slowly(_request, on_text):
+        on_text("Knock")
+        speakers.put_nowait(on_text)
+        await asyncio.Future()
+
+    site.shop.model.complete = speak_slowly
+    await visit(page, site, f"runs/{site.client.start_run('clerk')}")
+    await shows(page, "Knock")
+    async with page.expect_response("**/live?*"):
+        await page.evaluate("dispatchEvent(new Event('visibilitychange'))")
+    site.loop.call_soon_threadsafe(site.call(speakers.get()), ", who is there?")
+    await expect(page.get_by_text("Knock, who is there?", exact=True)).to_be_visible()
 
 
 async def test_markup_from_a_run_is_shown_as_text_in_every_view(page, site):

@@ -38,6 +38,11 @@ export class Record {
     if (span) span.draft = text === undefined ? "" : (span.draft ?? "") + text;
   }
 
+  /** A new connection sends each unfinished reply again from its start. */
+  forgetText() {
+    for (const seq of this.#open.keys()) this.addText({ seq });
+  }
+
   #lane(name) {
     if (!this.#lanes.has(name)) {
       const parent = this.#lane(parentOf(name));

@@ -60,7 +60,12 @@ export function runView(runId, params, signal) {
     addEventListener("resize", redraw, { signal });
     every(1000, signal, () => hasEnded(run) || void redraw()); // Open calls grow.
     every(5000, signal, () => hasEnded(run) || refresh()); // Losing a driver records nothing.
-    follow(run.run, () => record.events.length, receive, signal).catch((error) => fill(page, failure(error)));
+    follow(run.run, reconnect, receive, signal).catch((error) => fill(page, failure(error)));
+  }
+
+  function reconnect() {
+    record.forgetText();
+    return record.events.length;
   }
 
   function receive(frames) {

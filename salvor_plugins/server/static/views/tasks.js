@@ -50,7 +50,8 @@ export function taskList({ size, withRun, onDone }) {
     cards.inert = true;
     setTimeout(() => {
       cards.inert = false;
-      next.focus({ preventScroll: true });
+      // Whoever has moved on in the meantime keeps their place.
+      if (document.activeElement === document.body) next.focus({ preventScroll: true });
     }, 400);
     onDone();
   }
