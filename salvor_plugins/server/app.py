@@ -1,12 +1,13 @@
 """The application: the routes, the page and the guard around them."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
@@ -16,7 +17,15 @@ from salvor_core import SalvorError
 from salvor_core.log import present
 from salvor_core.values import Json
 
-from . import action_routes, catalog_routes, list_routes, read_routes, replies, stream_routes
+from . import (
+    action_routes,
+    catalog_routes,
+    inbox_routes,
+    list_routes,
+    read_routes,
+    replies,
+    stream_routes,
+)
 from .control import Control, Server, User
 from .errors import handle
 from .guard import Guard, Policy
@@ -25,6 +34,8 @@ from .wire import Refused, reply
 _STATIC = Path(__file__).with_name("static")
 _VERSION = version("salvor-core")
 _ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+_API = (catalog_routes, list_routes, inbox_routes, action_routes, read_routes, stream_routes)
+_HEALTH_SECONDS = 5.0  # A store may wait out an outage for longer than any probe would.
 
 router = APIRouter(tags=["server"])
 
@@ -58,7 +69,7 @@ def build_app(control: Control, policy: Policy) -> FastAPI:
     )
     app.state.control = control
     app.add_middleware(Guard, policy=policy)
-    for routes in (catalog_routes, list_routes, action_routes, read_routes, stream_routes):
+    for routes in _API:
         app.include_router(routes.router, prefix="/v1")
     app.include_router(router)
     app.mount("/static", StaticFiles(directory=_STATIC))
@@ -71,11 +82,14 @@ async def page() -> Response:
 
 
 @router.get("/health", openapi_extra={"security": []}, responses={503: {"model": replies.Error}})
-async def health(server: Server) -> dict[str, str]:
+async def health(request: Request) -> dict[str, str]:
     """Whether the store answers. It needs no login."""
+    server: Control = request.app.state.control
     try:
-        await server.runtime.list(limit=1)
-    except SalvorError:
+        async with asyncio.timeout(_HEALTH_SECONDS):
+            await server.start()
+            await server.runtime.list(limit=1)
+    except (SalvorError, TimeoutError):
         raise Refused(503, "unavailable", "The store does not answer.") from None
     return {"status": "ok"}
 

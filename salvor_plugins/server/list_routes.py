@@ -1,7 +1,7 @@
-"""Routes that look across runs. They go by summaries, and read the logs of one page at most."""
+"""Listing runs. It goes by summaries, and reads the logs of one page at most."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -21,11 +21,10 @@ from .wire import reply
 router = APIRouter(tags=["runs"])
 
 MAX_PAGE = 1000
-Kind = Literal["gate", "ask", "tool", "approval", "budget", "timer", "signal", "failure", "claim"]
+_SLICE = 250  # Summaries that take about 5 ms to read and write out, while other requests wait.
 
 # The states whose `status` has no further keys. A driver can leave a run in any of them.
-_MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL, State.NEEDS_RECONCILIATION)
-_AWAKE = [state for state in State if state is not State.SLEEPING]
+MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL, State.NEEDS_RECONCILIATION)
 
 
 @router.get("/runs", response_model=replies.Runs)
@@ -44,82 +43,43 @@ async def list_runs(
     query: dict[str, Any] = {"labels": labels, "state": state or None, "waiting": waiting}
     if limit is not None:
         found = await runtime.list(**query, newest_first=newest_first, after=after, limit=limit + 1)
-        rows = [await _row(server, info, not brief) for info in found[:limit]]
-        return reply(present(runs=rows, next=found[limit - 1].id if found[limit:] else None))
-    if after is not None:
-        await runtime.info(after)  # Once the body has begun, it is too late to refuse.
+        page = found[:limit]
+        rows = await _rows(server, page, () if brief else {info.id for info in page})
+        return reply(present(runs=rows, next=page[-1].id if found[limit:] else None))
     newest = [] if brief else await runtime.list(**query, newest_first=True, limit=MAX_PAGE)
     detailed = {info.id for info in newest}
+    pages = pages_of_runs(runtime, after, newest_first=newest_first, **query)
+    # Once the body has begun it is too late to refuse, so the first page comes before it.
+    first = await _rows(server, await anext(pages, []), detailed)
 
     async def body() -> AsyncIterator[bytes]:
-        yield b'{"runs":['
-        comma = b""
-        async for page in pages_of_runs(runtime, after, newest_first=newest_first, **query):
-            rows = [await _row(server, info, info.id in detailed) for info in page]
-            yield comma + encode(rows)[1:-1]
-            comma = b","
+        yield b'{"runs":' + encode(first)[:-1]
+        async for page in pages:
+            yield b"," + encode(await _rows(server, page, detailed))[1:-1]
         yield b"]}"
 
     return StreamingResponse(body(), media_type="application/json")
 
 
-@router.get("/waits", response_model=replies.Waits)
-async def list_waits(
-    server: Server,
-    labels: Labels,
-    kind: Annotated[list[Kind], Query(description="Only waits of these kinds.")] = [],  # noqa: B006
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE, description="Runs per page.")] = 100,
-    after: After = None,
-) -> Response:
-    """Open waits, writes in doubt and held runs, oldest run first. `runs` has each one's row."""
-    runtime = server.runtime
-    found: dict[str, Json] = {"waits": [], "doubts": [], "runs": []}
-    states = _AWAKE if kind and "timer" not in kind else None
-    waiting = await runtime.list(
-        labels=labels, state=states, waiting=True, after=after, limit=MAX_PAGE + 1
-    )
-    # A driver that died or gave up had no chance to mark its run as waiting.
-    active = [] if after else await runtime.list(labels=labels, state=_MID_STEP, limit=MAX_PAGE)
-    stuck = {i.id: i for i in active if _is_held(i) or i.state is State.NEEDS_RECONCILIATION}
-    for info in waiting:
-        stuck.pop(info.id, None)
-
-    async def add(info: RunInfo) -> None:
-        with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
-            run = await server.read(info)
-            waits = [wait.to_dict() for wait in run.waits if not kind or wait.kind in kind]
-            if waits or run.doubts or _is_held(run):
-                found["waits"] += waits
-                found["doubts"] += [{**d.to_dict(), "run_id": run.id} for d in run.doubts]
-                found["runs"].append(info.to_dict())
-
-    for info in list(stuck.values())[:limit]:
-        await add(info)
-    full = len(found["runs"]) + limit
-    for index, info in enumerate(waiting):
-        if len(found["runs"]) == full or index == MAX_PAGE:
-            found["next"] = waiting[index - 1].id
-            break
-        await add(info)
-    return reply(found)
-
-
 async def pages_of_runs(
     runtime: Runtime, after: str | None, **query: Any
 ) -> AsyncIterator[list[RunInfo]]:
-    while page := await runtime.list(**query, after=after, limit=MAX_PAGE):
+    # To filter by state the runtime reads a whole page, however few runs are asked for.
+    limit = MAX_PAGE if query.get("state") else _SLICE
+    while page := await runtime.list(**query, after=after, limit=limit):
         yield page
+        if len(page) < limit:
+            return
         after = page[-1].id
         await asyncio.sleep(0)  # A store may answer without ever letting the runs go on.
 
 
-async def _row(server: Control, info: RunInfo, detailed: bool) -> dict[str, Json]:
-    row = info.to_dict()
-    if detailed and info.state not in _MID_STEP:
-        with suppress(UnknownRun, TamperEvident):
-            row["status"] = (await server.read(info)).status
-    return row
-
-
-def _is_held(info: RunInfo) -> bool:
-    return info.held is not None and not info.driven
+async def _rows(
+    server: Control, page: list[RunInfo], detailed: Container[str]
+) -> list[dict[str, Json]]:
+    rows = [info.to_dict() for info in page]
+    for info, row in zip(page, rows, strict=True):
+        if info.id in detailed and info.state not in MID_STEP:
+            with suppress(UnknownRun, TamperEvident):
+                row["status"] = (await server.read(info)).status
+    return rows

@@ -46,13 +46,13 @@ class Registry:
             for name, key in latest.items():
                 if key in self._seen:
                     continue
-                self._seen.add(key)
                 text = unpack(stored[key])
                 try:
                     self._adopt(await self._build(text["format"], text["definition"]), text)
                 except SalvorError as error:
                     agent_hash = name.removeprefix(_PREFIX)
                     logger.warning("Agent %s is left out: %s", agent_hash, printable(str(error)))
+                self._seen.add(key)  # Not sooner, because the caller may be cancelled.
 
     async def find(self, hash_or_name: str) -> Agent[Any]:
         if self._runtime.catalog.lookup_agent(hash_or_name) is None:

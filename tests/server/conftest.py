@@ -27,7 +27,7 @@ class Site:
 
     def __init__(self, url, loop, runtime, shop):
         self.url, self.loop, self.runtime, self.shop = url, loop, runtime, shop
-        self.client = salvor.Client(url, TOKEN)
+        self.client = salvor.Client(url, TOKEN, timeout=60)
         headers = {"Authorization": f"Bearer {TOKEN}"}
         self.http = httpx.Client(base_url=url, headers=headers, timeout=60)
 
@@ -44,6 +44,12 @@ class Site:
     def rest(self, run_id):
         return self.call(self.runtime.wait(run_id))
 
+    def tasks(self):
+        async def running():
+            return asyncio.all_tasks() - {asyncio.current_task()}
+
+        return self.call(running())
+
     def hold_calls(self):
         self.loop.call_soon_threadsafe(self.shop.open.clear)
 
@@ -52,10 +58,10 @@ class Site:
 
 
 @contextmanager
-def serving(store, *, prefix="", bare=False, auth=TOKEN, **options):
+def serving(store, *, prefix="", bare=False, auth=TOKEN, config=None, **options):
     shop, ready, state = shop_module.Shop(), threading.Event(), {}
     code = {} if bare else {"tools": shop.tools, "flows": shop.flows, "agents": [shop.agent]}
-    code["plugins"] = ["sqlite"]
+    code |= {"plugins": ["sqlite", "postgres"], "config": config}
 
     async def main(listener):
         try:
@@ -86,9 +92,11 @@ def serving(store, *, prefix="", bare=False, auth=TOKEN, **options):
 
 
 @pytest.fixture
-def serve(tmp_path):
-    """Each use serves the same store."""
-    return lambda **options: serving(tmp_path / "runs.db", **options)
+def serve(request, tmp_path):
+    """Each use serves the same store: the test's `store_url` or `postgres_url`, or else SQLite."""
+    named = [name for name in ("store_url", "postgres_url") if name in request.fixturenames]
+    store = request.getfixturevalue(named[0]) if named else tmp_path / "runs.db"
+    return lambda **options: serving(store, **options)
 
 
 @pytest.fixture

@@ -3,8 +3,11 @@
 import asyncio
 import json
 import sqlite3
+from contextlib import closing
 
+import pytest
 from fastapi import HTTPException
+from postgres_server import execute
 from starlette.testclient import TestClient
 
 from salvor_core import Runtime
@@ -25,6 +28,7 @@ def ids(response):
     return [row["run"] for row in response.json()["runs"]]
 
 
+@pytest.mark.usefixtures("store_url")
 def test_runs_are_filtered_and_paged(site):
     parked = [site.refund(labels={"desk": desk}).id for desk in ("eu", "us", "eu")]
     done = site.start("clerk", labels={"desk": "eu"}).id
@@ -43,17 +47,43 @@ def test_runs_are_filtered_and_paged(site):
         assert listed(**bad).json()["error"]["code"] == "bad_request"
 
 
-def test_a_list_without_a_limit_leaves_no_run_out(open_site):
+def hold(site):
+    site.shop.trouble["fragile"] = "a bug"
+    with pytest.raises(KeyError):
+        site.start("fragile")
+    return site.call(site.runtime.list(newest_first=True, limit=1))[0].id
+
+
+@pytest.mark.usefixtures("store_url")
+def test_no_run_is_left_out_of_a_long_list_or_hidden_from_the_inbox_by_one(open_site):
     site = open_site(work=0)
 
     async def start_many():
         runs = [site.runtime.start("fragile", n, detach=True) for n in range(1005)]
         return {run.id for run in await asyncio.gather(*runs)}
 
-    started = site.call(start_many())
-    assert sorted(ids(site.http.get("/v1/runs"))) == sorted(started)
+    queued, held = site.call(start_many()), hold(site)
+    for params in ({}, {"order": "newest"}, {"state": "running"}):
+        assert sorted(ids(site.http.get("/v1/runs", params=params))) == sorted({*queued, held})
+    assert ids(site.http.get("/v1/runs", params={"after": held})) == []
+    assert ids(site.http.get("/v1/waits")) == [held]
 
 
+def test_pages_of_the_inbox_have_each_stuck_and_waiting_run_once(site):
+    stuck = [site.refund().id]
+    site.shop.trouble["refund"] = "reset"
+    site.call(site.runtime.resume(stuck[0], {"approved": True}))
+    stuck += [hold(site), hold(site)]
+    waiting = [site.refund().id, site.refund().id]
+    for limit in (1, 2, 3, 5):
+        pages = [site.http.get("/v1/waits", params={"limit": limit})]
+        while after := pages[-1].json().get("next"):
+            pages.append(site.http.get("/v1/waits", params={"limit": limit, "after": after}))
+        assert [run for page in pages for run in ids(page)] == stuck + waiting
+        assert all(0 < len(ids(page)) <= limit for page in pages)
+
+
+@pytest.mark.usefixtures("store_url")
 def test_waits_are_listed_across_runs_and_each_is_answered_once(site):
     poll, gate = site.start("poll", ["a", "b"]), site.refund()
     site.start("await_pickup")
@@ -111,10 +141,14 @@ def test_last_event_id_wins_over_from_seq(site):
         )
 
 
-def test_a_damaged_log_hides_no_other_run(site, tmp_path):
+def test_a_damaged_log_hides_no_other_run(site, store_url):
     damaged, whole = site.refund().id, site.refund().id
-    with sqlite3.connect(tmp_path / "runs.db") as db:
-        db.execute("UPDATE runs SET next_seq = next_seq + 1 WHERE id = ?", [damaged])
+    change = f"SET next_seq = next_seq + 1 WHERE id = '{damaged}'"
+    if store_url.startswith("postgresql:"):
+        execute(store_url, f"UPDATE salvor.runs {change}")
+    else:
+        with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"), 60)) as db, db:
+            db.execute(f"UPDATE runs {change}")
     assert ids(site.http.get("/v1/runs")) == [damaged, whole]
     assert ids(site.http.get("/v1/waits")) == [whole]
     name, end = list(frames(site.http.get(f"/v1/runs/{damaged}/events")))[-1]

@@ -43,6 +43,7 @@ def test_a_registered_agent_runs_and_is_listed(site):
     assert follow(site, run, 999)[0] == []
 
 
+@pytest.mark.usefixtures("store_url")
 def test_a_graph_waits_at_its_gate_and_goes_on_when_answered(site):
     client, document = site.client, site.shop.graph.to_dict()
     assert client.validate_graph(document).shape.entry_nodes == ["lookup"]
@@ -66,6 +67,7 @@ def test_a_graph_waits_at_its_gate_and_goes_on_when_answered(site):
     assert (rest[0].kind, end.status.output) == ("Resumed", {"refunded": "A1"})
 
 
+@pytest.mark.usefixtures("store_url")
 def test_a_stream_stays_open_through_a_slow_write(site):
     run = site.refund().id
     site.hold_calls()
@@ -80,6 +82,7 @@ def test_a_stream_stays_open_through_a_slow_write(site):
     assert site.shop.ledger == ["A1"]
 
 
+@pytest.mark.usefixtures("store_url")
 def test_a_write_in_doubt_blocks_resume_and_fork_until_it_is_resolved(site):
     client, run = site.client, site.refund().id
     assert refusal(client.resolve, run, None)[:2] == (409, "wrong_state")
@@ -99,6 +102,7 @@ def test_a_write_in_doubt_blocks_resume_and_fork_until_it_is_resolved(site):
     assert site.shop.ledger == []
 
 
+@pytest.mark.usefixtures("store_url")
 def test_a_fork_needs_consent_for_the_writes_that_it_repeats(site):
     client, run = site.client, site.refund().id
     client.resume(run, {"approved": True})
@@ -164,6 +168,7 @@ def test_values_cross_the_stream_unchanged(site):
     assert events[-1].output == end.status.output == site.client.get_run(run).status.output == value
 
 
+@pytest.mark.usefixtures("store_url")
 def test_agents_graphs_and_unfinished_runs_outlive_the_server(serve):
     with serve(work=0) as site:
         agent = site.client.register_agent(DEFINITION)
@@ -186,6 +191,7 @@ def test_a_stream_follows_a_run_that_another_process_drives(open_site):
     assert list(stream)[-1].kind == "RunCompleted"
 
 
+@pytest.mark.usefixtures("store_url")
 def test_a_server_that_lacks_a_runs_code_says_so(serve):
     with serve(work=0) as site:
         parked = site.refund().id

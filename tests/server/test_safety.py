@@ -9,7 +9,7 @@ MODEL = 'model = "claude-sonnet-5-6"\n'
 
 
 def test_every_route_of_the_api_needs_the_token(site):
-    with httpx.Client(base_url=site.url) as stranger:
+    with httpx.Client(base_url=site.url, timeout=60) as stranger:
         paths = stranger.get("/openapi.json").json()["paths"]
         routes = [(method, path) for path in paths if path != "/health" for method in paths[path]]
         assert len(routes) > 25

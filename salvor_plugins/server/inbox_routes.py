@@ -1,0 +1,80 @@
+"""What runs are waiting for, across the whole store."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+
+from salvor_core import Runtime
+from salvor_core.context import UnknownRun
+from salvor_core.log import State, TamperEvident
+from salvor_core.runtime import RunInfo
+from salvor_core.values import Json
+
+from . import replies
+from .control import After, Labels, Server
+from .list_routes import MAX_PAGE, MID_STEP, pages_of_runs
+from .wire import reply
+
+router = APIRouter(tags=["runs"])
+
+Kind = Literal["gate", "ask", "tool", "approval", "budget", "timer", "signal", "failure", "claim"]
+
+_AWAKE: list[State] = [state for state in State if state is not State.SLEEPING]
+_STUCK = "stuck:"  # Begins a cursor that is still among the stuck runs.
+
+
+@router.get("/waits", response_model=replies.Waits)
+async def list_waits(
+    server: Server,
+    labels: Labels,
+    kind: Annotated[list[Kind], Query(description="Only waits of these kinds.")] = [],  # noqa: B006
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE, description="Runs per page.")] = 100,
+    after: After = None,
+) -> Response:
+    """Runs that are stuck, then those with open waits, each oldest first. `runs` has their rows."""
+    found: dict[str, Json] = {"waits": [], "doubts": [], "runs": []}
+
+    async def add(info: RunInfo) -> None:
+        with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
+            run = await server.read(info)
+            waits = [wait.to_dict() for wait in run.waits if not kind or wait.kind in kind]
+            if waits or run.doubts or _is_held(run):
+                found["waits"] += waits
+                found["doubts"] += [{**d.to_dict(), "run_id": run.id} for d in run.doubts]
+                found["runs"].append(info.to_dict())
+
+    states, logs_read = _AWAKE if kind and "timer" not in kind else None, 0
+    async with aclosing(_candidates(server.runtime, labels, states, after)) as candidates:
+        async for info, cursor in candidates:
+            if len(found["runs"]) == limit or logs_read == MAX_PAGE:
+                found["next"] = after
+                break
+            await add(info)
+            after, logs_read = cursor, logs_read + 1
+    return reply(found)
+
+
+async def _candidates(
+    runtime: Runtime, labels: dict[str, str], states: list[State] | None, after: str | None
+) -> AsyncGenerator[tuple[RunInfo, str]]:
+    """Each run that may belong in the list, once, with the cursor for what follows it."""
+    if after is None or after.startswith(_STUCK):
+        start, after = after and after.removeprefix(_STUCK), None
+        async for page in pages_of_runs(runtime, start, labels=labels, state=MID_STEP):
+            for info in filter(_is_stuck, page):
+                yield info, _STUCK + info.id
+    async for page in pages_of_runs(runtime, after, labels=labels, state=states, waiting=True):
+        for info in page:
+            if not _is_stuck(info):
+                yield info, info.id
+
+
+def _is_stuck(info: RunInfo) -> bool:
+    """A driver that died or gave up had no chance to mark its run as waiting."""
+    return info.state is State.NEEDS_RECONCILIATION or (info.state in MID_STEP and _is_held(info))
+
+
+def _is_held(info: RunInfo) -> bool:
+    return info.held is not None and not info.driven
