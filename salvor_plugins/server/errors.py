@@ -13,6 +13,7 @@ from salvor_core import ForkError, SalvorError
 from salvor_core.context import AnswerRejected
 from salvor_core.graph import InvalidGraph
 from salvor_core.log import present
+from salvor_core.specs import StoreUnavailable
 from salvor_core.values import InvalidValue, Json, SchemaViolation, Violation, printable
 
 from .wire import Refused, explain, own_path, reply
@@ -37,6 +38,9 @@ def error_response(error: Exception) -> Response:
         return _envelope(400, "bad_request", explain(error.errors()))
     if not isinstance(error, SalvorError):  # Its text was not written for callers to see.
         return _envelope(500, "internal", "The server failed. Its log has the cause.")
+    if isinstance(error, StoreUnavailable):
+        logger.warning("A request failed: %s", printable(str(error)))
+        return _envelope(503, "unavailable", str(error))
     usual = 409 if isinstance(error, ForkError) else 400 if isinstance(error, InvalidValue) else 500
     status = _STATUSES.get(error.code, usual)
     if status == 500:

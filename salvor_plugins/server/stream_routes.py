@@ -2,17 +2,18 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from time import monotonic
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
+from starlette.types import Send
 
 from salvor_core import SalvorError
 from salvor_core.log import Event, State
-from salvor_core.specs import TextDelta
+from salvor_core.specs import StoreUnavailable, TextDelta
 from salvor_core.values import Json, canonical_json
 
 from .control import Control, Server, ThisRun
@@ -36,8 +37,13 @@ UntilEnded = Annotated[bool, Query(description="Stay open while the run is parke
 class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
-    def __init__(self, content: AsyncIterator[str], status_code: int = 200) -> None:
+    def __init__(self, content: AsyncGenerator[str], status_code: int = 200) -> None:
         super().__init__(content, status_code, {"X-Accel-Buffering": "no"})
+        self._content = content
+
+    async def stream_response(self, send: Send) -> None:
+        async with aclosing(self._content):  # Or a client that left in mid-send leaves it open.
+            await super().stream_response(send)
 
 
 async def _cursor(
@@ -65,49 +71,62 @@ async def stream_events_and_text(
     return EventStream(_Tail(server, info.id, cursor, until_ended, with_text=True).chunks())
 
 
+class _Last(str):
+    """The frame after which a stream closes. If it is empty, the client will reconnect."""
+
+
 class _Tail:
-    """A task reads ahead, so that frames go out in batches and silence can be noticed."""
+    """Tasks do all the reading, so frames go out in batches and a slow store delays nothing."""
 
     def __init__(
         self, server: Control, run_id: str, cursor: int, until_ended: bool, with_text: bool
     ) -> None:
         self._server, self._runtime, self._run_id = server, server.runtime, run_id
         self._cursor, self._until_ended, self._with_text = cursor, until_ended, with_text
-        self._frames: asyncio.Queue[str | None] = asyncio.Queue(_BATCH)
+        self._frames: asyncio.Queue[str] = asyncio.Queue(_BATCH)
 
-    async def chunks(self) -> AsyncIterator[str]:
-        reader, sent_at = asyncio.create_task(self._read()), monotonic()
+    async def chunks(self) -> AsyncGenerator[str]:
+        steps = [self._follow]
+        if self._server.work and not self._until_ended:
+            steps.append(self._end_if_held)
+        readers, sent_at = [asyncio.create_task(self._repeat(step)) for step in steps], monotonic()
         try:
             while not self._server.closing:
-                try:
-                    async with asyncio.timeout(_TICK_SECONDS):
-                        batch = [await self._frames.get()]
-                except TimeoutError:
-                    if reader.done():
-                        reader.result()  # Raises if it died.
-                    if last := await self._end_if_held():
-                        batch = [last, None]
-                    elif monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
-                        batch = [": waiting\n\n"]
-                    else:
-                        continue
+                if batch := await self._next_batch():
+                    yield "".join(batch)
+                    if isinstance(batch[-1], _Last):
+                        return
+                elif monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
+                    yield ": waiting\n\n"
                 else:
-                    batch += [self._frames.get_nowait() for _ in range(self._frames.qsize())]
-                yield "".join(filter(None, batch))
+                    for reader in filter(asyncio.Task.done, readers):
+                        reader.result()  # Raises if it died.
+                    continue
                 sent_at = monotonic()
-                if batch[-1] is None:
-                    return
         finally:
-            reader.cancel()
+            for reader in readers:
+                reader.cancel()
 
-    async def _read(self) -> None:
+    async def _next_batch(self) -> list[str]:
         try:
-            while (last := await self._follow()) is None:
+            async with asyncio.timeout(_TICK_SECONDS):
+                batch = [await self._frames.get()]
+        except TimeoutError:
+            return []
+        while not (self._frames.empty() or isinstance(batch[-1], _Last)):
+            batch.append(self._frames.get_nowait())
+        return batch
+
+    async def _repeat(self, step: Callable[[], Awaitable[str | None]]) -> None:
+        """Until the step gives the last frame."""
+        try:
+            while (last := await step()) is None:
                 pass
+        except StoreUnavailable:  # An `end` would tell clients to give up on a run that goes on.
+            last = ""
         except SalvorError as error:
             last = _frame("event: end", {"error": str(error)})
-        await self._frames.put(last)
-        await self._frames.put(None)
+        await self._frames.put(_Last(last))
 
     async def _follow(self) -> str | None:
         items: Any = self._runtime.stream(self._run_id, self._cursor, until_ended=self._until_ended)
@@ -132,13 +151,11 @@ class _Tail:
 
     async def _end_if_held(self) -> str | None:
         """A run whose code this server lacks stays runnable, so its own stream would never end."""
-        if self._until_ended or not self._server.work:
-            return None
+        await asyncio.sleep(_TICK_SECONDS)
         try:
-            last = await self._end() if (await self._runtime.info(self._run_id)).held else None
-        except SalvorError:  # The reader meets it too, and reports it.
+            return await self._end() if (await self._runtime.info(self._run_id)).held else None
+        except SalvorError:  # The other reader meets it too, after the events that come first.
             return None
-        return last if self._frames.empty() else None
 
 
 def _frame(field: str, data: Json) -> str:
