@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from salvor_core import Runtime
 from salvor_core.context import UnknownRun
@@ -15,7 +15,7 @@ from salvor_core.values import Json
 from . import replies
 from .control import After, Labels, Server
 from .list_routes import MAX_PAGE, MID_STEP, pages_of_runs
-from .wire import reply
+from .wire import reply, until_client_leaves
 
 router = APIRouter(tags=["runs"])
 
@@ -28,6 +28,7 @@ _STUCK = "stuck:"  # Begins a cursor that is still among the stuck runs.
 @router.get("/waits", response_model=replies.Waits)
 async def list_waits(
     server: Server,
+    request: Request,
     labels: Labels,
     kind: Annotated[list[Kind], Query(description="Only waits of these kinds.")] = [],  # noqa: B006
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE, description="Runs per page.")] = 100,
@@ -46,13 +47,14 @@ async def list_waits(
                 found["runs"].append(info.to_dict())
 
     states, logs_read = _AWAKE if kind and "timer" not in kind else None, 0
-    async with aclosing(_candidates(server.runtime, labels, states, after)) as candidates:
-        async for info, cursor in candidates:
-            if len(found["runs"]) == limit or logs_read == MAX_PAGE:
-                found["next"] = after
-                break
-            await add(info)
-            after, logs_read = cursor, logs_read + 1
+    with until_client_leaves(request):
+        async with aclosing(_candidates(server.runtime, labels, states, after)) as candidates:
+            async for info, cursor in candidates:
+                if len(found["runs"]) == limit or logs_read == MAX_PAGE:
+                    found["next"] = after
+                    break
+                await add(info)
+                after, logs_read = cursor, logs_read + 1
     return reply(found)
 
 

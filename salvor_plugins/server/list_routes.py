@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Container
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from salvor_core import Runtime
@@ -16,7 +16,7 @@ from salvor_core.values import Json, encode
 
 from . import replies
 from .control import After, Control, Labels, Server
-from .wire import reply
+from .wire import reply, until_client_leaves
 
 router = APIRouter(tags=["runs"])
 
@@ -30,6 +30,7 @@ MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL, State.NEED
 @router.get("/runs", response_model=replies.Runs)
 async def list_runs(
     server: Server,
+    request: Request,
     labels: Labels,
     state: Annotated[list[State], Query(description="Any of these.")] = [],  # noqa: B006
     waiting: Annotated[bool, Query(description="Only with open waits or doubts.")] = False,
@@ -41,16 +42,19 @@ async def list_runs(
     """One page of runs. Without `limit` all of them, and a full `status` for the newest 1,000."""
     runtime, newest_first = server.runtime, order == "newest"
     query: dict[str, Any] = {"labels": labels, "state": state or None, "waiting": waiting}
-    if limit is not None:
-        found = await runtime.list(**query, newest_first=newest_first, after=after, limit=limit + 1)
-        page = found[:limit]
-        rows = await _rows(server, page, () if brief else {info.id for info in page})
-        return reply(present(runs=rows, next=page[-1].id if found[limit:] else None))
-    newest = [] if brief else await runtime.list(**query, newest_first=True, limit=MAX_PAGE)
-    detailed = {info.id for info in newest}
-    pages = pages_of_runs(runtime, after, newest_first=newest_first, **query)
-    # Once the body has begun it is too late to refuse, so the first page comes before it.
-    first = await _rows(server, await anext(pages, []), detailed)
+    with until_client_leaves(request):
+        if limit is not None:
+            found = await runtime.list(
+                **query, newest_first=newest_first, after=after, limit=limit + 1
+            )
+            page = found[:limit]
+            rows = await _rows(server, page, () if brief else {info.id for info in page})
+            return reply(present(runs=rows, next=page[-1].id if found[limit:] else None))
+        newest = [] if brief else await runtime.list(**query, newest_first=True, limit=MAX_PAGE)
+        detailed = {info.id for info in newest}
+        pages = pages_of_runs(runtime, after, newest_first=newest_first, **query)
+        # Once the body has begun it is too late to refuse, so the first page comes before it.
+        first = await _rows(server, await anext(pages, []), detailed)
 
     async def body() -> AsyncIterator[bytes]:
         yield b'{"runs":' + encode(first)[:-1]

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Response
+from fastapi import APIRouter, Path, Request, Response
 
 from salvor_core.log import Event, project_graph
 from salvor_core.values import Json
@@ -10,7 +10,7 @@ from salvor_core.values import Json
 from . import replies
 from .control import Server, ThisRun
 from .list_routes import pages_of_runs
-from .wire import Refused, reply
+from .wire import Refused, reply, until_client_leaves
 
 router = APIRouter(tags=["runs"], prefix="/runs/{run_id}")
 
@@ -38,14 +38,15 @@ async def get_run_graph(server: Server, info: ThisRun) -> Response:
 
 
 @router.get("/forks", response_model=replies.Forks)
-async def list_forks(server: Server, info: ThisRun) -> Response:
+async def list_forks(server: Server, info: ThisRun, request: Request) -> Response:
     forks = []
-    async for page in pages_of_runs(server.runtime, after=info.id):
-        for child in page:
-            if child.forked_from == info.id:
-                origin = fork_origin((await server.runtime.history(child.id))[0])
-                shown = ("from_node", "through_seq", "acknowledged_writes")
-                forks.append({"run": child.id, **{key: origin[key] for key in shown}})
+    with until_client_leaves(request):
+        async for page in pages_of_runs(server.runtime, after=info.id):
+            for child in page:
+                if child.forked_from == info.id:
+                    origin = fork_origin((await server.runtime.history(child.id))[0])
+                    shown = ("from_node", "through_seq", "acknowledged_writes")
+                    forks.append({"run": child.id, **{key: origin[key] for key in shown}})
     return reply({"run": info.id, "derived": True, "forks": forks})
 
 

@@ -1,8 +1,11 @@
 """Bodies in and out. They go through Salvor's own JSON, which keeps integers of any size exact."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from anyio import CancelScope
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
@@ -35,6 +38,25 @@ def reply(value: Json, status: int = 200) -> Response:
 def own_path(request: Request) -> str:
     """The path without the prefix that the application is mounted under."""
     return str(request.scope["path"]).removeprefix(request.scope.get("root_path", ""))
+
+
+@contextmanager
+def until_client_leaves(request: Request) -> Iterator[None]:
+    """For a long read with no body, which would otherwise go on for nobody."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        scope.cancel()
+
+    with CancelScope() as scope:
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+    if scope.cancelled_caught:
+        raise Refused(499, "client_left", "The client closed the connection.")
 
 
 async def read_bytes(request: Request) -> bytes:

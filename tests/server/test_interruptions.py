@@ -6,6 +6,7 @@ import socket
 from contextlib import contextmanager
 
 import httpx
+import psycopg
 import pytest
 from postgres_server import execute
 
@@ -22,6 +23,13 @@ def outage(server, url):
     execute(server.url(), f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
 
 
+def send(site, line, *headers):
+    client = socket.create_connection(("127.0.0.1", httpx.URL(site.url).port))
+    lines = [f"{line} HTTP/1.1", "Host: localhost", f"Authorization: Bearer {site.token}", *headers]
+    client.sendall("\r\n".join([*lines, "", ""]).encode())
+    return client
+
+
 @pytest.mark.usefixtures("store_url")
 def test_clients_that_leave_cause_no_warning_and_leave_no_task(open_site, caplog):
     site = open_site(work=0)
@@ -30,20 +38,32 @@ def test_clients_that_leave_cause_no_warning_and_leave_no_task(open_site, caplog
     gc.collect()  # What earlier tests left behind may log as it goes.
     caplog.clear()
     before = site.tasks()
-    headers = f"HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {site.token}\r\n"
-    unfinished = "Content-Length: 9\r\nExpect: 100-continue\r\n\r\n{"
     for request in 5 * [
-        f"GET /v1/runs/{run}/live?until_ended=true {headers}\r\n",
-        f"GET /v1/runs {headers}\r\n",
-        f"POST /v1/runs {headers}{unfinished}",
+        (f"GET /v1/runs/{run}/live?until_ended=true",),
+        ("GET /v1/runs",),
+        ("POST /v1/runs", "Content-Length: 9", "Expect: 100-continue"),
     ]:
-        for awaits_reply in (False, True):
-            with socket.create_connection(("127.0.0.1", httpx.URL(site.url).port)) as client:
-                client.sendall(request.encode())
-                assert not awaits_reply or client.recv(1)
+        send(site, *request).close()
+        with send(site, *request) as client:
+            assert client.recv(1)
     while left := site.tasks() - before:
         site.call(asyncio.wait(left))
     assert not caplog.records
+
+
+def test_a_list_that_waits_for_the_store_is_given_up_when_its_client_leaves(
+    open_site, postgres_url
+):
+    site = open_site(work=0)
+    blocked = "SELECT 1 FROM pg_stat_activity WHERE datname = current_catalog AND wait_event = %s"
+    with psycopg.connect(postgres_url) as locker:
+        locker.execute("LOCK salvor.runs")
+        for path in ("/v1/runs", "/v1/runs?limit=1", "/v1/waits"):
+            with send(site, f"GET {path}"):
+                while not execute(postgres_url, blocked, "relation"):
+                    pass
+            while execute(postgres_url, blocked, "relation"):
+                pass
 
 
 def test_a_stream_and_its_run_go_on_after_a_restart_of_the_store(
