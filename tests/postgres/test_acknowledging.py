@@ -38,7 +38,7 @@ async def test_a_displaced_driver_says_when_its_thread_has_stopped(proxy, open_s
             await until(entered.is_set)
             proxy.down = True
             proxy.cut()
-            if timeout:  # Only now, for a call that times out before its thread starts is not made.
+            if timeout:  # Only now, or the call might time out before it has a thread.
                 skip_ahead(timeout)
             await until(lambda: other.acquire(run_id))
             proxy.down = False
