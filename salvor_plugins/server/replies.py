@@ -46,6 +46,7 @@ class Row(TypedDict):
     last_recorded_at: str
     usage: Usage
     cost_usd: float
+    unpriced_calls: int
     step_count: int
     open_waits: int
     name: NotRequired[str]

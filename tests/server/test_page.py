@@ -7,7 +7,8 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from salvor_core import Budgets, GraphBuilder
+from salvor_core import Agent, Budgets, GraphBuilder
+from salvor_core.testing import ScriptedModel
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 CHANGE_PLACE = """hash => hash === location.hash || new Promise(shown => {
@@ -86,6 +87,14 @@ async def test_runs_are_filtered_by_state_and_label_and_show_their_cost(page, si
     await expect(rows).to_have_count(2)
     await page.get_by_role("link", name="Waiting").click()
     await expect(rows).to_have_count(1)
+
+
+async def test_a_run_of_a_model_with_no_price_does_not_look_free(page, site):
+    run = site.start(Agent("unlisted", client=ScriptedModel(["Hi"])), "Hello")
+    await visit(page, site, "runs")
+    await expect(page.locator("tbody tr")).to_contain_text("unpriced")
+    await visit(page, site, f"runs/{run.id}")
+    await shows(page, "unpriced")
 
 
 async def test_approving_and_refusing_in_the_inbox_of_a_mounted_app(page, open_site):

@@ -20,6 +20,12 @@ export function money(usd) {
   return `$${usd.toFixed(usd > 0 && usd < 0.1 ? 4 : 2)}`;
 }
 
+// A run's total, which leaves out the calls that had no known price.
+export function runCost(run) {
+  if (!run.unpriced_calls) return money(run.cost_usd);
+  return run.cost_usd ? `${money(run.cost_usd)}+` : "unpriced";
+}
+
 export function duration(ms) {
   if (ms < 1) return "<1 ms";
   if (ms < 999.5) return `${Math.round(ms)} ms`;

@@ -2,7 +2,7 @@
 
 import { follow, get, post } from "../lib/api.js";
 import { fill, h, refill } from "../lib/dom.js";
-import { count, duration, money, programName, shortId } from "../lib/format.js";
+import { count, duration, programName, runCost, shortId } from "../lib/format.js";
 import { schemaField } from "../lib/schema-form.js";
 import { every, paced } from "../lib/timing.js";
 import { longText } from "../lib/value.js";
@@ -130,7 +130,7 @@ function describe(run, onChange) {
         ["Started", time(run.first_recorded_at)],
         ["Took", hasEnded(run) && duration(new Date(run.last_recorded_at) - new Date(run.first_recorded_at))],
         ["Tokens", run.step_count > 0 && count(usage.input_tokens + usage.output_tokens)],
-        ["Cost", run.step_count > 0 && money(run.cost_usd)],
+        ["Cost", run.step_count > 0 && runCost(run)],
       ], "figures"),
     ),
     ending && h("p", { class: status.error ? "error-text" : "muted" }, longText(ending)),

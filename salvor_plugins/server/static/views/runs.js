@@ -2,7 +2,7 @@
 
 import { get } from "../lib/api.js";
 import { fill, h, refill, syncList } from "../lib/dom.js";
-import { count, duration, money, programName, shortId } from "../lib/format.js";
+import { count, duration, programName, runCost, shortId } from "../lib/format.js";
 import { every } from "../lib/timing.js";
 import { empty, failure, hasEnded, labelChips, loading, stateBadge, time } from "../lib/widgets.js";
 
@@ -83,7 +83,7 @@ function cells(run) {
     time(run.first_recorded_at),
     hasEnded(run) ? duration(new Date(run.last_recorded_at) - new Date(run.first_recorded_at)) : blank(),
     tokens ? count(tokens) : blank(),
-    run.cost_usd ? money(run.cost_usd) : blank(),
+    run.step_count ? runCost(run) : blank(),
   ];
   return Object.values(COLUMNS).map((style, i) => fill(h("td", { class: style }), content[i]));
 }
