@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from ..log import GENESIS, OUTCOMES, Event, RunState, State, is_write, renumber, seal, unseal
+from ..log import GENESIS, OUTCOMES, Event, RunState, is_write, renumber, seal, unseal
 from ..specs import (
     ClaimChange,
     ClaimTaken,
@@ -40,7 +40,6 @@ DROPPED = -1  # The `seq` of an intent that was taken back because its claim was
 
 _PATIENCE = 60.0  # Seconds for which a store that is unavailable is tried again.
 _FRESH = 1.0  # Seconds for which a commit proves that this driver still owns the run.
-_MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL)
 
 
 @dataclass(slots=True)
@@ -234,8 +233,8 @@ class Journal:
         status = state.status()
         times = [at for at in (self.retry_at, self.mailroom.next_deadline()) if at is not None]
         due_at = None if status.terminal else 0 if self.runnable else min(times, default=None)
-        phase = ACTIVE if status in _MID_STEP else status.value
-        return Listing(phase, due_at, waiting or state.open_write_count > 0)
+        held = self.held is not None and not status.terminal
+        return Listing(status.value, due_at, waiting or held or state.open_write_count > 0)
 
     async def _repair(self, problem: Exception) -> None:
         refusal = problem if isinstance(problem, Refusal) else await self._retry(problem)

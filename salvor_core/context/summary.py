@@ -7,7 +7,7 @@ from ..specs import RunQuery, RunRow, Store
 from ..values import brief, decode, encode
 from .errors import UnknownRun
 
-ACTIVE = "active"  # The phase of a run that is driven, or whose driver left it in mid-step.
+ACTIVE = "active"  # The phase of a run that is driven, or whose driver died.
 
 _PROGRAMS = {
     "RunStarted": ("agent", "agent_def_hash"),

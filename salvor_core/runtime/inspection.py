@@ -64,7 +64,7 @@ class Inspection:
     ) -> builtins.list[RunInfo]:
         """Summaries, oldest first, read from no log. For the next page pass the last id as `after`.
 
-        `waiting` keeps the runs that have an open wait or a write in doubt.
+        `waiting` keeps the runs that have an open wait or a write in doubt, or are held.
         """
         states = parse_states(state)
         after = None if after is None else run_uuid(after)

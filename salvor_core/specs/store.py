@@ -52,7 +52,7 @@ class Listing(NamedTuple):
 
     phase: str
     due_at: int | None  # Unix nanoseconds from which the run wants a driver; 0 is at once.
-    waiting: bool  # Whether it has open waits or writes in doubt.
+    waiting: bool  # Whether it has open waits or writes in doubt, or is held.
 
 
 class ClaimChange(NamedTuple):

@@ -14,7 +14,7 @@ from salvor_core.values import Json
 
 from . import replies
 from .control import After, Labels, Server
-from .list_routes import MAX_PAGE, MID_STEP, pages_of_runs
+from .list_routes import MAX_PAGE, pages_of_runs
 from .wire import reply, until_client_leaves
 
 router = APIRouter(tags=["runs"])
@@ -22,7 +22,9 @@ router = APIRouter(tags=["runs"])
 Kind = Literal["gate", "ask", "tool", "approval", "budget", "timer", "signal", "failure", "claim"]
 
 _AWAKE: list[State] = [state for state in State if state is not State.SLEEPING]
-_STUCK = "stuck:"  # Begins a cursor that is still among the stuck runs.
+# A driver that died in a write had no chance to mark its run as waiting, so these are sought apart.
+_IN_DOUBT = State.NEEDS_RECONCILIATION
+_STUCK = "stuck:"  # Begins a cursor that is still among them.
 
 
 @router.get("/waits", response_model=replies.Waits)
@@ -34,7 +36,7 @@ async def list_waits(
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE, description="Runs per page.")] = 100,
     after: After = None,
 ) -> Response:
-    """Runs that are stuck, then those with open waits, each oldest first. `runs` has their rows."""
+    """Runs in doubt, then those that wait or are held, each oldest first. `runs` has their rows."""
     found: dict[str, Json] = {"waits": [], "doubts": [], "runs": []}
 
     async def add(info: RunInfo) -> None:
@@ -64,18 +66,13 @@ async def _candidates(
     """Each run that may belong in the list, once, with the cursor for what follows it."""
     if after is None or after.startswith(_STUCK):
         start, after = after and after.removeprefix(_STUCK), None
-        async for page in pages_of_runs(runtime, start, labels=labels, state=MID_STEP):
-            for info in filter(_is_stuck, page):
+        async for page in pages_of_runs(runtime, start, labels=labels, state=_IN_DOUBT):
+            for info in page:
                 yield info, _STUCK + info.id
     async for page in pages_of_runs(runtime, after, labels=labels, state=states, waiting=True):
         for info in page:
-            if not _is_stuck(info):
+            if info.state is not _IN_DOUBT:
                 yield info, info.id
-
-
-def _is_stuck(info: RunInfo) -> bool:
-    """A driver that died or gave up had no chance to mark its run as waiting."""
-    return info.state is State.NEEDS_RECONCILIATION or (info.state in MID_STEP and _is_held(info))
 
 
 def _is_held(info: RunInfo) -> bool:

@@ -23,8 +23,8 @@ router = APIRouter(tags=["runs"])
 MAX_PAGE = 1000
 _SLICE = 250  # Summaries that take about 5 ms to read and write out, while other requests wait.
 
-# The states whose `status` has no further keys. A driver can leave a run in any of them.
-MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL, State.NEEDS_RECONCILIATION)
+# The states whose `status` has no further keys.
+_MID_STEP = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL, State.NEEDS_RECONCILIATION)
 
 
 @router.get("/runs", response_model=replies.Runs)
@@ -33,7 +33,7 @@ async def list_runs(
     request: Request,
     labels: Labels,
     state: Annotated[list[State], Query(description="Any of these.")] = [],  # noqa: B006
-    waiting: Annotated[bool, Query(description="Only with open waits or doubts.")] = False,
+    waiting: Annotated[bool, Query(description="Only waiting, in doubt or held.")] = False,
     order: Literal["oldest", "newest"] = "oldest",
     limit: Annotated[int | None, Query(ge=1, le=MAX_PAGE)] = None,
     after: After = None,
@@ -83,7 +83,7 @@ async def _rows(
 ) -> list[dict[str, Json]]:
     rows = [info.to_dict() for info in page]
     for info, row in zip(page, rows, strict=True):
-        if info.id in detailed and info.state not in MID_STEP:
+        if info.id in detailed and info.state not in _MID_STEP:
             with suppress(UnknownRun, TamperEvident):
                 row["status"] = (await server.read(info)).status
     return rows

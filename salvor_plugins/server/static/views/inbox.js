@@ -1,4 +1,4 @@
-// Everything that needs a person, across all runs: what is stuck, then what waits.
+// Everything that needs a person, across all runs: writes in doubt, then the rest.
 
 import { get } from "../lib/api.js";
 import { h, refill } from "../lib/dom.js";
