@@ -66,6 +66,7 @@ class Drives:
         active: dict[str, Drive],
     ) -> None:
         self.active = active
+        self.closing = False
         self.on_runnable: list[Callable[[], None]] = []
         self._writer, self._store, self._services = writer, writer.store, services
         self._programs, self._replays = programs, replays
@@ -149,6 +150,7 @@ class Drives:
 
     async def close(self, grace: float) -> None:
         """Stop every drive. Writes in flight get `grace` seconds to finish and be recorded."""
+        self.closing = True
         for drive in self.active.values():
             drive.stop(EVERY_CALL if drive.spare == EVERY_CALL else EFFECTS_ONLY)
         try:
@@ -171,6 +173,8 @@ class Drives:
         if run_id in self.active:
             return None
         drive = self.active[run_id] = Drive()
+        if self.closing:  # It may record what it is asked to, but a call would be cut short.
+            drive.stop(())
         outcome: asyncio.Future[Run[Any] | None] = asyncio.get_running_loop().create_future()
 
         async def own() -> None:

@@ -335,7 +335,8 @@ class Runtime(Inspection, Maintenance):
     ) -> None:
         """Drive every run that is new, answered, due or has lost its driver, until cancelled.
 
-        With `once`, return when none is left. Cancelling lets calls in flight finish first.
+        With `once`, return when none is left. Cancelling lets calls in flight finish first, and
+        closing the runtime ends it too.
         `queues` keeps to the runs whose label `queue` is one of these; without it, a run is in
         `default`. Unless `once`, the settings' `schedules` start their runs too.
         """

@@ -84,7 +84,7 @@ class Worker:
         feeding = [asyncio.create_task(self._keep_fed(dispatcher))] if dispatcher else []
         self._drives.on_runnable.append(self._wake.set)
         try:
-            while True:
+            while not self._drives.closing:
                 self._wake.clear()
                 idle, taken = not self._running, self._taken
                 try:

@@ -65,3 +65,40 @@ async def test_closing_leaves_no_task_behind(reopen, caplog):
         await runtime.start(busy, detach=True)
         await began.wait()
     assert (asyncio.all_tasks() - before, caplog.text) == (set(), "")
+
+
+@pytest.mark.parametrize("taker", ["start", "recover", "work"])
+async def test_no_write_starts_once_the_runtime_is_closing(reopen, taker):
+    started, may_end = [], {name: asyncio.Event() for name in ("first", "second", "other")}
+
+    @tool
+    async def pay(name: str):
+        started.append(name)
+        await may_end[name].wait()
+
+    @flow
+    async def main(ctx, names):
+        for name in names:
+            await ctx.tool_call(pay, {"name": name})
+
+    async def let_the_writes_end():
+        may_end["first"].set()
+        await asyncio.wait(callers, timeout=30)  # Meanwhile the other write keeps the closing open.
+        may_end["other"].set()
+
+    async with reopen(flows=[main], shutdown_grace=60) as runtime:
+        verbs = {
+            "start": lambda: runtime.start(main, ["first", "second"], run_id="r"),
+            "recover": lambda: runtime.recover("r"),
+            "work": runtime.work,
+        }
+        other = asyncio.create_task(runtime.start(main, ["other"]))
+        callers = [asyncio.create_task(verbs["start"]())]
+        await until(lambda: len(started) == 2)
+        callers.append(asyncio.create_task(verbs[taker]()))
+        await asyncio.sleep(0)
+        asyncio.get_running_loop().call_later(0.1, asyncio.ensure_future, let_the_writes_end())
+    await asyncio.gather(other, *callers)
+    assert sorted(started) == ["first", "other"]
+    async with reopen() as runtime:
+        assert (await runtime.get("r")).state == "running"
