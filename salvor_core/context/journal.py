@@ -238,6 +238,9 @@ class Journal:
 
     async def _repair(self, problem: Exception) -> None:
         refusal = problem if isinstance(problem, Refusal) else await self._retry(problem)
+        if isinstance(refusal, Fenced) and self._may_have_released():
+            await self.writer.abandon_ownership(self.run_id, self.epoch)  # If it was taken away.
+            refusal = None
         if refusal is None:
             self.settle(None)
             return
@@ -268,9 +271,6 @@ class Journal:
                 return MailWaiting()
             try:
                 refusal = (await store.append([commit]))[0]
-                if isinstance(refusal, Fenced) and commit.release and not commit.record:
-                    await store.release(self.run_id, commit.epoch)  # In case it was taken away.
-                    return None
                 if refusal is None:
                     return None
                 stored = await store.read(self.run_id, commit.seq)
@@ -281,6 +281,12 @@ class Journal:
             f"Run {self.run_id} stopped because its log could not be written:"
             f" {describe_exception(error)}. Recover it once the store works again."
         ) from error
+
+    def _may_have_released(self) -> bool:
+        """Whether the commit in flight only repeats a release whose reply was lost."""
+        assert self._flight is not None
+        commit = self._flight.commit
+        return bool(self._retries and commit.release and not commit.record)
 
     def _may_retry(self, error: Exception) -> bool:
         if isinstance(error, StoreUnavailable):

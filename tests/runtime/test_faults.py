@@ -161,3 +161,30 @@ async def test_a_store_that_keeps_failing_on_mail_with_no_effect_gives_an_error(
             await runtime.recover(run.id)
         store.at = ()
         assert (await runtime.resume(run.id, "yes")).output == "yes"
+
+
+async def test_a_release_that_consumed_mail_and_lost_its_reply_is_no_lost_ownership():
+    class LosesOneReply(MemoryStore):
+        armed = False
+
+        def append_now(self, commits):
+            results = super().append_now(commits)
+            if self.armed and commits[0].release and commits[0].mail:
+                self.armed = False
+                raise StoreUnavailable("the reply was lost")
+            return results
+
+    @flow
+    async def main(ctx):
+        await ctx.ask("one?")
+        await ctx.ask("two?")
+
+    store = LosesOneReply()
+    async with Runtime.open(store) as runtime:
+        run = await runtime.start(main)
+        wait = run.waits[0].id
+        await runtime.resume(run.id, True)
+        # A second click on the same button, whose letter was posted just after the release.
+        await store.post(run.id, b'{"verb":"answer","wait":%d,"input":true,"at":0}' % wait)
+        store.armed = True
+        assert (await runtime.recover(run.id)).state == "suspended"
