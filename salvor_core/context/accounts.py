@@ -165,6 +165,7 @@ async def _hold_for_budget(lane: Lane, worst_case: WorstCase | None) -> bool:
 
 async def _exceed(lane: Lane, exceeded: Event) -> None:
     if exceeded.payload.get("fails"):
+        await lane.take_turn()
         raise BudgetExhausted(Failure("budget", describe_budget(exceeded)))
     account = lane.accounts[exceeded.payload["account"]]
     account.wait = exceeded

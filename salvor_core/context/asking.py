@@ -9,6 +9,7 @@ from collections.abc import (
     Mapping,
 )
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..log import Event
@@ -149,15 +150,20 @@ class Asking(Markers):
 
     async def objection(self, name: str, find: Callable[[], str | None]) -> str | None:
         """Check the last result. An objection is recorded, so new wording cannot break a replay."""
-        lane = self._lane
+        lane, find = self._lane, cache(find)
         with lane:
+            # With no objection a branch went straight on, so its replay must not wait for a turn.
+            cursor, seq = lane.session.cursor, lane.last.seq if lane.last else 0
+            went_on = seq < cursor.lane_ends.get(lane.name, 0)
+            if lane.name and seq not in cursor.objected and (went_on or find() is None):
+                return None
             if recorded := await lane.replayed():
                 if recorded.kind != "Decided" or recorded.payload["name"] != name:
                     return None
-                return str(lane.take("Decided", {"name": name}).payload["value"])
-            if (problem := to_json(find())) is None:
+            elif find() is None:
                 return None
-            return str(lane.emit("Decided", {"name": name, "value": problem}).payload["value"])
+            fields = {"name": name, "value": None if recorded else to_json(find())}
+            return str((await lane.record("Decided", fields, {"name": name})).payload["value"])
 
     async def _wait(
         self, kind: str, reason: str, schema: Json, timeout: Duration | None, **shown: Json

@@ -267,6 +267,7 @@ class RunCtx(Asking):
                 recorded = await lane.replayed(patch=name)
                 if applied := recorded is None or recorded.kind == "PatchApplied":
                     (lane.take if recorded else lane.emit)("PatchApplied", {"name": name})
+                    await lane.take_turn()
                 lane.patches = {**lane.patches, name: applied}
             return lane.patches[name]
 

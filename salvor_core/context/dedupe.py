@@ -21,9 +21,13 @@ async def take_claim(
         found = await _await_claim(lane, tool, key, input)
     except StoreError as error:  # It is not recorded, so a flow must not catch it.
         raise lane.session.halt(error) from None
+    end_claim_wait(lane)
+    return found
+
+
+def end_claim_wait(lane: Lane) -> None:
     if wait := lane.session.journal.state.wait_of(lane.name):
         lane.emit("Resumed", {"input": None, "wait": wait.seq})
-    return found
 
 
 async def skip_claim_wait(lane: Lane) -> bool:

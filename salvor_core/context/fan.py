@@ -247,6 +247,7 @@ class Fan:
             self._finish(index, Result(error=CallFailed(failure)))
         else:
             self._errors[index] = error
+        await lane.take_turn()
 
     def _collects(self, index: int) -> bool:
         """Whether this item may fail. A yes is kept for it, since a nested lane acts on it."""

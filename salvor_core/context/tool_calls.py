@@ -30,7 +30,7 @@ from .accounts import charge_time, clear_budgets
 from .approvals import needs_approval, seek_approval
 from .attempts import make_attempt, new_call
 from .backoff import backoff
-from .dedupe import skip_claim_wait, take_claim
+from .dedupe import end_claim_wait, skip_claim_wait, take_claim
 from .doubt import note_stray_thread, settle_doubt
 from .errors import ToolFailed
 from .journal import DROPPED
@@ -66,6 +66,8 @@ class RecordedCall:
             answer = result.error and await await_retry(lane, result.error.event)
             if answer and result.failure and result.failure.performed:
                 result = Result(clone(answer.payload["input"]))
+                if lane.name:  # Other lanes may have gone on between the answer and this drive.
+                    await lane.record("Decided", {"name": "output replaced", "value": True})
             elif answer:
                 continue
             lane.calling = None
@@ -196,6 +198,7 @@ class RecordedCall:
 
     def _skip(self, key: str | None, outcome: dict[str, Json]) -> Event:
         """Record a call that is settled without running the tool."""
+        end_claim_wait(self.lane)
         return self.lane.close_call(self._emit_intent(key), "ToolCallCompleted", outcome)
 
     async def _take_up(self, intent: Event) -> Event:

@@ -29,15 +29,20 @@ async def open_wait(
     compared = {"kind": kind, "reason": to_json(reason), "input_schema": schema, **shown}
     if await lane.replayed():
         return lane.take("Suspended", compared)
-    if problem := schema_problem(schema):
+    wait = _emit_wait(lane, timeout, **compared)
+    await lane.commit()
+    return wait
+
+
+def _emit_wait(lane: Lane, timeout: float | None, **fields: Json) -> Event:
+    if problem := schema_problem(fields["input_schema"]):
         raise lane.misuse(f"the schema of an answer is not valid JSON Schema: {problem}")
-    payload = present(**compared)
+    payload = present(**fields)
     if timeout is not None:
         now = lane.session.services.clock.now()
         payload["deadline"] = format_time(now + int(timeout * SECOND))
     wait = lane.emit("Suspended", payload)
     lane.session.journal.mailroom.opened(wait)
-    await lane.commit()
     return wait
 
 
@@ -77,18 +82,19 @@ async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
     for failed, caller in _retryable(lane, error).items():
         assert failed.event is not None
         failure = failed.failure
-        await open_wait(
+        _emit_wait(
             caller,
-            "failure",
-            failure.message,
-            failed.output_schema if failure.performed else True,
             failed.retry_in,
+            kind="failure",
+            reason=to_json(failure.message),
+            input_schema=failed.output_schema if failure.performed else True,
             value=to_json(failure.to_dict()),
             node=failed.node,
             after=failed.event.seq,
             performed=failure.performed or None,
         )
         caller.leave_line()
+    await lane.commit()
     while True:
         await lane.rest()
 

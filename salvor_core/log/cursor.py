@@ -39,6 +39,8 @@ class Cursor:
         self.retried: set[int] = set()  # Failures that a wait was opened to retry.
         self.failed_lanes: dict[str, str] = {}  # Lanes whose last word was an uncaught error.
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
+        self.lane_ends: dict[str, int] = {}  # Each lane's last event, apart from the root's.
+        self.objected: set[int] = set()  # Their events that a `Decided` follows.
         self.length = len(events)
         self._reopened: dict[str, int] = {}  # Where each lane last parked on a failure.
         self._index(events)
@@ -90,6 +92,10 @@ class Cursor:
                     self.failed_lanes[event.lane] = event.payload["error"]
                 else:
                     self.failed_lanes.pop(event.lane, None)
+                if kind == "Decided":
+                    self.objected.add(self.lane_ends.get(event.lane, 0))
+                if kind not in _UNASKED:
+                    self.lane_ends[event.lane] = position
             if kind in TERMINALS:
                 ended = True
             elif kind == "Suspended" and "after" in event.payload:

@@ -362,3 +362,27 @@ async def test_writes_in_doubt_can_be_resolved_at_the_same_time(reopen):
             *(runtime.resolve("r", output=1, seq=d.seq) for d in run.doubts), return_exceptions=True
         )
         assert [r for r in results if isinstance(r, Exception)] == []
+
+
+async def test_a_call_refused_while_it_waits_for_a_claim_can_be_resumed(runtime):
+    limit, paid, lost = [100], [], [OSError("connection lost")]
+
+    @tool(idempotency_key="order", approval=lambda cents: cents > limit[0])
+    async def refund(order: str, cents: int):
+        if lost:
+            raise lost.pop()
+        paid.append(order)
+
+    @flow
+    async def main(ctx):
+        return (await ctx.tool_call(refund, {"order": "A1", "cents": 50})).output
+
+    holder = await runtime.start(main)
+    run = await runtime.start(main)
+    assert (holder.state, run.waits[0].kind) == ("needs_reconciliation", "claim")
+    limit[0] = 10  # Or a deploy adds approval=, or the predicate raises once.
+    await runtime.resolve(holder.id, performed=False)
+    run = await runtime.recover(run.id)
+    assert "to ask for approval" in run.error
+    run = await runtime.resume(run.id)
+    assert ([wait.kind for wait in run.waits], paid) == (["approval"], [])

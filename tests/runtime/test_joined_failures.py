@@ -101,3 +101,9 @@ async def test_a_crash_at_any_point_ends_the_same_way(nested):
     repaired = []
     report = await crash_sweep_async(main, reset=repaired.clear, answers=repaired.append)
     assert report.assert_ok().clean.run.state == "completed"
+
+
+async def test_the_failures_are_parked_on_in_one_commit(runtime):
+    run = await runtime.start(Bank(down=range(20)).pay_all, list(range(20)))
+    last_commit, _ = (await runtime.store.read(run.id))[-1]
+    assert [wait.id >= last_commit for wait in run.waits] == [True] * 20
