@@ -67,7 +67,8 @@ class RecordedCall:
             if answer and result.failure and result.failure.performed:
                 result = Result(clone(answer.payload["input"]))
                 if lane.name:  # Other lanes may have gone on between the answer and this drive.
-                    await lane.record("Decided", {"name": "output replaced", "value": True})
+                    mark = lane.take if await lane.replayed() else lane.emit
+                    mark("Decided", {"name": "output replaced", "value": True})
             elif answer:
                 continue
             lane.calling = None

@@ -136,3 +136,24 @@ async def test_an_output_resolved_while_another_branch_works_replays():
         await runtime.resolve("r", output="receipt")
         go.set()
         assert (await driving).state == "completed"
+
+
+async def test_a_replaced_output_is_taken_up_before_the_next_item_starts(runtime):
+    @tool
+    async def pay(n: int, done: int):
+        return object() if n == 0 else done
+
+    @flow
+    async def main(ctx):
+        done = []
+
+        async def item(c, n):
+            done.append((await c.tool_call(pay, {"n": n, "done": len(done)})).output)
+
+        await ctx.map(item, [0, 1], concurrency=1)
+        return done
+
+    run = await runtime.start(main)
+    await runtime.resolve(run.id, output="receipt")
+    for _ in ("live", "replayed"):
+        assert (await runtime.recover(run.id)).output == ["receipt", 1]
