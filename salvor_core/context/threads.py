@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import socket
+import threading
 from collections.abc import Awaitable, Callable, Hashable
 from functools import cached_property, partial
 
@@ -42,14 +43,23 @@ class Threads:
         return asyncio.Semaphore(MAX_THREADS)
 
     async def run(self, attempt: Hashable, function: Callable[[], object]) -> object:
+        turn, abandoned = threading.Lock(), False
+
         def tracked() -> object:
-            _RUNNING.add(attempt)
+            with turn:
+                if abandoned:  # It was not seen running, so the call may have been made again.
+                    return None
+                _RUNNING.add(attempt)
             try:
                 return function()
             finally:
                 _RUNNING.discard(attempt)
 
-        return await self._run_sync(tracked)
+        try:
+            return await self._run_sync(tracked)
+        finally:
+            with turn:
+                abandoned = True
 
     @cached_property
     def _run_sync(self) -> Callable[[Callable[[], object]], Awaitable[object]]:
