@@ -21,7 +21,7 @@ from ..context.summary import Summary, find_row
 from ..context.tasks import end_tasks, start_task
 from ..context.writer import Writer
 from ..log import Event, RunState, State, present
-from ..specs import RunQuery, StoreError
+from ..specs import RunExists, RunQuery, StoreError
 from ..values import Json, SalvorError, brief, decode, describe_exception, encode
 from .following import Followers
 from .programs import Program, Programs
@@ -185,10 +185,10 @@ class Drives:
             except asyncio.CancelledError:
                 raise
             except BaseException as error:
-                if outcome.done():
-                    logger.warning("Run %s stopped: %s", run_id, describe_exception(error))
-                else:
+                if not outcome.done():
                     outcome.set_exception(error)
+                elif not isinstance(error, RunExists):  # A repeated start harms no run.
+                    logger.warning("Run %s stopped: %s", run_id, describe_exception(error))
             finally:
                 leave()
 

@@ -89,7 +89,8 @@ class Connector(BaseAsyncConnector):
         return (await self.execute_query_all_async(query, **arguments))[0]
 
     async def execute_query_async(self, query: LiteralString, **arguments: Any) -> None:
-        await self.execute_query_all_async(query, **arguments)
+        with suppress(StoreUnavailable):  # The worker is stopping, and `tidy` clears up after it.
+            await self.execute_query_all_async(query, **arguments)
 
     async def listen_notify(self, on_notification: Notify, channels: Iterable[str]) -> None:
         listens = [sql.SQL("LISTEN {}").format(sql.Identifier(channel)) for channel in channels]
