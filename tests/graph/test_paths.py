@@ -1,8 +1,10 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from salvor_core.graph import ExpressionError, Path, parse_expression, parse_reference
+
+SEEDED = settings(derandomize=True, database=None, deadline=None)
 
 
 @pytest.mark.parametrize(
@@ -28,12 +30,14 @@ def test_a_reference_needs_no_quotes_for_hyphens_or_accents():
     assert parse_reference("fetch-order.größe").segments == ("fetch-order", "größe")
 
 
+@SEEDED
 @given(st.text(max_size=20), st.lists(st.text(max_size=20) | st.integers(0, 99), max_size=5))
 def test_every_path_can_be_written_and_read_back(first, rest):
     path = Path((first, *rest))
     assert parse_reference(str(path)).segments == path.segments
 
 
+@SEEDED
 @given(st.text('ab01.$?"\\[]()!&|=<> -\n', max_size=12))
 def test_any_text_parses_and_evaluates_or_is_refused_with_a_place(text):
     try:

@@ -10,6 +10,11 @@ from salvor_core import Budgets, CallFailed, Runtime, ToolError, flow, tool
 from salvor_core.testing import ScriptedModel
 
 
+@tool
+async def report(done: int):
+    return done
+
+
 @pytest.mark.parametrize("step", ["collect", "raise", "patched", "budget"])
 async def test_a_branch_does_not_overtake_one_that_has_an_earlier_result(step):
     arrived, both = [], asyncio.Event()
@@ -23,10 +28,6 @@ async def test_a_branch_does_not_overtake_one_that_has_an_earlier_result(step):
         await both.wait()  # The two outcomes share a commit.
         if n == 0:
             raise ToolError("declined")
-
-    @tool
-    async def report(done: int):
-        return done
 
     @flow
     async def main(ctx):
@@ -74,10 +75,6 @@ async def test_code_after_a_typed_ask_runs_at_the_same_point_on_replay(schema):
     async def refund(order: str):
         pass
 
-    @tool
-    async def report(done: int):
-        pass
-
     @flow
     async def main(ctx):
         done = []
@@ -112,10 +109,6 @@ async def test_an_output_resolved_while_another_branch_works_replays():
     @tool(effect="read")
     async def slow():
         await go.wait()
-
-    @tool
-    async def report(done: int):
-        return done
 
     @flow
     async def main(ctx):
