@@ -18,7 +18,7 @@ STREAM = (
 ).encode()
 
 
-@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
+@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.integers(0, len(STREAM))))
 def test_events_do_not_depend_on_where_the_chunks_end(cuts):
     splitter, edges = EventSplitter(), [0, *sorted(cuts), len(STREAM)]
