@@ -147,7 +147,7 @@ def test_a_damaged_log_hides_no_other_run(site, store_url):
     if store_url.startswith("postgresql:"):
         execute(store_url, f"UPDATE salvor.runs {change}")
     else:
-        with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"), 60)) as db, db:
+        with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"), timeout=60)) as db, db:
             db.execute(f"UPDATE runs {change}")
     assert ids(site.http.get("/v1/runs")) == [damaged, whole]
     assert ids(site.http.get("/v1/waits")) == [whole]
