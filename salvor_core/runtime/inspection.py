@@ -74,9 +74,12 @@ class Inspection:
     async def waits(
         self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
     ) -> builtins.list[Wait]:
-        """The open waits of all runs, or of the first `limit` runs that are waiting."""
+        """The open waits of all runs, or of the first `limit` runs that have any."""
         found: builtins.list[Wait] = []
-        for run in await self.list(labels=labels, waiting=True, limit=limit):
+        runs = await self._parts.reader.list(
+            to_json(labels or {}), None, True, limit, None, False, keep=lambda run: run.open_waits
+        )
+        for run in runs:
             with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
                 found += (await self.get(run.id)).waits
         return found

@@ -74,20 +74,22 @@ class Reader:
         limit: int | None,
         after: str | None,
         newest_first: bool,
+        keep: Callable[[RunInfo], object] | None = None,
     ) -> list[RunInfo]:
         # A driven run's state changes too often to index, so those are sifted here.
         phases = None if states is None else [ACTIVE, *(state.value for state in states)]
         query = RunQuery(phases=phases, labels=labels, waiting=waiting, newest_first=newest_first)
         query.after = None if after is None else (await find_row(self._store, after)).position
         found: list[RunInfo] = []
+        query.limit = _PAGE if limit is None or states else min(_PAGE, limit)
         while limit is None or len(found) < limit:
-            query.limit = _PAGE if limit is None or states else min(_PAGE, limit - len(found))
             rows = await self._store.runs(query)
             with in_bulk():
-                found += (r for r in map(info_of, rows) if states is None or r.state in states)
+                runs = (r for r in map(info_of, rows) if states is None or r.state in states)
+                found += filter(keep, runs) if keep else runs
             if len(rows) < query.limit:
                 break
-            query.after = rows[-1].position
+            query.after, query.limit = rows[-1].position, _PAGE
         return found[:limit]
 
     def is_resting(self, row: RunRow) -> bool:

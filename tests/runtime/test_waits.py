@@ -310,3 +310,15 @@ async def test_a_call_that_waited_for_budget_meets_an_approval_added_since(
             run = await deployed.resume(run.id, {"approved": True})
         assert (run.state, world.ledger) == ("completed", [1])
         assert (await deployed.recover(run.id)).state == "completed"
+
+
+async def test_held_runs_do_not_use_up_the_limit_of_an_inbox(runtime):
+    @flow
+    async def main(ctx, question):
+        return await ctx.ask(question.upper())
+
+    for question in (None, None, None, "a", None, "b", "c"):
+        with suppress(AttributeError):  # A bug, which leaves the run held.
+            await runtime.start(main, question)
+    for limit, reasons in [(0, ""), (1, "A"), (2, "AB"), (9, "ABC"), (None, "ABC")]:
+        assert "".join(wait.reason for wait in await runtime.waits(limit=limit)) == reasons
