@@ -1,12 +1,13 @@
 """From a tool's JSON input to the arguments of its function, and of the functions beside it."""
 
 import enum
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
 from typing import Annotated, Any
 
 from ..specs import ToolCall
-from ..values import InvalidValue, Json, Typed, TypedFields, to_json
+from ..values import InvalidValue, Json, Typed, TypedFields, check_names, to_json
 from .functions import Function
 
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -64,6 +65,35 @@ class Arguments:
             values = self._typed_rest.parse(others, self.subject) | values
         return values
 
+    def check_names(self, input: Json, exact: bool) -> None:
+        """See `Tool.check_names`."""
+        if not self.rest:
+            check_names(input, self._typed.schema, exact, self.subject)
+
+    def shown(self, input: Json) -> Json:
+        """See `Tool.arguments`."""
+        values = self.parse(input)
+        return to_json(values[self.whole] if self.whole else self.defaults() | values)
+
+    def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """The input for a call written in Python. The `ToolCall` is not the caller's to give."""
+        names = [self.whole] if self.whole else self.function.named(Parameter.POSITIONAL_OR_KEYWORD)
+        names = [name for name in names if name not in self.calls]
+        if len(args) > len(names) or (self.whole and kwargs):
+            listed = ", ".join(names) or "none"
+            raise InvalidValue(f"{self.function.title} was given too many arguments ({listed})")
+        if self.whole:
+            return args[0] if args else None
+        given = dict(zip(names, args, strict=False))
+        if twice := given.keys() & kwargs.keys():
+            raise InvalidValue(f"{self.function.title} was given `{min(twice)}` twice")
+        return {**given, **kwargs}
+
+    def parse_output(self, output: Json) -> Any:
+        """A recorded output as the type that the function is declared to return."""
+        typed = self._typed_output
+        return typed.parse(output, f"the output of {self.function.title}") if typed else output
+
     def spread(self, values: dict[str, Any], call: ToolCall) -> tuple[list[Any], dict[str, Any]]:
         kwargs = values | dict.fromkeys(self.calls, call)
         return [kwargs.pop(n) for n in self.positional if n in kwargs], kwargs
@@ -96,6 +126,11 @@ class Arguments:
         optional = {name for name, default in self.defaults().items() if not _is_field(default)}
         fields = {name: self._hint(name) for name in self.keywords}
         return TypedFields(fields, optional, f"a parameter of {self.function.title}")
+
+    @cached_property
+    def _typed_output(self) -> Typed[Any] | None:
+        hint = self.function.return_hint()
+        return None if hint in (Any, object) else Typed(hint)
 
     @cached_property
     def _typed_rest(self) -> Typed[dict[str, Any]]:

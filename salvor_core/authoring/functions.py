@@ -6,10 +6,11 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from inspect import Parameter
 from typing import Any
 
+from ..log import Suspend
 from ..specs import ToolCall
 from ..values import InvalidValue, clean_text, describe_exception
 
@@ -33,7 +34,7 @@ class Function:
         except (TypeError, ValueError):
             raise InvalidValue(f"{title} must be a Python function, not {call!r}") from None
         layers = layers_of(call)
-        self._inner = layers[-1]
+        self._inner, self._returns = layers[-1], signature.return_annotation
         # What a partial has fixed may be a credential: it is neither shown nor overridden.
         self.fixed = {k for f in layers if isinstance(f, functools.partial) for k in f.keywords}
         self.parameters = {k: p for k, p in signature.parameters.items() if k not in self.fixed}
@@ -56,19 +57,25 @@ class Function:
 
     def hint(self, name: str) -> Any:
         """One parameter's type. The others, and the return type, need not be resolvable."""
-        annotation = self.parameters[name].annotation
-        if annotation is Parameter.empty:
-            return Any
-        holder = types.SimpleNamespace(__annotations__={name: annotation})
-        scope = getattr(self._inner, "__globals__", {})
         try:
-            return typing.get_type_hints(holder, scope, self._locals, include_extras=True)[name]
+            return self._resolve(self.parameters[name].annotation)
         except Exception as error:
             raise InvalidValue(
                 f"the type of parameter `{name}` of {self.title} cannot be resolved"
                 f" ({describe_exception(error)}). Define or import it at the top level of the"
                 " module, outside `if TYPE_CHECKING`."
             ) from None
+
+    def return_hint(self) -> Any:
+        """The type of its output, or `Any` if that is not declared or cannot be resolved."""
+        try:
+            hint = self._resolve(self._returns)
+        except Exception:
+            return Any
+        if typing.get_origin(hint) in (Awaitable, Coroutine):
+            hint = typing.get_args(hint)[-1]
+        # After a `Suspend`, the output is whatever a person answered.
+        return Any if Suspend in (hint, *typing.get_args(hint)) else hint
 
     def takes_call(self, name: str) -> bool:
         """Whether the parameter is annotated `ToolCall`, whatever its `Deps` may be."""
@@ -87,13 +94,21 @@ class Function:
         result = await to_thread.run_sync(functools.partial(self.call, *args, **kwargs))
         return await result if inspect.isawaitable(result) else result
 
+    def _resolve(self, annotation: Any) -> Any:
+        if annotation is Parameter.empty:
+            return Any
+        holder = types.SimpleNamespace(__annotations__={"it": annotation})
+        scope = getattr(self._inner, "__globals__", {})
+        return typing.get_type_hints(holder, scope, self._locals, include_extras=True)["it"]
+
     def _local_names(self) -> dict[str, Any]:
         """The names in postponed hints that belong to enclosing scopes, while those still run."""
         qualname = getattr(self._inner, "__qualname__", "")
         found: dict[str, Any] = {}
         if "." not in qualname:
             return found
-        wanted = re.findall(r"\w+", " ".join(str(p.annotation) for p in self.parameters.values()))
+        annotations = [self._returns, *(p.annotation for p in self.parameters.values())]
+        wanted = re.findall(r"\w+", " ".join(map(str, annotations)))
         frame: types.FrameType | None = sys._getframe()
         while frame is not None:
             same_module = frame.f_globals is getattr(self._inner, "__globals__", None)

@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 import types
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
@@ -131,6 +131,18 @@ class FunctionTool(Tool, Generic[P, R]):
         schema = self._output_schema
         if schema is not None and (violations := validate_against_schema(output, schema)):
             raise SchemaViolation(f"the output of {self._title}", violations)
+
+    def check_names(self, input: Json, exact: bool) -> None:
+        self._arguments.check_names(input, exact)
+
+    def arguments(self, input: Json) -> Json:
+        return self._arguments.shown(input)
+
+    def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        return self._arguments.input_of(args, kwargs)
+
+    def parse_output(self, output: Json) -> Any:
+        return self._arguments.parse_output(output)
 
     def bind(self, input: Json) -> Attempt:
         arguments, function = self._arguments, self._function

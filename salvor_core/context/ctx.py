@@ -93,6 +93,11 @@ class RunCtx(Asking):
         return not self._lane.session.live
 
     @property
+    def before_upgrade(self) -> bool:
+        """Whether an earlier release recorded this lane's next step, so no new check applies."""
+        return self._lane.before_upgrade
+
+    @property
     def position(self) -> str:
         """The enclosing scopes, from which idempotency keys derive."""
         return self._lane.position.text
@@ -132,11 +137,13 @@ class RunCtx(Asking):
         key: str | None = None,
         *,
         output_schema: Json | None = None,
+        exact: bool = False,
     ) -> Result:
         """Call a tool once, whatever crashes. A failure is returned, in `Result.failure`.
 
         This parks for an approval, for a tool that suspends and for a write in doubt. `key`
         replaces the derived idempotency key; only a key that the tool declares deduplicates.
+        With `exact`, a key of `input` that the tool does not take is a failure.
         """
         lane = self._lane
         if not isinstance(tool, Tool):
@@ -148,7 +155,7 @@ class RunCtx(Asking):
         with lane:
             if not lane.batched:
                 await self._admit_caller()
-            return await RecordedCall(lane, tool, input, key, output_schema).run()
+            return await RecordedCall(lane, tool, input, key, output_schema, exact).run()
 
     async def model_call(
         self,

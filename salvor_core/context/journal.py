@@ -13,7 +13,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from ..log import GENESIS, OUTCOMES, Event, RunState, is_write, renumber, seal, unseal
+from ..log import (
+    FORMAT,
+    GENESIS,
+    INTENTS,
+    OUTCOMES,
+    Event,
+    RunState,
+    is_write,
+    renumber,
+    seal,
+    unseal,
+)
 from ..specs import (
     ClaimChange,
     ClaimTaken,
@@ -110,6 +121,8 @@ class Journal:
 
     def emit(self, kind: str, payload: dict[str, Json], lane: str = "") -> Event:
         state = self.state
+        if state.format != FORMAT and state.terminal is None and kind != "FormatChanged":
+            payload = self._enter_format(kind, payload)
         event = Event(self.run_id, state.next_seq, self._now(), kind, payload, lane)
         state.apply(event)
         self.buffer.append(event)
@@ -224,6 +237,13 @@ class Journal:
             self._take_back()
             self._stop_waiters()
             self.on_stop(error)
+
+    def _enter_format(self, kind: str, payload: dict[str, Json]) -> dict[str, Json]:
+        """Record where today's rules begin: in the head, or before an old run's next event."""
+        if self.state.head is None:
+            return {**payload, "format": FORMAT}
+        self.emit("FormatChanged", {"format": FORMAT})
+        return {**payload, "seq": self.state.next_seq} if kind in INTENTS else payload
 
     def _next_listing(self, release: bool) -> Listing:
         state = self.state

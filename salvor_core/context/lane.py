@@ -114,6 +114,12 @@ class Lane:
         else:
             self.session.halt(None if isinstance(error, Stop) else error)
 
+    @property
+    def before_upgrade(self) -> bool:
+        """Whether this lane's next event was recorded at an earlier format, and so stands."""
+        ends = self.session.cursor.old_ends
+        return bool(ends) and ends.get(self.name, -1) > (self.last.seq if self.last else -1)
+
     def misuse(self, what: str) -> Stop:
         return self.session.halt(ContextError(f"In run {self.session.run_id}, {what}."))
 

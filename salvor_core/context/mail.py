@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ..graph import answer_violations
 from ..log import Event, RunState, is_write, parse_time, present, wait_kind
-from ..values import Json, join_violations, validate_answer
+from ..values import Json, join_violations
 from .claims import claim_after
 from .errors import AnswerRejected, WrongState
 
@@ -56,7 +57,7 @@ def check_answer(wait: Event, answer: Json, at: int) -> None:
         raise WrongState(f"No answer is wanted for {subject}: {wait.payload['reason']}.")
     if deadline is not None and deadline <= at and wait_kind(wait) != "failure":
         raise WrongState(f"It is too late for {subject}: it expired at {wait.payload['deadline']}.")
-    if violations := validate_answer(answer, answer_schema(wait)):
+    if violations := answer_violations(answer, answer_schema(wait), wait_kind(wait) == "gate"):
         problems = join_violations(violations)
         raise AnswerRejected(f"The answer does not fit {subject}: {problems}", wait, violations)
 

@@ -6,7 +6,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from ..log import Event, Failure
-from ..values import Json
+from ..values import Json, clone
 from .errors import CallFailed
 
 T = TypeVar("T", default=Any)
@@ -15,11 +15,19 @@ T = TypeVar("T", default=Any)
 class Result(Generic[T]):
     """An output or a failure. Reading `output` after a failure raises `CallFailed`."""
 
-    __slots__ = ("_output", "error")
+    __slots__ = ("_input", "_output", "error")
 
-    def __init__(self, output: Any = None, error: CallFailed | None = None) -> None:
+    def __init__(
+        self, output: Any = None, error: CallFailed | None = None, input: Json = None
+    ) -> None:
         self._output: T = output
+        self._input = input
         self.error = error
+
+    @property
+    def input(self) -> Json:
+        """What a tool was called with, including an approver's edits."""
+        return clone(self._input)
 
     @property
     def failure(self) -> Failure | None:

@@ -43,10 +43,18 @@ MAX_WRITE_ATTEMPTS = 3  # Intents for one write that `reconcile` may close as no
 
 
 class RecordedCall:
-    __slots__ = ("approval", "attempts", "input", "key", "lane", "position", "schema", "tool")
+    __slots__ = (
+        *("approval", "attempts", "exact", "input", "key", "lane", "position", "schema", "tool"),
+    )
 
     def __init__(
-        self, lane: Lane, tool: Tool, input: object, key: str | None, output_schema: Json
+        self,
+        lane: Lane,
+        tool: Tool,
+        input: object,
+        key: str | None,
+        output_schema: Json,
+        exact: bool,
     ) -> None:
         recorded = lane.next_if(_INTENT)
         if recorded and same_json(input, recorded.payload["input"]):
@@ -54,7 +62,7 @@ class RecordedCall:
         else:
             self.input = to_json(input)
         self.lane, self.tool, self.key = lane, tool, key and to_json(key)
-        self.schema = output_schema
+        self.schema, self.exact = output_schema, exact
         self.position = lane.position.next_call()
         self.approval: str | None = None
         self.attempts = 0
@@ -65,7 +73,7 @@ class RecordedCall:
             result = await self._call()
             answer = result.error and await await_retry(lane, result.error.event)
             if answer and result.failure and result.failure.performed:
-                result = Result(clone(answer.payload["input"]))
+                result = Result(clone(answer.payload["input"]), None, self.input)
                 if lane.name:  # Other lanes may have gone on between the answer and this drive.
                     mark = lane.take if await lane.replayed() else lane.emit
                     mark("Decided", {"name": "output replaced", "value": True})
@@ -100,7 +108,7 @@ class RecordedCall:
         if self.schema is not None and (problems := _mismatch(output, self.schema)):
             cause = f"does not match its schema: {join_violations(problems)}"
             return self._failed(self._unusable(cause), outcome)
-        return Result(clone(output))
+        return Result(clone(output), None, self.input)
 
     async def _intent_and_outcome(self) -> Event:
         lane, session = self.lane, self.lane.session
@@ -145,6 +153,7 @@ class RecordedCall:
     async def _start(self) -> Event:
         lane, tool, journal = self.lane, self.tool, self.lane.session.journal
         try:
+            tool.check_names(self.input, self.exact)
             attempt = tool.bind(self.input)
             declared = self._declared_key()
         except Exception as error:

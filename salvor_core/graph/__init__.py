@@ -9,6 +9,7 @@ from .normalise import MAX_NODES
 from .paths import MISSING, ExpressionError, Path, parse_reference
 from .plan import ERROR, EXPIRED, REJECTED, Edge, Plan, Step
 from .references import Bindings, MissingReference
+from .verdicts import answer_violations
 
 __all__ = [
     "ERROR",
@@ -30,6 +31,7 @@ __all__ = [
     "Plan",
     "Step",
     "WriteHazard",
+    "answer_violations",
     "compare",
     "graph_hash",
     "graph_schema",

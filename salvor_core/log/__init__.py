@@ -4,6 +4,7 @@ from .cursor import Cursor, Divergence
 from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
     EVENT_FIELDS,
+    FORMAT,
     HEADS,
     INTENTS,
     NOTES,
@@ -34,6 +35,7 @@ from .timestamps import SECOND, format_time, from_datetime, parse_time, to_datet
 
 __all__ = [
     "EVENT_FIELDS",
+    "FORMAT",
     "GENESIS",
     "HEADS",
     "INTENTS",

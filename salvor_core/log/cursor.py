@@ -6,6 +6,7 @@ last event is taken the cursor is exhausted, and only then may anything go live.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
 from .describe import event_detail
@@ -44,6 +45,7 @@ class Cursor:
         self.length = len(events)
         self._reopened: dict[str, int] = {}  # Where each lane last parked on a failure.
         self._index(events)
+        self.old_ends = _old_ends(events)
         asked = [event for event in events if event.kind not in _UNASKED]
         self._events = iter(list(filter(self._stands, asked)) if self._reopened else asked)
         self.next: Event | None = next(self._events, None)
@@ -105,6 +107,14 @@ class Cursor:
     def _stands(self, event: Event) -> bool:
         """A lane that returned a failure has not finished after all, if that was then parked on."""
         return event.kind != "LaneFinished" or event.seq > self._reopened.get(event.lane, 0)
+
+
+def _old_ends(events: Sequence[Event]) -> dict[str, int]:
+    """Each lane's last event from before the run passed to today's format."""
+    if not events or "format" in events[0].payload:
+        return {}
+    old = takewhile(lambda event: event.kind != "FormatChanged", events)
+    return {event.lane: event.seq for event in old if event.kind not in _UNASKED}
 
 
 def _contrast(recorded: str, requested: str) -> tuple[str, str]:

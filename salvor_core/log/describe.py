@@ -19,6 +19,7 @@ _TEMPLATES = {
     "RunStarted": "agent {agent_def_hash} input {input}",
     "GraphRunStarted": "graph {graph_hash} input {input}",
     "FlowRunStarted": "flow {flow} input {input}",
+    "FormatChanged": "format {format} from here on",
     "ModelCallRequested": "request {request_hash}",
     "ModelCallCompleted": "usage {usage}",
     "ModelCallFailed": "{error}",

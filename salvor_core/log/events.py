@@ -19,16 +19,18 @@ from ..values import (
 from .timestamps import format_time, parse_time
 
 SCHEMA_VERSION = 1
+FORMAT = 2  # The rules under which events are recorded. A head that names none began under 1.
 ROOT_LANE = ""
 _MAX_LANE_DEPTH = 512  # The fold recurses over a lane's ancestors.
 
 # `name?` is left out when unset. docs/log.md says what each field means.
 _KINDS = {
     "RunStarted": "agent_def_hash input labels? forked_from? name? definition? budgets? after?"
-    " after_events? lineage?",
+    " after_events? lineage? format?",
     "GraphRunStarted": "graph_hash input labels? forked_from? unpinned? definitions? budgets?"
-    " lineage?",
-    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage?",
+    " lineage? format?",
+    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format?",
+    "FormatChanged": "format",
     "ModelCallRequested": "seq request_hash request_body? model? reserved_usd?",
     "ModelCallCompleted": "seq response usage cost_usd? redone?",
     "ModelCallFailed": "seq error retryable? retrying? cost_usd? redone?",
@@ -79,7 +81,7 @@ _RECORDS = {
     "forked_from": ("run_id", "through_seq", "from_node", "graph_hash", "acknowledged_writes"),
 }
 _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(("seq", "index", "winner_index", "wait", "count"), int),
+    **dict.fromkeys(("seq", "index", "winner_index", "wait", "count", "format"), int),
     **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
     **dict.fromkeys(("kind", "child_run"), str),
@@ -98,7 +100,9 @@ OUTCOMES = {
     "ToolCallNotPerformed": "ToolCallRequested",
 }
 # Notes say what happened to the run from outside its code, so no operation asks for them.
-NOTES = frozenset({"SignalReceived", "ToolCallInDoubt", "LaneFailed", "WriteResolved"})
+NOTES = frozenset(
+    {"SignalReceived", "ToolCallInDoubt", "LaneFailed", "WriteResolved", "FormatChanged"}
+)
 
 
 class MalformedLog(SalvorError):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from .events import HEADS, INTENTS, OUTCOMES, Event, MalformedLog
+from .events import HEADS, INTENTS, NOTES, OUTCOMES, Event, MalformedLog
 from .state import RunState
 
 # These may stand between an intent and its outcome.
-_BESIDE_A_CALL = frozenset({"RunAbandoned", "ToolCallInDoubt", "SignalReceived", "WriteResolved"})
+_BESIDE_A_CALL = NOTES - {"LaneFailed"} | {"RunAbandoned"}
 
 
 def check_next(state: RunState, event: Event) -> None:

@@ -64,6 +64,7 @@ class RunState:
         self.updated_at = 0
         self.head: Event | None = None
         self.terminal: Event | None = None
+        self.format = 0  # Of the latest events.
         self.input_tokens = self.output_tokens = self.cache_tokens = self.steps = 0
         self.cost_usd = 0.0
         self.unpriced_calls = 0  # Replies that `cost_usd` leaves out.
@@ -151,8 +152,11 @@ class RunState:
         return result
 
     def _start(self, event: Event) -> None:
-        self.head = event
+        self.head, self.format = event, event.payload.get("format", 1)
         self._active.add(ROOT_LANE)
+
+    def _change_format(self, event: Event) -> None:
+        self.format = event.payload["format"]
 
     def _end(self, event: Event) -> None:
         self.terminal = event
@@ -240,6 +244,7 @@ class RunState:
 _RULES: dict[str, Callable[[RunState, Event], None]] = {
     **dict.fromkeys(HEADS, RunState._start),
     **dict.fromkeys(TERMINALS, RunState._end),
+    "FormatChanged": RunState._change_format,
     "ModelCallRequested": RunState._open_call,
     "ModelCallCompleted": RunState._close_model_call,
     "ModelCallFailed": RunState._close_model_call,

@@ -64,7 +64,7 @@ class Turn:
         input = unwrap_input(call.get("input"), tool.input_schema)
         self.places[index] = ctx.place
         try:
-            self.results[index] = await ctx.tool_call(tool, input)
+            self.results[index] = await ctx.tool_call(tool, input, exact=True)
         except AgentStopped as error:  # A sub-agent that gives up is a result like any other.
             self.results[index] = Result(error=error)
 

@@ -112,6 +112,7 @@ class _StoredTool(Tool):
             self.timeout, self.retries = code.timeout, code.retries
             self.settle_after, self.threaded = code.settle_after, code.threaded
             self.asks_approval, self.agent = code.asks_approval, code.agent
+            self.editable = code.editable
         elif agent is not None:
             self.agent = restore_agent(agent, None, None)
 
@@ -135,6 +136,12 @@ class _StoredTool(Tool):
 
     def check_output(self, output: Json) -> None:
         self._bound().check_output(output)
+
+    def check_names(self, input: Json, exact: bool) -> None:
+        self._bound().check_names(input, exact)
+
+    def arguments(self, input: Json) -> Json:
+        return self._bound().arguments(input)
 
     def bind(self, input: Json) -> Attempt:
         return self._bound().bind(input)

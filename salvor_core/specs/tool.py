@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeAlias
 
 from typing_extensions import TypeVar
 
-from ..values import InvalidValue, Json, SalvorError, as_text
+from ..values import InvalidValue, Json, SalvorError, as_text, check_names
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -78,6 +78,7 @@ class Tool(ABC):
     settle_after: float = 2.0  # Seconds for which a lost request may still arrive.
     threaded: bool = False  # Whether the attempts that `bind` returns are plain functions.
     asks_approval: bool = False  # Whether `needs_approval` is consulted at all.
+    editable: Sequence[str] = ()  # The arguments that an approver may change.
     agent: Agent[Any] | None = None  # Set if a call runs this agent in the caller's log.
 
     @property
@@ -99,6 +100,28 @@ class Tool(ABC):
         Called afresh for each attempt. `input` is the log's own copy: do not mutate it or pass
         it to code that might. The attempt returns the output, or a `Suspend`.
         """
+
+    def check_names(self, input: Json, exact: bool) -> None:
+        """Raise `InvalidValue` for a key of the input that would be ignored by mistake.
+
+        With `exact`, the caller named each argument, so any unknown key is a mistake. Otherwise a
+        whole object was handed on, and only a near miss of an absent parameter is.
+        """
+        check_names(input, self.input_schema, exact, f"input for tool `{self.name}`")
+
+    def arguments(self, input: Json) -> Json:
+        """A valid input as the tool will get it, defaults included. An approver is shown this."""
+        return input
+
+    def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        """The input that `ctx.call(tool, *args, **kwargs)` stands for."""
+        if args and (kwargs or len(args) > 1):
+            raise InvalidValue(f"give tool `{self.name}` its arguments by name")
+        return args[0] if args else kwargs
+
+    def parse_output(self, output: Json) -> Any:
+        """What `ctx.call` returns for this recorded output, which is a private copy."""
+        return output
 
     def check_output(self, output: Json) -> None:  # noqa: B027
         """Raise `InvalidValue` if what an attempt returned is not what the tool promises."""

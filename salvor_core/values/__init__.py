@@ -18,6 +18,7 @@ from .canonical import (
 from .display import brief, brief_json, printable, short_hash
 from .errors import InvalidValue, LimitExceeded, SalvorError, describe_exception
 from .labels import InvalidLabels, validate_labels
+from .names import check_names
 from .schema import (
     SchemaViolation,
     Violation,
@@ -50,6 +51,7 @@ __all__ = [
     "brief",
     "brief_json",
     "canonical_json",
+    "check_names",
     "clean_text",
     "clone",
     "decode",
