@@ -3,6 +3,7 @@
 from .cursor import Cursor, Divergence
 from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
+    CALL_NOTES,
     EVENT_FIELDS,
     FORMAT,
     HEADS,
@@ -34,6 +35,7 @@ from .state import RunState, State, describe_call, is_write, parent_lane, wait_k
 from .timestamps import SECOND, format_time, from_datetime, parse_time, to_datetime
 
 __all__ = [
+    "CALL_NOTES",
     "EVENT_FIELDS",
     "FORMAT",
     "GENESIS",

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
 from .describe import event_detail
-from .events import HEADS, NOTES, OUTCOMES, TERMINALS, Event, MalformedLog
+from .events import AFTER_THE_END, HEADS, NOTES, OUTCOMES, TERMINALS, Event, MalformedLog
 
 _UNASKED = NOTES | {"RunAbandoned"}
 
@@ -85,7 +85,7 @@ class Cursor:
                 raise MalformedLog(position, "the event there is out of place")
             if (kind in HEADS) != (position == 0):
                 raise MalformedLog(position, "a log has one head, at its start")
-            if ended and kind != "WriteResolved":
+            if ended and kind not in AFTER_THE_END:
                 raise MalformedLog(position, "the run has ended already")
             if event.lane:
                 if kind == "LaneStarted":

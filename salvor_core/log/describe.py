@@ -25,6 +25,7 @@ _TEMPLATES = {
     "ModelCallFailed": "{error}",
     "ToolCallRequested": "{tool} [{effect}] input {input}",
     "ToolCallInDoubt": "write {seq} may have happened: {error}",
+    "ToolCallInterrupted": "call {seq} was interrupted: {error}",
     "ToolCallNotPerformed": "write {seq} did not happen, by {settled_by}",
     "WriteResolved": "write {seq} performed: {performed}",
     "NowObserved": "{now}",
@@ -64,6 +65,7 @@ _FORMATS: dict[str, Callable[[Json], str]] = {
     "budget": lambda budget: brief(f"{as_text(budget['kind'])} limit {as_text(budget['limit'])}"),
 }
 _SUFFIXES = {
+    "finding": "; {finding}",
     "scope": " in {scope}",
     "outcome": " ({outcome})",
     "failure": " failed",

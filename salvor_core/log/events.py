@@ -35,15 +35,17 @@ _KINDS = {
     "ModelCallCompleted": "seq response usage cost_usd? redone?",
     "ModelCallFailed": "seq error retryable? retrying? cost_usd? redone?",
     "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?",
-    "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone?",
-    "ToolCallInDoubt": "seq error running_in?",
+    "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone? traceback?",
+    "ToolCallInDoubt": "seq error finding? running_in? stopped_at? traceback?",
+    "ToolCallInterrupted": "seq error traceback",
     "ToolCallNotPerformed": "seq settled_by by?",
-    "WriteResolved": "seq performed output? by?",
+    "WriteResolved": "seq performed output? by? traceback?",
     "NowObserved": "now",
     "RandomObserved": "value",
     "Decided": "name value",
     "PatchApplied": "name",
-    "Suspended": "reason input_schema kind? value? node? name? deadline? after? performed?",
+    "Suspended": "reason input_schema kind? value? node? name? deadline? after? performed?"
+    " called? traceback?",
     "Resumed": "input wait? by? signal? mail?",
     "WaitExpired": "wait",
     "SignalReceived": "name payload by?",
@@ -51,7 +53,7 @@ _KINDS = {
     "BudgetAwaited": "wait",
     "LanesOpened": "count",
     "LaneStarted": "",
-    "LaneFinished": "failure? raised?",
+    "LaneFinished": "failure? raised? traceback?",
     "LaneFailed": "error",
     "ChildStarted": "program input hash? definition? definitions?",
     "ChildFinished": "program",
@@ -84,7 +86,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("seq", "index", "winner_index", "wait", "count", "format"), int),
     **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
-    **dict.fromkeys(("kind", "child_run"), str),
+    **dict.fromkeys(("kind", "child_run", "traceback", "finding", "stopped_at"), str),
     **dict.fromkeys(("observed", "cost_usd", "reserved_usd"), (int, float)),
     **dict.fromkeys(("labels", *_RECORDS), dict),
 }
@@ -99,10 +101,12 @@ OUTCOMES = {
     "ToolCallCompleted": "ToolCallRequested",
     "ToolCallNotPerformed": "ToolCallRequested",
 }
+# What became known about a call that stays open.
+CALL_NOTES = frozenset({"ToolCallInDoubt", "ToolCallInterrupted"})
 # Notes say what happened to the run from outside its code, so no operation asks for them.
-NOTES = frozenset(
-    {"SignalReceived", "ToolCallInDoubt", "LaneFailed", "WriteResolved", "FormatChanged"}
-)
+NOTES = CALL_NOTES | {"SignalReceived", "LaneFailed", "WriteResolved", "FormatChanged"}
+# A write that was under way when its run was abandoned is still accounted for.
+AFTER_THE_END = CALL_NOTES | {"WriteResolved"}
 
 
 class MalformedLog(SalvorError):

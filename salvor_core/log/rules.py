@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .events import HEADS, INTENTS, NOTES, OUTCOMES, Event, MalformedLog
+from .events import AFTER_THE_END, HEADS, INTENTS, NOTES, OUTCOMES, Event, MalformedLog
 from .state import RunState
 
 # These may stand between an intent and its outcome.
@@ -34,7 +34,7 @@ def _broken_rule(state: RunState, event: Event) -> tuple[str, str] | None:
         return "RunIdMismatch", "it belongs to another run"
     if kind in HEADS:
         return "DuplicateRunStarted", "the run has started already"
-    if state.terminal and (state.terminal.kind, kind) != ("RunAbandoned", "WriteResolved"):
+    if state.terminal and not (state.terminal.kind == "RunAbandoned" and kind in AFTER_THE_END):
         return "AfterTerminal", "the run has ended already"
     if intent is not None and kind not in _BESIDE_A_CALL:
         if OUTCOMES.get(kind) != intent.kind:
