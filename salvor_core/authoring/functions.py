@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 import sys
 import types
@@ -77,6 +78,10 @@ class Function:
         # After a `Suspend`, the output is whatever a person answered.
         return Any if Suspend in (hint, *typing.get_args(hint)) else hint
 
+    def mentions(self, name: str) -> bool:
+        """Whether its own code refers to this global or attribute."""
+        return name in getattr(getattr(self._inner, "__code__", None), "co_names", ())
+
     def takes_call(self, name: str) -> bool:
         """Whether the parameter is annotated `ToolCall`, whatever its `Deps` may be."""
         annotation = self.parameters[name].annotation
@@ -89,9 +94,11 @@ class Function:
         """Call it without blocking the event loop."""
         if self.is_async:
             return await self.call(*args, **kwargs)
-        from anyio import to_thread
+        from anyio import CapacityLimiter, to_thread
 
-        result = await to_thread.run_sync(functools.partial(self.call, *args, **kwargs))
+        # Threads that have been given up must not hold up a timeout, or use up anyio's places.
+        call, unlimited = functools.partial(self.call, *args, **kwargs), CapacityLimiter(math.inf)
+        result = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
         return await result if inspect.isawaitable(result) else result
 
     def _resolve(self, annotation: Any) -> Any:

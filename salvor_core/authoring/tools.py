@@ -10,8 +10,20 @@ import types
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property, reduce
 from operator import getitem
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+)
 
+from ..context import check_direct_call
 from ..specs import EFFECTS, Attempt, Effect, Tool, ToolCall, check_key_path, key_at_path
 from ..values import (
     InvalidValue,
@@ -44,12 +56,13 @@ class ToolOptions(TypedDict, total=False):
     retries: int | None
     settle_after: float | None
     approval: bool | Callable[..., bool | Awaitable[bool]] | None
+    editable: Sequence[str] | None
     idempotency_key: str | Callable[..., str | int] | None
     output_schema: Json | None
 
 
 class FunctionTool(Tool, Generic[P, R]):
-    """What `@tool` returns. Calling it calls the function, with no checks and no record."""
+    """What `@tool` returns. Outside a flow, calling it calls the function, unchecked."""
 
     def __init__(self, function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> None:
         if isinstance(function, FunctionTool):
@@ -80,8 +93,13 @@ class FunctionTool(Tool, Generic[P, R]):
         key = given.get("idempotency_key")
         self._key_path = check_key_path(key) if isinstance(key, str) else None
         self._attach(function, {"approval": given.get("approval"), "idempotency_key": key})
+        self.editable = tuple(given.get("editable", ()))
+        for name in self.editable:
+            if problem := self._why_not_editable(name):
+                raise InvalidValue(f"{self._title}: `{name}` cannot be editable, since {problem}")
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        check_direct_call(self)
         return self.__wrapped__(*args, **kwargs)
 
     @overload
@@ -147,8 +165,6 @@ class FunctionTool(Tool, Generic[P, R]):
     def bind(self, input: Json) -> Attempt:
         arguments, function = self._arguments, self._function
         values = arguments.parse(input)
-        if not (function.is_async or self.threaded):
-            return lambda call: function.run(*arguments.spread(values, call))
         if not (arguments.calls or arguments.positional):
             return lambda call: function.call(**values)
 
@@ -171,7 +187,7 @@ class FunctionTool(Tool, Generic[P, R]):
             key = companion.function.call(*args, **kwargs)
         except Exception as error:
             reason = describe_exception(error)
-            raise InvalidValue(f"{companion.function.title} failed: {reason}") from None
+            raise InvalidValue(f"{companion.function.title} failed: {reason}") from error
         if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
             raise InvalidValue(
                 f"{companion.function.title} must return an integer or non-empty text, not {key!r}"
@@ -188,16 +204,36 @@ class FunctionTool(Tool, Generic[P, R]):
         return "reconcile" in self._companions
 
     async def probe(self, input: Json, call: ToolCall) -> object:
-        return await self._ask("reconcile", input, call)
+        verdict = await self._ask("reconcile", input, call)
+        if (verdict is None or verdict is False) and not self._may_output(verdict):
+            raise InvalidValue(
+                f"{verdict} could be the write's output, or mean that it was not found. Return"
+                " NOT_PERFORMED for that, or give the tool a return type that allows it"
+            )
+        return verdict
 
     @cached_property
     def _docstring(self) -> tuple[str, dict[str, str]]:
         return read_docstring(self.__doc__)
 
+    def _may_output(self, value: object) -> bool:
+        """`return ledger.get(key)` and `return key in ledger` must not pass for a write found."""
+        if (hint := self._function.return_hint()) is Any:
+            return self._companions["reconcile"].function.mentions("NOT_PERFORMED")
+        return type(value) in (hint, *get_args(hint))
+
+    def _why_not_editable(self, name: str) -> str | None:
+        arguments, key = self._arguments, self._companions.get("idempotency_key")
+        if name not in arguments.keywords and not (arguments.whole or arguments.rest):
+            return f"the parameters are {', '.join(arguments.keywords) or 'none'}"
+        if name == self._key_path or (key and name in key.function.parameters):
+            return "the idempotency key depends on it"
+        return None
+
     def _attach(self, function: Callable[..., Any], companions: dict[str, Any]) -> None:
         self._function = Function(function, self._title)
         self._arguments = Arguments(self._function)
-        self.threaded = not self._function.may_await
+        self.threaded = not self._function.is_async
         self._companions: dict[str, Companion] = {}
         for role, companion in companions.items():
             if callable(companion):
@@ -243,6 +279,8 @@ def _option_problem(name: object, effect: object, given: dict[str, Any]) -> str 
         return 'a write is never retried; if a repeat is harmless, say effect="idempotent"'
     if effect != "write" and "settle_after" in given:
         return "only a write can be in doubt, so only a write takes settle_after"
+    if given.get("editable") and not given.get("approval"):
+        return "only an approver can edit a call, so editable needs approval="
     if effect == "read" and "idempotency_key" in given:
         return "a read has no idempotency key, since it is always safe to repeat"
     return None
@@ -252,11 +290,16 @@ def _is_seconds(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
 
 
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+
+
 _OPTION_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "description": ("text", lambda value: isinstance(value, str)),
     "timeout": ("a number of seconds above zero", lambda value: _is_seconds(value) and value > 0),
     "settle_after": ("a number of seconds", _is_seconds),
     "retries": ("a whole number", lambda value: type(value) is int and value >= 0),
     "approval": ("True, False or a function", lambda v: isinstance(v, bool) or callable(v)),
+    "editable": ("a list of argument names", _is_names),
     "idempotency_key": ("a field path or a function", lambda v: isinstance(v, str) or callable(v)),
 }

@@ -45,7 +45,9 @@ async def require_recorded_graph(runtime: Runtime, run_id: str, file: str | None
 @global_options
 @click.argument("run_id")
 @click.option("--input", metavar="JSON", help="The answer: JSON text, @FILE or @-.")
-@click.option("--wait", type=POSITION, metavar="ID", help="Which wait, if several are open.")
+@click.option(
+    "--wait", type=POSITION, metavar="ID", help="Which wait. Needed once a run has asked twice."
+)
 @by_option
 @agents_option
 @recorded_graph_option

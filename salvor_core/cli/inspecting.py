@@ -15,6 +15,7 @@ from ..values import (
     brief,
     brief_json,
     parse_json,
+    printable,
 )
 from .continuing import POSITION
 from .inputs import FILE, agents_option, json_option, names_file, read_file
@@ -49,13 +50,18 @@ async def history(options: Options, run_id: str, follow: bool, as_json: bool) ->
         if follow:
             async for item in runtime.stream(run_id):
                 if isinstance(item, Event):
-                    echo(item.to_json() if as_json else history_line(item))
+                    echo(item.to_json() if as_json else _with_traceback(item))
             return
         events = await runtime.history(run_id)
     if as_json:
         echo_json([event.to_dict() for event in events])
     else:
-        echo("\n".join(map(history_line, events)))
+        echo("\n".join(map(_with_traceback, events)))
+
+
+def _with_traceback(event: Event) -> str:
+    below = event.payload.get("traceback", "").splitlines()
+    return "\n".join([history_line(event), *(f"        {printable(line)}" for line in below)])
 
 
 @click.command()

@@ -3,6 +3,7 @@
 from .accounts import describe_budget
 from .asking import typed_problem
 from .ctx import RunCtx, run_session
+from .direct_calls import check_direct_call, refuse_in_flow
 from .errors import (
     AnswerRejected,
     BudgetExhausted,
@@ -39,7 +40,9 @@ __all__ = [
     "ToolFailed",
     "UnknownRun",
     "WrongState",
+    "check_direct_call",
     "describe_budget",
+    "refuse_in_flow",
     "run_session",
     "typed_problem",
 ]

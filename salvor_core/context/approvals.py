@@ -1,49 +1,168 @@
-"""A person's approval of one tool call, tied to the tool and its exact arguments."""
+"""A person's approval of one tool call. What they approve is what runs.
 
-from ..log import wait_kind
+They are shown the arguments as the tool will get them, and may change those that the tool lists as
+editable. An edit that the tool would refuse is asked for again, with the reason.
+"""
+
+from dataclasses import dataclass, field
+
+from ..log import Event, Failure, present, wait_kind
 from ..specs import Tool
-from ..values import Json
-from .attempts import new_call
+from ..values import InvalidValue, Json, describe_exception, same_json, to_json
+from .answers import edits_in
+from .attempts import cause_of, consult, new_call
+from .errors import ToolFailed
 from .lane import Lane
-from .waits import await_answer, open_wait
+from .tracebacks import report_error
+from .waits import await_answer, emit_wait
 
-APPROVAL_SCHEMA = {
-    "type": "object",
-    "required": ["approved"],
-    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
-}
+_ANSWER = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
 
 
-async def seek_approval(lane: Lane, tool: Tool, input: Json) -> str | None:
-    """`granted`, `refused`, `not_required` if a predicate said so, or None if it never came up."""
+@dataclass
+class Approval:
+    """`verdict` is `granted`, `refused`, or `not_required` if the tool's rule said so."""
+
+    verdict: str
+    shown: Json = None
+    edits: dict[str, Json] = field(default_factory=dict)
+
+    def apply(self, tool: Tool, input: Json) -> Json:
+        """The input to run with: a default that has changed since it was shown is spelt out."""
+        try:
+            input = _with_defaults(input, self.shown, tool.arguments(input))
+        except Exception:  # The call reports that it no longer fits.
+            return input
+        return {**(input or {}), **self.edits} if self.edits else input
+
+
+async def seek_approval(lane: Lane, tool: Tool, input: Json, exact: bool) -> Approval | None:
+    """None if the question never came up."""
+    traceback, reason = None, f"approval required to call `{tool.name}`"
     if recorded := await lane.replayed():
-        if recorded.kind != "Suspended" or wait_kind(recorded) != "approval":
+        if not _is_approval(recorded):
             return None
-    elif not tool.asks_approval or not _is_valid(tool, input):
-        return None
-    elif not await needs_approval(lane, tool, input):
-        return "not_required"
-    reason = f"approval required to call `{tool.name}`"
-    call = {"input": input, "tool": tool.name}
-    wait = await open_wait(lane, "approval", reason, APPROVAL_SCHEMA, value=call)
-    answer = await await_answer(lane, wait)
-    return "granted" if answer.payload["input"]["approved"] is True else "refused"
+    elif not tool.asks_approval or _input_problem(tool, input, exact):
+        return None  # Nobody should be asked about a call that will be refused for its input.
+    else:
+        needed, error = await needs_approval(lane, tool, input)
+        if not needed:
+            return Approval("not_required")
+        if error is not None:
+            source = f"the approval rule of tool `{tool.name}`"
+            traceback = report_error(lane.session.run_id, source, error)
+            reason += f", because its approval rule raised {describe_exception(error)}"
+    while True:
+        wait = await _ask(lane, tool, input, reason, traceback)
+        answer = (await await_answer(lane, wait)).payload["input"]
+        if answer["approved"] is not True:
+            return Approval("refused")
+        approval = Approval("granted", wait.payload["value"]["input"])
+        if not lane.before_upgrade:
+            approval.edits = edits_in(answer, wait)
+        if not approval.edits:
+            return approval
+        if recorded := await lane.replayed():
+            if not _is_approval(recorded):
+                return approval
+        elif (problem := _edit_problem(tool, input, approval, exact)) is None:
+            return approval
+        else:
+            reason = (
+                f"approval required to call `{tool.name}` (the last edit was refused: {problem})"
+            )
+        traceback = None
 
 
-def _is_valid(tool: Tool, input: Json) -> bool:
-    """Nobody should be asked about a call that is going to be refused for its input."""
+async def needs_approval(lane: Lane, tool: Tool, input: Json) -> tuple[bool, BaseException | None]:
+    """The verdict of the tool's rule, and what it raised. A rule that fails asks for approval."""
+    lane.leave_line()  # The rule is the user's code, and may be slow.
+    await lane.commit()
+    call = new_call(lane.session.journal, None, 1)
+    try:
+        return bool(await consult(tool, "approval", lambda: tool.needs_approval(input, call))), None
+    except Exception as error:
+        return True, cause_of(error)
+
+
+def refusal(lane: Lane, tool: Tool) -> ToolFailed:
+    """The failure for the refusal that the lane has just taken."""
+    assert lane.last is not None
+    reason = lane.last.payload["input"].get("reason")
+    message = f"the call to `{tool.name}` was not approved, and was not made"
+    return ToolFailed(Failure("rejected", f"{message}: {reason}" if reason else message), lane.last)
+
+
+def _is_approval(event: Event) -> bool:
+    return event.kind == "Suspended" and wait_kind(event) == "approval"
+
+
+async def _ask(lane: Lane, tool: Tool, input: Json, reason: str, traceback: str | None) -> Event:
+    """A replay compares the call as it was made, since what is shown depends on the tool's code."""
+    call = {"tool": tool.name, "input": input}
+    if recorded := await lane.replayed():
+        return lane.take("Suspended", {"called" if "called" in recorded.payload else "value": call})
+    shown = {"tool": tool.name, "input": to_json(tool.arguments(input))}
+    wait = emit_wait(
+        lane,
+        None,
+        kind="approval",
+        reason=to_json(reason),
+        input_schema=_answer_schema(tool),
+        value=shown,
+        called=None if same_json(shown, call) else call,
+        traceback=traceback,
+    )
+    await lane.commit()
+    return wait
+
+
+def _answer_schema(tool: Tool) -> Json:
+    schema = {"type": "object", "required": ["approved"], "properties": dict(_ANSWER)}
+    if not tool.editable:
+        return schema
+    parameters = tool.input_schema.get("properties", {})
+    editable = {name: parameters.get(name, True) for name in tool.editable}
+    edits = {"type": "object", "properties": editable, "additionalProperties": False}
+    definitions = present(**{"$defs": tool.input_schema.get("$defs")})
+    return to_json({**schema, "properties": {**_ANSWER, "input": edits}, **definitions})
+
+
+def _input_problem(tool: Tool, input: Json, exact: bool) -> str | None:
     try:
         if tool.agent is None:
+            tool.check_names(input, exact)
             tool.bind(input)
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return describe_exception(error)
+    return None
 
 
-async def needs_approval(lane: Lane, tool: Tool, input: Json) -> bool:
-    lane.leave_line()  # The predicate is the user's code, and may be slow.
-    await lane.commit()
+def _edit_problem(tool: Tool, input: Json, approval: Approval, exact: bool) -> str | None:
+    edited = approval.apply(tool, input)
+    if fixed := approval.edits.keys() - set(tool.editable):  # The tool has changed since it asked.
+        return f"`{min(fixed)}` is not editable"
+    if problem := _input_problem(tool, edited, exact):
+        return problem
     try:
-        return bool(await tool.needs_approval(input, new_call(lane, None, 1)))
-    except Exception:
-        return True  # A rule that cannot be evaluated must not let the call through.
+        same_key = tool.declared_key(edited) == tool.declared_key(input)
+    except InvalidValue as error:
+        return str(error)
+    return None if same_key else "it would change the call's idempotency key"
+
+
+def _with_defaults(given: Json, shown: Json, today: Json) -> Json:
+    if same_json(shown, today):
+        return given
+    if isinstance(given, list) and isinstance(shown, list) and isinstance(today, list):
+        aligned = len(given) == len(shown) == len(today)
+        return list(map(_with_defaults, given, shown, today)) if aligned else given
+    if not all(isinstance(each, dict) for each in (given or {}, shown, today)):
+        return given
+    filled = dict(given or {})
+    for name in (name for name in shown if name in today):
+        if name in filled:
+            filled[name] = filled[name] and _with_defaults(filled[name], shown[name], today[name])
+        elif not same_json(shown[name], today[name]):
+            filled[name] = shown[name]
+    return filled

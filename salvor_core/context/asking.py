@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import (
-    Callable,
-    Coroutine,
-    Generator,
-    Mapping,
-)
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -20,8 +15,10 @@ from ..values import (
     clone,
     to_json,
 )
-from .errors import ContextError, Expired
+from .dedupe import end_claim_wait, skip_claim_wait
+from .errors import Expired
 from .markers import Markers
+from .unawaited import must_be_awaited
 from .waits import await_answer, open_wait, seconds_in
 
 if TYPE_CHECKING:
@@ -30,29 +27,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Duration = float | timedelta
-
-
-class UnawaitedAnswer(Coroutine[Any, Any, Any]):
-    """A bare coroutine is true, so `if ctx.ask(...)` with no `await` would approve everything."""
-
-    def __init__(self, asking: Coroutine[Any, Any, Any]) -> None:
-        self._asking = asking
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self._asking.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._asking.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._asking.throw(*error)
-
-    def close(self) -> None:
-        self._asking.close()
-
-    def __bool__(self) -> bool:
-        self.close()
-        raise ContextError("Nobody has been asked yet: write `await ctx.ask(...)`.")
 
 
 class Asking(Markers):
@@ -80,7 +54,8 @@ class Asking(Markers):
         timeout: Duration | None = None,
         node: str | None = None,
     ) -> Json: ...
-    def ask(
+    @must_be_awaited
+    async def ask(
         self,
         reason: str,
         schema: Any = True,
@@ -88,17 +63,12 @@ class Asking(Markers):
         value: object = None,
         timeout: Duration | None = None,
         node: str | None = None,
-    ) -> Coroutine[Any, Any, Any]:
+    ) -> Any:
         """Park until a person gives an answer that fits a JSON Schema or a type.
 
         `value` is shown with the question. Raises `Expired` when `timeout` passes first. An answer
         that fits a type's schema but fails its validators is asked for again, with the reason.
         """
-        return UnawaitedAnswer(self._ask(reason, schema, value, timeout, node))
-
-    async def _ask(
-        self, reason: str, schema: Any, value: object, timeout: Duration | None, node: str | None
-    ) -> Any:
         kind, shown = "ask" if node is None else "gate", {"value": to_json(value), "node": node}
         if isinstance(schema, Mapping | bool):
             return await self._wait(kind, reason, to_json(schema), timeout, **shown)
@@ -111,6 +81,7 @@ class Asking(Markers):
                 return typed.parse(answer)
             question = f"{reason} (The last answer was refused: {problem})"
 
+    @must_be_awaited
     async def suspend(self, reason: str, schema: Json = True) -> None:
         """Open a wait. `await_resume` must come next; `ask` does both."""
         lane = self._lane
@@ -126,6 +97,7 @@ class Asking(Markers):
             lane.unanswered = await lane.record("BudgetExceeded", fields)
             await lane.hand_over()
 
+    @must_be_awaited
     async def await_resume(self) -> Json:
         """Park until the wait that was just opened is answered, and return the answer."""
         lane = self._lane
@@ -135,6 +107,7 @@ class Asking(Markers):
                 raise lane.misuse("await_resume() was called with no wait open")
             return await self._answer(wait)
 
+    @must_be_awaited
     async def sleep(self, duration: Duration) -> None:
         """Sleep durably. Up to five seconds happens in place; longer parks the run."""
         lane = self._lane
@@ -143,10 +116,25 @@ class Asking(Markers):
             await await_answer(lane, wait)
             await lane.hand_over()
 
+    @must_be_awaited
     async def signal(self, name: str, *, timeout: Duration | None = None) -> Json:
         """The payload of the next signal of this name, even one sent earlier; or `Expired`."""
         reason = f"waiting for signal `{name}`"
         return await self._wait("signal", reason, True, timeout, name=to_json(str(name)))
+
+    async def await_other_run(self, run_id: str, reason: str | None, look_again: float) -> None:
+        """Park on a `claim` wait while there is a `reason`, such as a doubt in that run."""
+        lane = self._lane
+        with lane:
+            recorded = await lane.replayed()
+            waited = recorded is not None and recorded.payload.get("kind") == "claim"
+            if recorded is not None and (not waited or await skip_claim_wait(lane)):
+                return
+            if reason is not None and not waited:
+                await open_wait(lane, "claim", reason, True, value={"run_id": run_id})
+            while reason is not None:
+                await lane.rest(look_again)
+            end_claim_wait(lane)
 
     async def objection(self, name: str, find: Callable[[], str | None]) -> str | None:
         """Check the last result. An objection is recorded, so new wording cannot break a replay."""

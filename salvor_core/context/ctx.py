@@ -15,10 +15,10 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from datetime import datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from ..log import format_time, parse_time, to_datetime
-from ..specs import Agent, Budgets, Clock, ModelClient, OnText, Prices, Store, Tool
+from ..specs import Agent, Budgets, Clock, ModelClient, OnText, Prices, Store, Tool, ToolCall
 from ..values import (
     InvalidValue,
     Json,
@@ -27,25 +27,36 @@ from ..values import (
     to_json,
 )
 from .accounts import Account
-from .approvals import seek_approval
+from .approvals import refusal, seek_approval
 from .asking import Asking
+from .direct_calls import flow_code
 from .fan import MAX_ITEMS, Fan, OnError
 from .lane import Lane, Position
 from .model_calls import ModelCall
+from .reads import Read
 from .request import ModelRequest
 from .results import Reply, Result
 from .session import Session
 from .session_end import conclude
 from .standalone import open_context
-from .tool_calls import RecordedCall, refusal
-from .waits import await_retry
+from .tool_calls import RecordedCall
+from .unawaited import must_be_awaited
+from .waits import await_retry, park_on_failure
 
 if TYPE_CHECKING:
     from ..runtime import Flow
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Output = TypeVar("Output", covariant=True)
+P = ParamSpec("P")
 OnBudget = Literal["park", "fail"]
+
+
+class _TakesCall(Protocol[Output]):
+    """A tool that takes `call`. Typing cannot leave that out, so its arguments go unchecked."""
+
+    def __call__(self, *args: Any, call: ToolCall[Any], **kwargs: Any) -> Output: ...
 
 
 class RunCtx(Asking):
@@ -130,6 +141,54 @@ class RunCtx(Asking):
             await self._observe("RandomObserved", "value", self._lane.session.services.random)
         )
 
+    @overload
+    async def call(
+        self, tool: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def call(self, tool: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def call(self, tool: _TakesCall[Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def call(self, tool: _TakesCall[T], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def call(self, tool: str, /, *args: Any, **kwargs: Any) -> Any: ...
+    @must_be_awaited
+    async def call(self, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a tool once, whatever crashes, for an output of the type that it returns.
+
+        Raises `ToolFailed` if it failed or was refused. A write that happened never raises that:
+        if its output is unusable, the run parks until `resolve` gives it another.
+        """
+        tool, lane = self._tool(tool), self._lane
+        input = tool.input_of(args, kwargs)
+        if tool.agent is not None:
+            return (await self._delegate(tool, tool.agent, to_json(input))).output
+        with lane:
+            if not lane.batched:
+                await self._admit_caller()
+            result = await RecordedCall(lane, tool, input, exact=True, typed=True).run()
+            if result.error is not None and result.error.failure.performed:
+                await park_on_failure(lane, result.error)
+        return result.output
+
+    @overload
+    async def read(
+        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def read(
+        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @must_be_awaited
+    async def read(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Record what any function returns, as for a read tool. It may run again after a crash.
+
+        The arguments are not recorded. Raises `ToolFailed` once its retries are spent.
+        """
+        return await self.call(Read(name, function, args, kwargs))
+
+    @must_be_awaited
     async def tool_call(
         self,
         tool: Tool | str,
@@ -139,17 +198,13 @@ class RunCtx(Asking):
         output_schema: Json | None = None,
         exact: bool = False,
     ) -> Result:
-        """Call a tool once, whatever crashes. A failure is returned, in `Result.failure`.
+        """Like `call`, with a whole object as the input, and a failure in `Result.failure`.
 
         This parks for an approval, for a tool that suspends and for a write in doubt. `key`
         replaces the derived idempotency key; only a key that the tool declares deduplicates.
         With `exact`, a key of `input` that the tool does not take is a failure.
         """
-        lane = self._lane
-        if not isinstance(tool, Tool):
-            if not isinstance(tool, str):
-                raise InvalidValue(f"{tool!r} is not a tool; decorate the function with @tool")
-            tool = self.find_tool(tool)
+        tool, lane = self._tool(tool), self._lane
         if tool.agent is not None:
             return await self._delegate(tool, tool.agent, to_json(input))
         with lane:
@@ -157,6 +212,7 @@ class RunCtx(Asking):
                 await self._admit_caller()
             return await RecordedCall(lane, tool, input, key, output_schema, exact).run()
 
+    @must_be_awaited
     async def model_call(
         self,
         client: ModelClient | None,
@@ -184,6 +240,7 @@ class RunCtx(Asking):
     async def run(self, program: Agent[T] | Flow[T], input: object = None) -> T: ...
     @overload
     async def run(self, program: object, input: object = None) -> Any: ...
+    @must_be_awaited
     async def run(self, program: object, input: object = None) -> Any:
         """Run an agent, a graph or a flow in this log and under these budgets, for its output."""
         return await self._lane.session.services.run_child(self, program, input)
@@ -214,6 +271,7 @@ class RunCtx(Asking):
         on_budget: OnBudget = ...,
         after: Sequence[Iterable[int]] | None = ...,
     ) -> list[Result[T]]: ...
+    @must_be_awaited
     async def map(
         self,
         function: Callable[[RunCtx, Item], Awaitable[Any]],
@@ -254,6 +312,7 @@ class RunCtx(Asking):
                 lane, work, len(listed), concurrency, on_error, max_failures, after
             ).run()
 
+    @must_be_awaited
     async def gather(
         self, *branches: Callable[[RunCtx], Awaitable[Any]], on_error: OnError = "park"
     ) -> list[Any]:
@@ -266,6 +325,7 @@ class RunCtx(Asking):
             lambda ctx, branch: branch(ctx), branches, concurrency=concurrency, on_error=on_error
         )
 
+    @must_be_awaited
     async def patched(self, name: str) -> bool:
         """False for a run that passed this place before the change `name` was made, else True."""
         lane = self._lane
@@ -338,6 +398,16 @@ class RunCtx(Asking):
                 with lane:
                     await lane.hand_over()
 
+    def _tool(self, tool: object) -> Tool:
+        if isinstance(tool, Tool):
+            return tool
+        if not isinstance(tool, str):
+            raise InvalidValue(
+                f"{tool!r} is not a tool. Decorate the function with @tool, or if it changes"
+                " nothing, use ctx.read"
+            )
+        return self.find_tool(tool)
+
     async def _admit_caller(self) -> None:
         """Yield once for a task of the flow's own, so that sharing a context always shows."""
         if self._lane.task not in (None, asyncio.current_task()):
@@ -348,10 +418,13 @@ class RunCtx(Asking):
     async def _delegate(self, tool: Tool, agent: Agent[Any], input: Json) -> Result:
         lane = self._lane
         with lane:
-            while await seek_approval(lane, tool, input) == "refused":
+            while (asked := await seek_approval(lane, tool, input, False)) and (
+                asked.verdict == "refused"
+            ):
                 refused = refusal(lane, tool)
                 if not await await_retry(lane, refused.event):
                     await lane.hand_over()
+                    lane.unexamined.append(refused)
                     return Result(error=refused)
         task = input["input"] if isinstance(input, dict) and set(input) == {"input"} else input
         return Result(to_json(await self.run(agent, task)))
@@ -375,7 +448,8 @@ async def run_session(session: Session, body: Callable[[RunCtx], Awaitable[objec
     error: BaseException | None = None
     try:
         if not session.halted:
-            await body(RunCtx(session.root))
+            with flow_code(session.root):
+                await body(RunCtx(session.root))
     except BaseException as raised:
         error = raised
     await conclude(session, error)

@@ -13,7 +13,10 @@ class Stop(BaseException):
 
 
 class CallFailed(SalvorError):
-    """A recorded failure. Left uncaught, it parks the run, and `resume` makes the call afresh."""
+    """A recorded failure. Left uncaught, it parks the run, and `resume` makes the call afresh.
+
+    If the run has gone on since the call, as in a `finally` block, it fails instead.
+    """
 
     code = "call_failed"
 
@@ -28,6 +31,7 @@ class CallFailed(SalvorError):
         super().__init__(failure.message)
         self.failure = failure
         self.event = event  # The outcome that a retry would replace, if one could.
+        self.examined = False  # Whether code has looked at the `Result` that holds it.
         self.node: str | None = None  # The graph node that made the call, if one did.
         self.retry_in = retry_in  # Seconds after which a worker retries unasked.
         self.output_schema = output_schema  # What a replacement output must match.

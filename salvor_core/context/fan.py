@@ -15,10 +15,12 @@ from typing import Any, Literal
 
 from ..log import Divergence, Event, Failure, present
 from ..values import InvalidValue, describe_exception, to_json
+from .direct_calls import flow_code
 from .errors import CallFailed, OperationCancelled, Stop
 from .lane import Blocked, Joined, Lane, Position
-from .results import Result
+from .results import Result, errors_in
 from .tasks import start_task
+from .tracebacks import report_error
 from .waits import can_retry, park_on_failure
 
 OnError = Literal["park", "collect", "raise"]
@@ -50,6 +52,7 @@ class Fan:
         self._results: list[Any] = [None] * count
         self._errors: dict[int, Exception] = {}
         self._returned_failures: dict[int, tuple[CallFailed, Lane]] = {}
+        self._unexamined: dict[int, list[CallFailed]] = {}  # Now the parent's to look at.
         self._started = bytearray(count)
         self._unstarted = count
         self._slots_used = 0
@@ -72,6 +75,7 @@ class Fan:
         parent, session = self.parent, self._session
         await parent.record("LanesOpened", {"count": len(self._results)})
         session.fans[self._name] = parent.children = self
+        session.watch_lanes()
         try:
             session.advance()
             self.fill()
@@ -87,6 +91,8 @@ class Fan:
             raise self._errors[min(self._errors)]
         if failures := self._returned_failures:
             parent.joined = Joined(parent.last, dict(failures[index] for index in sorted(failures)))
+        for index in sorted(self._unexamined):
+            parent.unexamined += self._unexamined[index]
         return self._results
 
     def replay_start(self, index: int, event: Event) -> bool:
@@ -180,7 +186,8 @@ class Fan:
         lane.task = self._tasks[index]
         try:
             if not session.halted:
-                await self._run_item(lane, index)
+                with flow_code(lane):
+                    await self._run_item(lane, index)
         except Stop:
             session.halt()
         except asyncio.CancelledError:
@@ -208,12 +215,17 @@ class Fan:
         await lane.take_turn()
         try:
             output = await self._work(lane, index)
+            returned = set(errors_in(output)) if lane.unexamined else ()
+            failures = [error for error in lane.unexamined if error in returned]
+            lane.unexamined = [error for error in lane.unexamined if error not in returned]
+            lane.raise_overlooked()
         except Exception as error:
             await self._fail(lane, index, error)
         else:
-            failed = output.error if isinstance(output, Result) else None
-            if failed is not None and failed.event is lane.last and self._is_map:
-                self._returned_failures[index] = failed, lane
+            for failed in failures:
+                self._unexamined.setdefault(index, []).append(failed)
+                if failed.event is lane.last and self._is_map:
+                    self._returned_failures[index] = failed, lane
             with lane:
                 await lane.record("LaneFinished", {}, {"failure": None})
             self._finish(index, Result(output))
@@ -224,7 +236,10 @@ class Fan:
             return
         expected, failure = isinstance(error, CallFailed), _failure_of(error)
         if _has_failed_so_before(lane, error, failure):
+            if await lane.replayed(failing=True):
+                lane.take("LaneFailed", {})
             self._errors[index] = error
+            await lane.take_turn()
             return
         recorded = await lane.replayed()
         collected = not failure.performed and self._collects(index)
@@ -235,9 +250,9 @@ class Fan:
             fields = lane.take("LaneFinished", {}).payload
             failure, collected = Failure.from_dict(fields["failure"]), "raised" not in fields
         elif collected or raised:
-            lane.emit(
-                "LaneFinished", present(failure=to_json(failure.to_dict()), raised=raised or None)
-            )
+            bug = None if expected else report_error(session.run_id, f"lane {lane.name}", error)
+            fields = present(failure=to_json(failure.to_dict()), raised=raised or None)
+            lane.emit("LaneFinished", fields | present(traceback=bug))
         elif can_retry(lane, error):
             assert isinstance(error, CallFailed)
             await park_on_failure(lane, error)
@@ -272,9 +287,9 @@ def _has_failed_so_before(lane: Lane, error: Exception, failure: Failure) -> boo
     """Whether the log ends this lane with an uncaught error, and the code is no further on."""
     cursor = lane.session.cursor
     before = cursor.failed_lanes.get(lane.name)
-    if before is None or (lane.last is not None and lane.last.seq >= cursor.length):
+    if before is None or lane.last is None or lane.last.seq != cursor.lane_ends[lane.name]:
         return False
-    return before == failure.message or not can_retry(lane, error)
+    return before.payload["error"] == failure.message or not can_retry(lane, error)
 
 
 def _failure_of(error: Exception) -> Failure:

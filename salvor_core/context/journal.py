@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from time import monotonic
 
 from ..log import (
+    CALL_NOTES,
     FORMAT,
     GENESIS,
     INTENTS,
     OUTCOMES,
     Event,
     RunState,
-    is_write,
     renumber,
     seal,
     unseal,
@@ -49,7 +49,7 @@ from .writer import Writer
 
 DROPPED = -1  # The `seq` of an intent that was taken back because its claim was lost.
 
-_PATIENCE = 60.0  # Seconds for which a store that is unavailable is tried again.
+_PATIENCE = 60.0  # Seconds for which a store that is unavailable is tried again, at least.
 _FRESH = 1.0  # Seconds for which a commit proves that this driver still owns the run.
 
 
@@ -140,6 +140,22 @@ class Journal:
         """Whether a change to this claim is still on its way to the store."""
         pending = self._claims + (self._flight.claims if self._flight else [])
         return any(change.key == key for _, change in pending)
+
+    def report_when_stopped(self, intent: Event) -> None:
+        """Tell the run when this write's thread ends, which no other process can see."""
+        store, run_id, now = self.writer.store, self.run_id, self._now
+
+        async def report() -> None:
+            while still_running((run_id, intent.seq)):
+                await asyncio.sleep(0.05)
+            message = encode({"verb": "stopped", "at": now(), "write": intent.seq})
+            while True:
+                with suppress(StoreUnavailable):
+                    await store.post(run_id, message)
+                    return
+                await asyncio.sleep(1)
+
+        self.writer.spawn(report(), lambda _: None)
 
     async def commit(self, alone: bool = True, *, force: bool = False) -> None:
         """Return once all that was emitted is durable. `alone` means no lane could share it."""
@@ -310,8 +326,16 @@ class Journal:
 
     def _may_retry(self, error: Exception) -> bool:
         if isinstance(error, StoreUnavailable):
-            return monotonic() < self._give_up_at
+            return monotonic() < self._give_up_at or self._has_results_to_keep()
         return self._retries < 2
+
+    def _has_results_to_keep(self) -> bool:
+        """Whether giving up would lose the outcome of a call that has started."""
+        assert self._flight is not None
+        unsaved = self._flight.events + self.buffer
+        under_way = (c for c in self.state.calls.values() if c.seq not in self.state.doubts)
+        started = any(call.seq < self._committed for call in under_way)
+        return started or any(map(self._ends_started_call, unsaved))
 
     def _take_back(self) -> None:
         if flight := self._flight:
@@ -338,7 +362,7 @@ class Journal:
             self.on_stop(None)
 
     def _ends_started_call(self, event: Event) -> bool:
-        ends = event.kind in OUTCOMES or event.kind == "ToolCallInDoubt"
+        ends = event.kind in OUTCOMES or event.kind in CALL_NOTES
         return ends and event.payload["seq"] < self._committed
 
     async def _drop_claimant(self, key: str) -> None:
@@ -369,28 +393,14 @@ class Journal:
     async def _let_go(self) -> None:
         if self.writer.journals.get(self.run_id) is self:
             del self.writer.journals[self.run_id]
-        if isinstance(self.failure, OwnershipLost):
-            await self._hand_over_results()
-            self.writer.spawn(self._stop_lingering(), lambda _: None)
-        elif not self.released and (self.epoch or not isinstance(self.failure, Refusal)):
-            await self.writer.abandon_ownership(self.run_id, self.epoch or 1)
+        if not self.released and (self.epoch or not isinstance(self.failure, Refusal)):
+            results = [
+                encode(self.mailroom.late_result(event)) for event in self._unsaved_results()
+            ]
+            writes = [intent.seq for intent in self.state.open_writes()]
+            await self.writer.abandon_ownership(self.run_id, self.epoch or 1, results, writes)
 
-    async def _stop_lingering(self) -> None:
-        """Releasing a run that was lost tells its new driver that no call is going on here."""
-        writes = self.state.open_writes()
-        while True:
-            if not any(still_running((self.run_id, intent.seq)) for intent in writes):
-                with suppress(StoreUnavailable):
-                    return await self.writer.store.release(self.run_id, self.epoch)
-            await asyncio.sleep(0.05)
-
-    async def _hand_over_results(self) -> None:
-        """A write that returned after the run was lost still tells the new driver its outcome."""
-        with suppress(StoreError):
-            committed = await self._committed_events()
-            for event in self.buffer:
-                seq = event.payload.get("seq", self._committed)
-                started = event.kind == "ToolCallCompleted" and seq < self._committed
-                if started and is_write(committed[seq]):
-                    message = self.mailroom.late_result(seq, event.payload["output"])
-                    await self.writer.store.post(self.run_id, encode(message))
+    def _unsaved_results(self) -> list[Event]:
+        """Outcomes of tool calls that are open in the stored log. Only writes' will count."""
+        kinds = ("ToolCallCompleted", "WriteResolved")
+        return [e for e in self.buffer if e.kind in kinds and e.payload["seq"] < self._committed]

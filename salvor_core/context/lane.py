@@ -9,7 +9,7 @@ from hashlib import sha256
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..log import INTENTS, SECOND, Event
+from ..log import CALL_NOTES, INTENTS, SECOND, Event
 from ..values import Json, SalvorError, encode
 from .errors import CallFailed, ContextError, OperationCancelled, Stop
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .session import Session
 
 
-_NOT_RESULTS = INTENTS | {"ToolCallInDoubt"}
+_NOT_RESULTS = INTENTS | CALL_NOTES
 
 
 class Blocked(enum.Enum):
@@ -77,6 +77,8 @@ class Lane:
         self.children: Fan | None = None
         self.last: Event | None = None
         self.unanswered: Event | None = None  # Between `suspend` and `await_resume`.
+        self.unexamined: list[CallFailed] = []  # Failures that were handed over in a `Result`.
+        self.unawaited: str | None = None  # An operation that was written with no `await`.
         self.joined: Joined | None = None  # From its latest fan, if that had failures to hand on.
         self.delivered: Event | None = None  # Recorded for this lane from outside.
         self.task: asyncio.Task[Any] | None = None
@@ -99,6 +101,8 @@ class Lane:
             )
         if self.unanswered is not None:
             raise self.misuse("await_resume() must come directly after the wait was opened")
+        if self.unexamined or self.unawaited:
+            self.raise_overlooked()
         self.busy = True
 
     def __exit__(
@@ -120,15 +124,32 @@ class Lane:
         ends = self.session.cursor.old_ends
         return bool(ends) and ends.get(self.name, -1) > (self.last.seq if self.last else -1)
 
+    def raise_overlooked(self) -> None:
+        """Code must not go on as if a call had worked when it failed, or was never made."""
+        self.unexamined = [error for error in self.unexamined if not error.examined]
+        if self.before_upgrade:
+            self.unexamined, self.unawaited = [], None
+        elif self.unawaited:
+            raise self.misuse(f"`{self.unawaited}` did not happen: write `await` before it")
+        elif self.unexamined:
+            raise self.unexamined.pop(0)
+
     def misuse(self, what: str) -> Stop:
         return self.session.halt(ContextError(f"In run {self.session.run_id}, {what}."))
 
-    async def replayed(self, patch: str | None = None) -> Event | None:
-        """Wait for this lane's next recorded event, without taking it. None once it is live."""
+    async def replayed(self, patch: str | None = None, failing: bool = False) -> Event | None:
+        """Wait for this lane's next recorded event, without taking it. None once it is live.
+
+        Only a lane that is `failing` gets its `LaneFailed`. For mended code that is passed over.
+        """
         session = self.session
         while not session.live:
             event = session.cursor.next
-            if event is None or event.lane != self.name:
+            if (
+                event is None
+                or event.lane != self.name
+                or (event.kind == "LaneFailed" and not failing)
+            ):
                 await self.block(Blocked.TURN)
             elif event.kind == "PatchApplied" and event.payload["name"] != patch:
                 # The code asks about this patch later, or has dropped the old path and the check.

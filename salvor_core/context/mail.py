@@ -11,55 +11,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ..graph import answer_violations
-from ..log import Event, RunState, is_write, parse_time, present, wait_kind
-from ..values import Json, join_violations
+from ..log import CALL_NOTES, Event, RunState, format_time, is_write, present, wait_kind
+from ..values import Json
+from .answers import deadline_of
 from .claims import claim_after
-from .errors import AnswerRejected, WrongState
 
 if TYPE_CHECKING:
     from .journal import Journal
 
 Message = dict[str, Json]
 
-
-def deadline_of(wait: Event) -> int | None:
-    return parse_time(wait.payload["deadline"]) if "deadline" in wait.payload else None
-
-
-def answer_schema(wait: Event) -> Json:
-    return wait.payload.get("input_schema", EXTENSION_SCHEMA)
-
-
-EXTENSION_SCHEMA = {
-    "type": "object",
-    "additionalProperties": False,
-    "properties": {
-        "extend": {
-            "type": "object",
-            "additionalProperties": False,
-            "properties": {
-                "steps": {"type": "integer", "minimum": 0},
-                "tokens": {"type": "integer", "minimum": 0},
-                "cost_usd": {"type": "number"},
-                "wall_time_seconds": {"type": "number"},
-            },
-        }
-    },
-}
-
-
-def check_answer(wait: Event, answer: Json, at: int) -> None:
-    """Raise unless `answer`, given at time `at`, may close this open wait."""
-    subject = f"wait {wait.seq} of run {wait.run_id}"
-    deadline = deadline_of(wait)
-    if wait_kind(wait) in ("timer", "claim"):
-        raise WrongState(f"No answer is wanted for {subject}: {wait.payload['reason']}.")
-    if deadline is not None and deadline <= at and wait_kind(wait) != "failure":
-        raise WrongState(f"It is too late for {subject}: it expired at {wait.payload['deadline']}.")
-    if violations := answer_violations(answer, answer_schema(wait), wait_kind(wait) == "gate"):
-        problems = join_violations(violations)
-        raise AnswerRejected(f"The answer does not fit {subject}: {problems}", wait, violations)
+_OF_A_VERDICT = ("output", "settled_by", "by", "traceback")
 
 
 def find_write(state: RunState, seq: int) -> Event | None:
@@ -79,6 +41,10 @@ class Mailroom:
         verb, ended = message["verb"], self._journal.state.terminal is not None
         if verb == "resolve":
             self._resolve(message)
+        elif verb == "stopped":
+            self._stopped(message)
+        elif verb == "look_again":
+            self._journal.runnable = True
         elif verb == "answer" and not ended:
             self._answer(message)
         elif verb == "signal" and not ended:
@@ -86,9 +52,10 @@ class Mailroom:
         elif verb == "abandon" and not ended:
             self._abandon(message)
 
-    def late_result(self, seq: int, output: Json) -> Message:
-        at = self._journal.services.clock.now()
-        return {"verb": "resolve", "at": at, "seq": seq, "output": output, "settled_by": "driver"}
+    def late_result(self, outcome: Event) -> Message:
+        """The message by which a write's result reaches a run that its driver no longer has."""
+        result = {k: v for k, v in outcome.payload.items() if k in ("seq", "output", "traceback")}
+        return {"verb": "resolve", "at": outcome.at, "settled_by": "driver", **result}
 
     def opened(self, wait: Event) -> None:
         """Start watching a wait that was just emitted."""
@@ -121,18 +88,17 @@ class Mailroom:
     def close_call(self, intent: Event, kind: str, payload: dict[str, Json]) -> Event | None:
         """Emit the outcome of a call and settle its claim. After the run's end, writes only."""
         journal = self._journal
-        if journal.state.terminal is None:
-            event = journal.emit(kind, {"seq": intent.seq, **payload}, intent.lane)
-        elif (
-            is_write(intent) and kind != "ToolCallInDoubt" and find_write(journal.state, intent.seq)
-        ):
-            kept = {name: value for name, value in payload.items() if name in ("output", "by")}
+        ended = journal.state.terminal is not None
+        if ended and not (is_write(intent) and find_write(journal.state, intent.seq)):
+            return None
+        if ended and kind not in CALL_NOTES:
+            kept = {k: v for k, v in payload.items() if k in ("output", "by", "traceback")}
             fields = {"seq": intent.seq, "performed": kind == "ToolCallCompleted", **kept}
             event = journal.emit("WriteResolved", fields, intent.lane)
         else:
-            return None
+            event = journal.emit(kind, {"seq": intent.seq, **payload}, intent.lane)
         journal.owes = True
-        if "claimed" in intent.payload:
+        if "claimed" in intent.payload and kind != "ToolCallInterrupted":
             journal.change_claim(event, claim_after(intent, kind, payload))
         return event
 
@@ -158,10 +124,19 @@ class Mailroom:
 
     def _resolve(self, message: Message) -> None:
         if intent := find_write(self._journal.state, message["seq"]):
-            fields = {k: v for k, v in message.items() if k in ("output", "settled_by", "by")}
+            fields = {k: v for k, v in message.items() if k in _OF_A_VERDICT}
             kind = "ToolCallCompleted" if "output" in message else "ToolCallNotPerformed"
             if event := self.close_call(intent, kind, fields):
                 self._announce(event)
+
+    def _stopped(self, message: Message) -> None:
+        """The process in which a write's thread went on says that it has ended."""
+        mark = self._journal.state.doubts.get(message["write"])
+        if mark is not None and "stopped_at" not in mark.payload:
+            fields = {name: mark.payload[name] for name in ("seq", "error")}
+            fields["stopped_at"] = format_time(message["at"])
+            self._journal.emit("ToolCallInDoubt", fields, mark.lane)
+            self._journal.owes = True
 
     def _abandon(self, message: Message) -> None:
         fields = present(reason=message.get("reason"), by=message.get("by"))

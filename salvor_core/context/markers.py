@@ -6,6 +6,7 @@ from ..log import Event, present
 from ..values import Json, clone, hash_value, to_json, validate_labels
 from .accounts import Account, budgets_of
 from .lane import Lane
+from .unawaited import must_be_awaited
 
 
 class Markers:
@@ -35,6 +36,7 @@ class Markers:
     async def complete_run(self, output: object) -> None:
         await self._end("RunCompleted", {"output": to_json(output)})
 
+    @must_be_awaited
     async def fail_run(self, error: str) -> None:
         """End the run as failed, for good."""
         await self._end("RunFailed", {"error": to_json(str(error))})
@@ -117,7 +119,8 @@ class Markers:
         if lane.name:
             raise lane.misuse("a branch tried to end the whole run")
         with lane:
-            await lane.record(kind, payload)
+            worded_earlier = kind == "RunFailed" and lane.before_upgrade
+            await lane.record(kind, payload, {} if worded_earlier else None)
             if lane.session.live:
                 await lane.commit()
         lane.session.halt()

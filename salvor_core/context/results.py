@@ -1,5 +1,6 @@
 """What calls hand back."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -7,22 +8,46 @@ from typing_extensions import TypeVar
 
 from ..log import Event, Failure
 from ..values import Json, clone
-from .errors import CallFailed
+from .errors import CallFailed, ContextError
 
 T = TypeVar("T", default=Any)
 
 
 class Result(Generic[T]):
-    """An output or a failure. Reading `output` after a failure raises `CallFailed`."""
+    """An output or a failure. Reading `output` after a failure raises `CallFailed`.
 
-    __slots__ = ("_input", "_output", "error")
+    So does the lane's next operation, if a call failed and nothing has looked at its result.
+    """
+
+    __slots__ = ("_before_upgrade", "_edits", "_error", "_input", "_output")
 
     def __init__(
-        self, output: Any = None, error: CallFailed | None = None, input: Json = None
+        self,
+        output: Any = None,
+        error: CallFailed | None = None,
+        input: Json = None,
+        edits: Mapping[str, Json] | None = None,
+        before_upgrade: bool = False,
     ) -> None:
         self._output: T = output
-        self._input = input
-        self.error = error
+        self._error, self._input, self._edits = error, input, edits
+        self._before_upgrade = before_upgrade
+
+    @property
+    def error(self) -> CallFailed | None:
+        if self._error is not None:
+            self._error.examined = True
+        return self._error
+
+    @property
+    def failure(self) -> Failure | None:
+        return None if (error := self.error) is None else error.failure
+
+    @property
+    def output(self) -> T:
+        if (error := self.error) is not None:
+            raise error
+        return self._output
 
     @property
     def input(self) -> Json:
@@ -30,17 +55,31 @@ class Result(Generic[T]):
         return clone(self._input)
 
     @property
-    def failure(self) -> Failure | None:
-        return None if self.error is None else self.error.failure
+    def edits(self) -> dict[str, Json]:
+        """The arguments that an approver changed, with their new values."""
+        return dict(clone(self._edits)) if self._edits else {}
 
-    @property
-    def output(self) -> T:
-        if self.error is not None:
-            raise self.error
-        return self._output
+    def __bool__(self) -> bool:
+        if self._before_upgrade:  # It was true then, and what the run went on to do stands.
+            return True
+        raise ContextError(
+            "A Result is neither true nor false. Test its `.output` or its `.failure`, or write"
+            " `await ctx.call(tool, ...)`, which gives the output itself."
+        )
 
     def __repr__(self) -> str:
-        return f"Result(failure={self.failure})" if self.error else f"Result({self._output!r})"
+        error = self._error
+        return f"Result(failure={error.failure})" if error else f"Result({self._output!r})"
+
+
+def errors_in(value: object, depth: int = 3) -> Iterator[CallFailed]:
+    """The failures of the results that a branch returned, bare or inside lists and the like."""
+    if isinstance(value, Result):
+        yield from [value._error] if value._error else errors_in(value._output, depth)
+    elif depth:
+        parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from errors_in(part, depth - 1)
 
 
 @dataclass(frozen=True)

@@ -55,4 +55,5 @@ class Services:
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
     # Is handed the kind, the intent and the making of each live call. A crash sweep cuts in here.
     around_call: Callable[[str, Event, Callable[[], Awaitable[Any]]], Awaitable[Any]] = _just_call
+    settle_after: Callable[[Tool], float] = lambda tool: tool.settle_after  # A sweep skips it.
     threads: Threads = field(default_factory=Threads)

@@ -14,10 +14,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..log import SECOND, Cursor, Divergence, Event, wait_kind
+from .answers import deadline_of
+from .deadlocks import Watchdog
 from .errors import Stop
 from .journal import Journal
 from .lane import Blocked, Lane
-from .mail import deadline_of
 from .request import ModelRequest
 from .results import Result
 from .services import Services
@@ -71,6 +72,7 @@ class Session:
         self._dry = journal is None
         self._expiring = False
         self._sleeper: asyncio.Task[None] | None = None
+        self._watchdog: Watchdog | None = None
         if journal is not None:
             self.journal = journal
             journal.runnable, journal.retry_at, journal.held = False, None, None
@@ -78,12 +80,30 @@ class Session:
             journal.mailroom.on_event = self._deliver
             self.live = self.cursor.next is None
 
+    @property
+    def progress(self) -> object:
+        """A value that changes with each event that is replayed or recorded."""
+        replayed = self.cursor.next and self.cursor.next.seq
+        return replayed, None if self._dry else self.journal.state.next_seq
+
+    @property
+    def others_are_calling(self) -> bool:
+        """Whether another run of this runtime is in a call."""
+        journals = () if self._dry else self.journal.writer.journals.values()
+        return any(other.state.calls for other in journals if other is not self.journal)
+
+    def watch_lanes(self) -> None:
+        if self._watchdog is None and not self.halted:
+            self._watchdog = Watchdog(self)
+
     def halt(self, error: BaseException | None = None) -> Stop:
         """End the drive. Calls in flight may still finish and be recorded. Raise the result."""
         if not self.halted:
             self.halted, self.error = True, error
             if self._sleeper is not None:
                 self._sleeper.cancel()
+            if self._watchdog is not None:
+                self._watchdog.cancel()
             for lane in list(self.lanes.values()):
                 if lane.blocked is not Blocked.CHILDREN:
                     lane.wake()
@@ -193,6 +213,9 @@ class Session:
         self.interrupt(spare=("write",))
 
     def _rest_if_idle(self) -> None:
+        while not self.running and (event := self.cursor.next) and event.kind == "LaneFailed":
+            self.cursor.take("LaneFailed", {})  # The code has been mended, and fails there no more.
+            self.advance()
         if self.running or self.halted:
             return
         if (event := self.cursor.next) is not None:

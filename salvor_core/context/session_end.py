@@ -3,9 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from ..log import Divergence
-from ..values import brief, describe_exception
-from .errors import CallFailed, OperationCancelled, Stop
+from ..values import brief, describe_exception, to_json
+from .errors import CallFailed, Expired, OperationCancelled, Stop
 from .session import EVERY_CALL, Session
 from .waits import can_retry, park_on_failure
 
@@ -21,9 +20,10 @@ async def conclude(session: Session, error: BaseException | None) -> None:
         elif root.busy:
             root.misuse("the flow ended while one of its operations was still going on")
         elif isinstance(error, CallFailed) and can_retry(root, error):
-            if recorded := await root.replayed():
-                raise session.halt(Divergence.at(recorded, f"an error ({error})"))
             await park_on_failure(root, error)
+        elif isinstance(error, CallFailed | Expired) and session.head is not None:
+            # It is recorded and cannot be made again in place, so every drive would end here.
+            await root.record("RunFailed", {"error": to_json(str(error))}, {})
         else:
             session.halt(error)
     except (Stop, asyncio.CancelledError):
@@ -54,11 +54,6 @@ async def close_session(session: Session) -> None:
     journal, error = session.journal, session.error
     if isinstance(error, Exception):
         journal.held = brief(describe_exception(error), 600)
-        if isinstance(error, CallFailed) and error.event and "seq" in error.event.payload:
-            journal.held += (
-                ". The run has gone on since that call, so it cannot be made again in place: handle"
-                f" the failure in the flow, or fork the run at {error.event.payload['seq']}"
-            )
     elif error is not None:
         journal.runnable = True  # The process is going down, which is not the run's fault.
     await journal.close()

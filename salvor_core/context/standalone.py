@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ..log import Event
 from ..specs import Clock, RunQuery, Store
+from .direct_calls import flow_code
 from .errors import RunBusy
 from .journal import Journal
 from .lane import Lane
@@ -38,7 +39,9 @@ async def open_context(
     session = Session(run_id, events, services, journal)
     error: BaseException | None = None
     try:
-        yield make(session.root)
+        with flow_code(session.root):
+            yield make(session.root)
+        session.root.raise_overlooked()
     except BaseException as raised:
         error = raised
     try:

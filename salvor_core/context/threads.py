@@ -1,4 +1,4 @@
-"""Threads for tools that are plain functions."""
+"""Threads for tools that are plain functions, and attempts that outlive their calls."""
 
 import asyncio
 import math
@@ -12,10 +12,22 @@ MAX_THREADS = 256
 
 # A thread cannot be stopped, so an attempt may outlive its call, and even its runtime.
 _RUNNING: set[Hashable] = set()
+_GIVEN_UP: dict[Hashable, asyncio.Task[object]] = {}  # Tasks that have yet to heed a timeout.
 
 
 def still_running(attempt: Hashable) -> bool:
-    return attempt in _RUNNING
+    return attempt in _RUNNING or attempt in _GIVEN_UP
+
+
+def track_task(attempt: Hashable, task: asyncio.Task[object]) -> None:
+    def forget(_: object) -> None:
+        if _GIVEN_UP.get(attempt) is task:
+            del _GIVEN_UP[attempt]
+        if not task.cancelled():
+            task.exception()  # Its call has been given up, so nobody else will look.
+
+    _GIVEN_UP[attempt] = task
+    task.add_done_callback(forget)
 
 
 def this_process() -> str:

@@ -2,17 +2,8 @@
 
 import asyncio
 
-from ..log import (
-    Event,
-    Failure,
-    Suspend,
-    decode_output,
-    encode_failure,
-    encode_output,
-    encode_suspension,
-    wait_kind,
-)
-from ..specs import Attempt, Tool, ToolCall, ToolError, UnusableOutput, structured_part
+from ..log import Event, Failure, Suspend, decode_output, present, wait_kind
+from ..specs import Attempt, Tool, ToolError, UnusableOutput, structured_part
 from ..values import (
     InvalidValue,
     Json,
@@ -21,30 +12,38 @@ from ..values import (
     clone,
     describe_exception,
     join_violations,
-    require_schema,
     same_json,
     to_json,
     validate_against_schema,
 )
 from .accounts import charge_time, clear_budgets
-from .approvals import needs_approval, seek_approval
-from .attempts import make_attempt, new_call
+from .approvals import Approval, needs_approval, refusal, seek_approval
+from .attempts import cause_of, make_attempt, new_call
 from .backoff import backoff
 from .dedupe import end_claim_wait, skip_claim_wait, take_claim
-from .doubt import note_stray_thread, settle_doubt
-from .errors import ToolFailed
+from .doubt import inquiry_in, settle_doubt
+from .errors import ContextError, ToolFailed
 from .journal import DROPPED
 from .lane import Lane
+from .outputs import recorded_failure, recorded_output, unusable
 from .results import Result
+from .threads import still_running
+from .tracebacks import Tracebacks, report_error
 from .waits import await_answer, await_retry, open_wait
 
 _INTENT = "ToolCallRequested"
 MAX_WRITE_ATTEMPTS = 3  # Intents for one write that `reconcile` may close as not performed.
 
+# Libraries raise these in the ordinary way. Any other class that is no `Exception` ends the drive.
+_ORDINARY = (Exception, SystemExit, asyncio.CancelledError, GeneratorExit, BaseExceptionGroup)
+
 
 class RecordedCall:
+    """With `exact`, an unknown argument fails the call. With `typed`, the output is parsed."""
+
     __slots__ = (
-        *("approval", "attempts", "exact", "input", "key", "lane", "position", "schema", "tool"),
+        *("approval", "attempts", "exact", "granted", "input", "key", "lane", "position"),
+        *("schema", "tool", "typed"),
     )
 
     def __init__(
@@ -52,9 +51,10 @@ class RecordedCall:
         lane: Lane,
         tool: Tool,
         input: object,
-        key: str | None,
-        output_schema: Json,
-        exact: bool,
+        key: str | None = None,
+        output_schema: Json = None,
+        exact: bool = False,
+        typed: bool = False,
     ) -> None:
         recorded = lane.next_if(_INTENT)
         if recorded and same_json(input, recorded.payload["input"]):
@@ -62,53 +62,73 @@ class RecordedCall:
         else:
             self.input = to_json(input)
         self.lane, self.tool, self.key = lane, tool, key and to_json(key)
-        self.schema, self.exact = output_schema, exact
+        self.schema, self.exact, self.typed = output_schema, exact, typed
         self.position = lane.position.next_call()
-        self.approval: str | None = None
+        self.approval: str | None = None  # The verdict, as the intent has it.
+        self.granted: Approval | None = None
         self.attempts = 0
 
     async def run(self) -> Result:
         lane = self.lane
-        while True:
-            result = await self._call()
-            answer = result.error and await await_retry(lane, result.error.event)
-            if answer and result.failure and result.failure.performed:
-                result = Result(clone(answer.payload["input"]), None, self.input)
-                if lane.name:  # Other lanes may have gone on between the answer and this drive.
-                    mark = lane.take if await lane.replayed() else lane.emit
-                    mark("Decided", {"name": "output replaced", "value": True})
-            elif answer:
+        result = await self._call()
+        while lane.session.cursor.retried and (answer := await await_retry(lane, lane.last)):
+            failure = result.failure
+            if not (failure.performed if failure else self.tool.effect == "write"):
+                result = await self._call()
                 continue
-            lane.calling = None
-            if not lane.batched or lane.session.halted:
-                await lane.hand_over()
-            return result
+            if lane.name:  # Other lanes may have gone on between the answer and this drive.
+                mark = lane.take if await lane.replayed() else lane.emit
+                mark("Decided", {"name": "output replaced", "value": True})
+            result = self._result(answer.payload["input"])
+        lane.calling = None
+        if not lane.batched or lane.session.halted:
+            await lane.hand_over()
+        return result
 
     async def _call(self) -> Result:
         lane = self.lane
         may_ask = self.tool.asks_approval if lane.session.live else not lane.next_if(_INTENT)
         if may_ask and self.approval != "granted":
-            self.approval = await seek_approval(lane, self.tool, self.input)
+            approval = await seek_approval(lane, self.tool, self.input, self.exact)
+            self.approval = approval.verdict if approval else None
             if self.approval == "refused":
-                return Result(error=refusal(lane, self.tool))
+                return self._failed(refusal(lane, self.tool).failure)
+            self.granted = approval if self.approval == "granted" else None
         lost = 0
         while (outcome := await self._intent_and_outcome()).kind == "ToolCallNotPerformed":
-            lost += 1
+            lost += outcome.payload["settled_by"] != "driver"
             if lost >= MAX_WRITE_ATTEMPTS and outcome.payload["settled_by"] == "reconcile":
                 message = f"tool `{self.tool.name}` failed: {lost} attempts were not performed"
-                return self._failed(Failure("handler", message, lost), outcome)
+                return self._failed(Failure("handler", message, lost))
         output = decode_output(outcome.payload["output"])
         if isinstance(output, Failure):
-            return self._failed(output, outcome)
+            return self._failed(output)
         if isinstance(output, Suspend):
             lane.calling = None
             wait = await open_wait(lane, "tool", output.reason, output.input_schema)
-            outcome = await await_answer(lane, wait)
-            output = outcome.payload["input"]
-        if self.schema is not None and (problems := _mismatch(output, self.schema)):
-            cause = f"does not match its schema: {join_violations(problems)}"
-            return self._failed(self._unusable(cause), outcome)
-        return Result(clone(output), None, self.input)
+            output = (await await_answer(lane, wait)).payload["input"]
+        return self._result(output)
+
+    def _result(self, recorded: Json) -> Result:
+        problems = self.schema is not None and _mismatch(recorded, self.schema)
+        if not problems:
+            try:
+                output = self.tool.parse_output(clone(recorded)) if self.typed else clone(recorded)
+                return self._finished(output, None)
+            except SchemaViolation as error:
+                problems = error.violations
+        cause = f"does not match its schema: {join_violations(problems)}"
+        return self._failed(unusable(self.tool, cause))
+
+    def _failed(self, failure: Failure) -> Result:
+        schema = True if self.schema is None else self.schema
+        error = ToolFailed(failure, self.lane.last, output_schema=schema)
+        self.lane.unexamined.append(error)
+        return self._finished(None, error)
+
+    def _finished(self, output: object, error: ToolFailed | None) -> Result:
+        edits = self.granted.edits if self.granted else None
+        return Result(output, error, self.input, edits, self.lane.before_upgrade)
 
     async def _intent_and_outcome(self) -> Event:
         lane, session = self.lane, self.lane.session
@@ -123,6 +143,8 @@ class RecordedCall:
                 if await skip_claim_wait(lane):
                     continue
                 break  # Its wait is still open, and nothing else may be recorded before that ends.
+            if self.granted is not None and recorded.kind == _INTENT:
+                self.input = recorded.payload["input"]  # The approval has compared the call.
             intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
             self.approval = intent.payload.get("approval")
@@ -133,6 +155,8 @@ class RecordedCall:
         return await self._start()
 
     def _compared(self, recorded: Event) -> dict[str, Json]:
+        if recorded.seq in self.lane.session.cursor.never_ran:
+            return {"tool": self.tool.name}  # So that the code can put its arguments right.
         compared = {"tool": self.tool.name, "input": self.input, "effect": self.tool.effect}
         # A derived key follows from what is compared already, so only a chosen one is checked.
         if recorded.payload.get("idempotency_key") is not None:
@@ -152,20 +176,19 @@ class RecordedCall:
 
     async def _start(self) -> Event:
         lane, tool, journal = self.lane, self.tool, self.lane.session.journal
+        if self.granted is not None and not self.attempts:
+            self.input = self.granted.apply(tool, self.input)
         try:
             tool.check_names(self.input, self.exact)
             attempt = tool.bind(self.input)
             declared = self._declared_key()
         except Exception as error:
-            cause = describe_exception(error).removeprefix("the ")
-            if not cause.startswith((f"tool `{tool.name}`", f"input for tool `{tool.name}`")):
-                cause = f"input for tool `{tool.name}` did not match its schema: {cause}"
-            return self._skip(None, {"output": _recorded(Failure("invalid_input", cause))})
+            return self._refuse_input(error)
         if tool.asks_approval and self.approval is None:
             # Its input was refused a moment ago, or the code has changed since it began to wait.
-            if await needs_approval(lane, tool, self.input):
+            if (await needs_approval(lane, tool, self.input))[0]:
                 cause = f"tool `{tool.name}` was not run: make the call again to ask for approval"
-                return self._skip(None, {"output": _recorded(Failure("handler", cause))})
+                return self._skip(None, {"output": recorded_failure(Failure("handler", cause))})
             self.approval = "not_required"
         key = declared or self.key
         if key is None and tool.effect != "read":
@@ -191,6 +214,17 @@ class RecordedCall:
             charge_time(lane, intent, outcome)
         return outcome
 
+    def _refuse_input(self, error: Exception) -> Event:
+        title, traceback = f"tool `{self.tool.name}`", None
+        cause = describe_exception(error).removeprefix("the ")
+        if not cause.startswith((title, f"input for {title}")):
+            cause = f"input for {title} did not match its schema: {cause}"
+        # Anything else comes from a validator or a key function, and so is a bug in users' code.
+        if bug := error.__cause__ if isinstance(error, InvalidValue) else error:
+            traceback = report_error(self.lane.session.run_id, f"checking input for {title}", bug)
+        failure = recorded_failure(Failure("invalid_input", cause))
+        return self._skip(None, present(output=failure, traceback=traceback))
+
     def _emit_intent(self, key: str | None, claimed: bool = False) -> Event:
         lane, tool = self.lane, self.tool
         payload = {
@@ -215,7 +249,10 @@ class RecordedCall:
         """Go on with a call that an earlier drive left open."""
         lane = self.lane
         if self.tool.effect == "write":
-            return await settle_doubt(lane, self.tool, intent, self.attempts, None, self._record)
+            inquiry = inquiry_in(lane, self.tool, intent, self.attempts)
+            if lane.name:  # The run stays driven, and only a mark tells this write from a live one.
+                inquiry.begin()
+            return await settle_doubt(lane, inquiry)
         await lane.admit()
         lane.calling = self.tool.effect
         await lane.commit_intent()
@@ -223,30 +260,38 @@ class RecordedCall:
 
     async def _execute(self, intent: Event, attempt: Attempt | None, extra: Json) -> Event:
         lane, tool, tries = self.lane, self.tool, 1
+        tracebacks: Tracebacks | None = None
         while True:
-            call: ToolCall = new_call(lane, intent, self.attempts)
+            call = new_call(lane.session.journal, intent, self.attempts)
             try:
                 output = await make_attempt(
                     lane, tool, intent, attempt or tool.bind(self.input), call
                 )
-                recorded = self._record(output)
+                recorded = recorded_output(tool, output)
                 break
             except asyncio.CancelledError:
-                if tool.effect == "write":
-                    note_stray_thread(lane, intent)
+                if tool.effect == "write" and still_running((intent.run_id, intent.seq)):
+                    inquiry_in(lane, tool, intent, self.attempts).begin()  # For other processes.
                 raise
-            except UnusableOutput as error:
-                recorded = _recorded(self._unusable(f"is unusable: {error}"))
+            except UnusableOutput as unusable_output:
+                recorded = recorded_failure(unusable(tool, f"is unusable: {unusable_output}"))
                 break
-            except Exception as error:
-                cause, known = describe_exception(error), isinstance(error, ToolError)
-                final = isinstance(error, ToolError) and not error.retry
-            if tool.effect == "write" and not known:
-                return await settle_doubt(lane, tool, intent, self.attempts, cause, self._record)
-            if tool.effect == "write" or final or tries > tool.retries:
-                recorded = _recorded(
-                    Failure("handler", f"tool `{tool.name}` failed: {cause}", tries)
-                )
+            except Exception as caught:
+                error = cause_of(caught)
+            tracebacks = tracebacks or Tracebacks(intent.run_id, f"tool `{tool.name}`")
+            tracebacks.add(error)
+            cause = to_json(describe_exception(error))
+            if self._ends_drive(intent, error):
+                fields = {"error": cause, "traceback": tracebacks.text}
+                lane.close_call(intent, "ToolCallInterrupted", fields)
+                raise error
+            if tool.effect == "write" and not isinstance(error, ToolError):
+                inquiry = inquiry_in(lane, tool, intent, self.attempts)
+                inquiry.begin(cause, tracebacks.text)
+                return await settle_doubt(lane, inquiry)
+            if tool.effect == "write" or _is_final(error) or tries > tool.retries:
+                message = f"tool `{tool.name}` failed: {cause}"
+                recorded = recorded_failure(Failure("handler", message, tries))
                 break
             await lane.session.services.clock.sleep(backoff(tries, 0.1, 10.0))
             await lane.commit_intent()
@@ -254,46 +299,23 @@ class RecordedCall:
                 raise lane.session.halt()
             attempt, tries = None, tries + 1
             self.attempts += 1
+        if tracebacks is not None:
+            extra = {**extra, "traceback": tracebacks.text}
         return lane.close_call(intent, "ToolCallCompleted", {"output": recorded, **extra})
 
-    def _record(self, output: object) -> Json:
-        """What goes into the log for a value that the tool returned."""
-        try:
-            if isinstance(output, Suspend):
-                require_schema(output.input_schema, "the schema of its Suspend")
-                return to_json(encode_suspension(Suspend(str(output.reason), output.input_schema)))
-            self.tool.check_output(recorded := to_json(output))
-            return encode_output(recorded)
-        except SchemaViolation as error:
-            cause = f"does not match its schema: {join_violations(error.violations)}"
-            return _recorded(self._unusable(cause))
-        except InvalidValue as error:
-            return _recorded(self._unusable(f"could not be serialized: {error}"))
-
-    def _unusable(self, cause: str) -> Failure:
-        performed = self.tool.effect == "write"
-        message = f"tool `{self.tool.name}` produced output that {cause}"
-        message += ". The write did happen, and must not be made again" if performed else ""
-        return Failure("output_serialization", message, 1, performed)
-
-    def _failed(self, failure: Failure, outcome: Event) -> Result:
-        schema = True if self.schema is None else self.schema
-        return Result(error=ToolFailed(failure, outcome, output_schema=schema))
+    def _ends_drive(self, intent: Event, error: BaseException) -> bool:
+        """Such an error is meant to unwind everything, but the second time it is a failure."""
+        if isinstance(error, _ORDINARY):
+            return False
+        again = intent.seq in self.lane.session.cursor.interrupted
+        return isinstance(error, KeyboardInterrupt) or not again
 
 
-def refusal(lane: Lane, tool: Tool) -> ToolFailed:
-    """The failure for the refusal that the lane has just taken."""
-    assert lane.last is not None
-    reason = lane.last.payload["input"].get("reason")
-    message = f"the call to `{tool.name}` was not approved, and was not made"
-    return ToolFailed(Failure("rejected", f"{message}: {reason}" if reason else message), lane.last)
+def _is_final(error: BaseException) -> bool:
+    return isinstance(error, ContextError) or (isinstance(error, ToolError) and not error.retry)
 
 
 def _mismatch(output: Json, schema: Json) -> list[Violation]:
     """A schema may describe an MCP tool's whole result, or only its structured part."""
     problems = validate_against_schema(output, schema)
     return problems and validate_against_schema(structured_part(output), schema)
-
-
-def _recorded(failure: Failure) -> Json:
-    return to_json(encode_failure(failure))

@@ -5,11 +5,11 @@ import math
 from datetime import timedelta
 from typing import NoReturn
 
-from ..log import SECOND, Event, format_time, present, wait_kind
-from ..values import InvalidValue, Json, schema_problem, to_json
+from ..log import SECOND, Divergence, Event, format_time, present, wait_kind
+from ..values import InvalidValue, Json, join_violations, schema_problem, to_json
+from .answers import QUESTIONS, deadline_of, violations_of
 from .errors import CallFailed
 from .lane import Blocked, Lane
-from .mail import deadline_of
 from .session import SHORT_SLEEP
 
 _LONGEST_WAIT = 100 * 365 * 86400
@@ -28,13 +28,15 @@ async def open_wait(
     """Record a wait. `shown` is what the answer is about, so replay compares it too."""
     compared = {"kind": kind, "reason": to_json(reason), "input_schema": schema, **shown}
     if await lane.replayed():
+        if lane.before_upgrade:  # Salvor may have written the schema, and otherwise than today.
+            del compared["input_schema"]
         return lane.take("Suspended", compared)
-    wait = _emit_wait(lane, timeout, **compared)
+    wait = emit_wait(lane, timeout, **compared)
     await lane.commit()
     return wait
 
 
-def _emit_wait(lane: Lane, timeout: float | None, **fields: Json) -> Event:
+def emit_wait(lane: Lane, timeout: float | None, **fields: Json) -> Event:
     if problem := schema_problem(fields["input_schema"]):
         raise lane.misuse(f"the schema of an answer is not valid JSON Schema: {problem}")
     payload = present(**fields)
@@ -48,6 +50,33 @@ def _emit_wait(lane: Lane, timeout: float | None, **fields: Json) -> Event:
 
 async def await_answer(lane: Lane, wait: Event) -> Event:
     """The `Resumed` or `WaitExpired` that closes a wait. Until there is one, the lane rests."""
+    answer = await _await_closing(lane, wait)
+    if not (problem := _outdated(lane, wait, answer)):
+        return answer
+    if await lane.replayed():
+        wait = lane.take("Suspended", {"kind": wait_kind(wait)})
+    else:
+        fields, deadline = {**wait.payload, "deadline": None}, deadline_of(wait)
+        fields["reason"] += to_json(f" (The last answer was refused: {problem})")
+        wait = emit_wait(lane, deadline and (deadline - wait.at) / SECOND, **fields)
+        await lane.commit()
+    return await _await_closing(lane, wait)
+
+
+def _outdated(lane: Lane, wait: Event, answer: Event) -> str:
+    """What today's rules have against an answer that an earlier release did not act on."""
+    old = wait.seq <= lane.session.cursor.old_ends.get(lane.name, -1)
+    if (
+        not old
+        or lane.before_upgrade
+        or answer.kind != "Resumed"
+        or wait_kind(wait) not in QUESTIONS
+    ):
+        return ""
+    return join_violations(violations_of(answer.payload["input"], wait))
+
+
+async def _await_closing(lane: Lane, wait: Event) -> Event:
     if recorded := await lane.replayed():
         return lane.take("WaitExpired" if recorded.kind == "WaitExpired" else "Resumed", {})
     while (answer := lane.take_delivery()) is None:
@@ -77,12 +106,14 @@ def _retryable(lane: Lane, error: CallFailed) -> dict[CallFailed, Lane]:
 
 async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
     """Open a wait for a failure that nothing caught. The next drive replays up to the call."""
+    if recorded := await lane.replayed():
+        raise lane.session.halt(Divergence.at(recorded, f"an error ({error})"))
     lane.unwound = True
     lane.hold_new_items(+1)
     for failed, caller in _retryable(lane, error).items():
         assert failed.event is not None
         failure = failed.failure
-        _emit_wait(
+        emit_wait(
             caller,
             failed.retry_in,
             kind="failure",

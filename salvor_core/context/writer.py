@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import logging
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from ..specs import RunRow, Store, StoreError
 from .tasks import end_tasks, start_task
+from .threads import still_running
 
 if TYPE_CHECKING:
     from .journal import Journal
 
 _LONGEST_TURN = 0.005  # Seconds for which a lone run may keep the event loop to itself.
+_LAST_TRY = 2.0  # Seconds that closing spends on results that the store has not taken.
+
+logger = logging.getLogger("salvor")
+
+
+@dataclass(eq=False)
+class _Unreleased:
+    """A run that could not be released by a commit. Releasing it says that nothing goes on here."""
+
+    run_id: str
+    epoch: int
+    results: list[bytes]  # Messages to post first.
+    writes: Sequence[int]  # Intents whose threads must end first.
 
 
 class Writer:
@@ -29,7 +46,8 @@ class Writer:
         self._idle: asyncio.Future[None] | None = None  # What the flushing task last slept on.
         self._last_yield = 0.0
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._unreleased: dict[str, int] = {}
+        self._unreleased: list[_Unreleased] = []
+        self._releasing = asyncio.Lock()
 
     def commit_now(self, journal: Journal) -> bool:
         """Append in place if there is nobody to share with. That saves two turns of the loop."""
@@ -70,27 +88,39 @@ class Writer:
             work.close()
             on_error(asyncio.CancelledError())
 
-        task = start_task(guarded(), never_started)
+        task = start_task(guarded(), never_started, Context())  # It serves every run alike.
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def acquire(self, run_id: str) -> RunRow | None:
-        if run_id in self._unreleased:
+        if any(run.run_id == run_id for run in self._unreleased):
             await self.retry_releases()
         return await self.store.acquire(run_id)
 
-    async def abandon_ownership(self, run_id: str, epoch: int) -> None:
+    async def abandon_ownership(
+        self, run_id: str, epoch: int, results: Sequence[bytes] = (), writes: Sequence[int] = ()
+    ) -> None:
         """Let go of a run that could not be released by a commit."""
-        self._unreleased[run_id] = epoch
+        self._unreleased.append(_Unreleased(run_id, epoch, list(results), writes))
         await self.retry_releases()
 
     async def retry_releases(self) -> None:
         with suppress(StoreError):  # A store that is still down is tried again later.
-            for run_id, epoch in list(self._unreleased.items()):
-                await self.store.release(run_id, epoch)
-                self._unreleased.pop(run_id, None)
+            async with self._releasing:
+                for run in list(self._unreleased):
+                    while run.results:
+                        await self.store.post(run.run_id, run.results[0])
+                        del run.results[0]
+                    if not any(still_running((run.run_id, seq)) for seq in run.writes):
+                        await self.store.release(run.run_id, run.epoch)
+                        self._unreleased.remove(run)
 
     async def close(self) -> None:
+        if any(run.results for run in self._unreleased):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.retry_releases(), _LAST_TRY)
+        for run in (run for run in self._unreleased if run.results):
+            logger.warning("Run %s has results that could not be stored", run.run_id)
         await end_tasks(self._tasks)
 
     async def _flush(self) -> None:

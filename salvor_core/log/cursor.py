@@ -1,7 +1,8 @@
 """The replay cursor: hands recorded events back in order, and compares each with the request.
 
-Events are taken strictly by `seq`, so a lane waits for its turn. Notes are stepped over. Once the
-last event is taken the cursor is exhausted, and only then may anything go live.
+Events are taken strictly by `seq`, so a lane waits for its turn. Notes are stepped over, but for
+the error that ends a lane, whose place decides when its parent goes on. Once the last event is
+taken the cursor is exhausted, and only then may anything go live.
 """
 
 from collections import Counter
@@ -11,6 +12,7 @@ from itertools import takewhile
 from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
 from .describe import event_detail
 from .events import AFTER_THE_END, HEADS, NOTES, OUTCOMES, TERMINALS, Event, MalformedLog
+from .sentinels import decode_failure
 
 _UNASKED = NOTES | {"RunAbandoned"}
 
@@ -38,7 +40,9 @@ class Cursor:
 
     def __init__(self, events: Sequence[Event] = ()) -> None:
         self.retried: set[int] = set()  # Failures that a wait was opened to retry.
-        self.failed_lanes: dict[str, str] = {}  # Lanes whose last word was an uncaught error.
+        self.never_ran: set[int] = set()  # Their intents, if the tool refused the input.
+        self.interrupted: set[int] = set()  # Intents whose tools have ended a drive.
+        self.failed_lanes: dict[str, Event] = {}  # Lanes whose last word was an uncaught error.
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
         self.lane_ends: dict[str, int] = {}  # Each lane's last event, apart from the root's.
         self.objected: set[int] = set()  # Their events that a `Decided` follows.
@@ -46,7 +50,8 @@ class Cursor:
         self._reopened: dict[str, int] = {}  # Where each lane last parked on a failure.
         self._index(events)
         self.old_ends = _old_ends(events)
-        asked = [event for event in events if event.kind not in _UNASKED]
+        errors = {event.seq for event in self.failed_lanes.values()}
+        asked = [event for event in events if event.kind not in _UNASKED or event.seq in errors]
         self._events = iter(list(filter(self._stands, asked)) if self._reopened else asked)
         self.next: Event | None = next(self._events, None)
 
@@ -91,7 +96,7 @@ class Cursor:
                 if kind == "LaneStarted":
                     self.starts_left[event.lane.rpartition(".")[0]] += 1
                 elif kind == "LaneFailed":
-                    self.failed_lanes[event.lane] = event.payload["error"]
+                    self.failed_lanes[event.lane] = event
                 else:
                     self.failed_lanes.pop(event.lane, None)
                 if kind == "Decided":
@@ -101,8 +106,15 @@ class Cursor:
             if kind in TERMINALS:
                 ended = True
             elif kind == "Suspended" and "after" in event.payload:
-                self.retried.add(event.payload["after"])
+                self.retried.add(after := event.payload["after"])
                 self._reopened[event.lane] = position
+                outcome = events[min(after, position)].payload
+                if (failure := decode_failure(outcome.get("output"))) is not None and (
+                    failure.kind == "invalid_input"
+                ):
+                    self.never_ran.add(outcome["seq"])
+            elif kind == "ToolCallInterrupted":
+                self.interrupted.add(event.payload["seq"])
 
     def _stands(self, event: Event) -> bool:
         """A lane that returned a failure has not finished after all, if that was then parked on."""

@@ -1,7 +1,7 @@
 """The agent loop: ask the model, run the tools that it calls, and repeat until it answers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any
@@ -55,7 +55,7 @@ class Dialogue:
     """One conversation with an agent. `ask` may be called again to go on with it.
 
     `output_schema` is the agent's own if left out; None asks for plain text. `after` is a
-    conversation to continue, which is left as it is.
+    conversation to continue, which is left as it is. `ready` is awaited before the model is asked.
     """
 
     def __init__(
@@ -64,8 +64,9 @@ class Dialogue:
         *,
         output_schema: Json | EllipsisType = ...,
         after: "Dialogue | None" = None,
+        ready: Callable[[RunCtx], Awaitable[None]] | None = None,
     ) -> None:
-        self.agent = agent
+        self.agent, self._ready = agent, ready
         self._turn: Turn | None = None  # The tool calls that are under way.
         self._schema = agent.output_schema if output_schema is ... else output_schema
         self._typed = agent.output if output_schema is ... else None
@@ -89,6 +90,8 @@ class Dialogue:
         content = user_content(to_json(input))
         self._say(self._owed + as_blocks(content) if self._owed else content)
         self._owed = []
+        if self._ready is not None:
+            await self._ready(ctx)
         with ctx.limit(budgets):
             async with ctx.batch():
                 while (answer := await self._step(ctx)) is _NO_ANSWER:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from ..context import CallFailed, Result, RunCtx
 from ..log import Failure
 from ..specs import ANSWER_TOOL, Tool
-from ..values import Json
-from .content import result_content, tool_result
+from ..values import Json, as_text
+from .content import as_blocks, result_content, tool_result
 from .failures import FailureTracker
 from .inputs import unwrap_input
 
@@ -16,6 +16,7 @@ NOT_ALONE = (
     f"`{ANSWER_TOOL}` was called alongside other tools; it ends the turn, so call it alone once"
     " the tool work it depends on has come back."
 )
+_EDITED = "The person who approved this call changed these arguments first: {}. Its result:"
 
 
 class AgentStopped(CallFailed):
@@ -52,10 +53,12 @@ class Turn:
             result = self.results[index]
             if result.failure is None:
                 tracker.success()
-                blocks.append(tool_result(call, result_content(result.output)))
+                content = result_content(result.output)
             else:
-                text = tracker.failure(call["name"], result.failure.message)
-                blocks.append(tool_result(call, text, is_error=True))
+                content = tracker.failure(call["name"], result.failure.message)
+            if edits := result.edits:
+                content = _after_note(_EDITED.format(as_text(edits)), content)
+            blocks.append(tool_result(call, content, is_error=result.failure is not None))
         return blocks
 
     async def _call(self, ctx: RunCtx, index: int) -> None:
@@ -64,9 +67,11 @@ class Turn:
         input = unwrap_input(call.get("input"), tool.input_schema)
         self.places[index] = ctx.place
         try:
-            self.results[index] = await ctx.tool_call(tool, input, exact=True)
+            result = await ctx.tool_call(tool, input, exact=True)
         except AgentStopped as error:  # A sub-agent that gives up is a result like any other.
-            self.results[index] = Result(error=error)
+            result = Result(error=error)
+        _ = result.failure  # The model is told of it, once the whole turn is over.
+        self.results[index] = result
 
     def _mistake(self, call: Json) -> str | None:
         name = call.get("name")
@@ -77,8 +82,12 @@ class Turn:
         return None if isinstance(name, str) and name in self._tools else f"unknown tool `{name}`"
 
 
-def unfinished(message: str) -> Result:
-    return Result(error=CallFailed(Failure("handler", message)))
+def unfinished(message: str, edits: Json = None) -> Result:
+    return Result(error=CallFailed(Failure("handler", message)), edits=edits)
+
+
+def _after_note(note: str, content: Json) -> Json:
+    return f"{note}\n{content}" if isinstance(content, str) else as_blocks(note) + content
 
 
 def _order(tools: list[Tool]) -> list[list[int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -23,6 +23,7 @@ from ..context.writer import Writer
 from ..log import Event, RunState, State, present
 from ..specs import RunExists, RunQuery, StoreError
 from ..values import Json, SalvorError, brief, decode, describe_exception, encode
+from .follow_ups import FollowUps
 from .following import Followers
 from .programs import Program, Programs
 from .reading import Reader
@@ -71,6 +72,7 @@ class Drives:
         self._writer, self._store, self._services = writer, writer.store, services
         self._programs, self._replays = programs, replays
         self._reader, self._followers = reader, followers
+        self.follow_ups = FollowUps(writer.store, programs, reader, self._with_journal)
         self._ticker: asyncio.Task[None] | None = None
 
     async def create(
@@ -140,13 +142,10 @@ class Drives:
     async def hold(self, run_id: str, reason: str) -> None:
         """Set a run aside until somebody recovers it."""
 
-        async def work(_: Drive) -> None:
-            if row := await self._writer.acquire(run_id):
-                journal, _events = await Journal.load(self._writer, self._services, row)
-                journal.held, journal.runnable, journal.retry_at = reason, False, None
-                await journal.close()
+        async def set_aside(journal: Journal, _: object) -> None:
+            journal.held, journal.runnable, journal.retry_at = reason, False, None
 
-        await self._own(run_id, work)
+        await self._with_journal(run_id, set_aside)
 
     async def close(self, grace: float) -> None:
         """Stop every drive. Writes in flight get `grace` seconds to finish and be recorded."""
@@ -162,6 +161,21 @@ class Drives:
             stuck = [drive.task for drive in self.active.values()]
             await end_tasks([*stuck, self._ticker] if self._ticker else stuck, UNWINDING)
             await self._writer.close()
+
+    async def _with_journal(
+        self, run_id: str, act: Callable[[Journal, Sequence[Event]], Awaitable[None]]
+    ) -> None:
+        """Own a run without driving it. Nothing happens if it has a driver."""
+
+        async def work(_: Drive) -> None:
+            if row := await self._writer.acquire(run_id):
+                journal, events = await Journal.load(self._writer, self._services, row)
+                try:
+                    await act(journal, events)
+                finally:
+                    await journal.close()
+
+        await self._own(run_id, work)
 
     async def _await_active(self, seconds: float) -> None:
         if self.active:
@@ -250,7 +264,8 @@ class Drives:
     ) -> Run[Any]:
         head = events[0]
         try:
-            dialogue = await self._replays.dialogue_for(head, program)
+            holdup = await self.follow_ups.holdup(head, program.target)
+            dialogue = await self._replays.dialogue_for(head, program, holdup)
             session = drive.session = Session(head.run_id, events, self._services, journal)
         except BaseException as error:
             journal.fail(error)
@@ -279,6 +294,7 @@ class Drives:
             await close_session(session)
         finally:
             self._announce(journal)
+        await self.follow_ups.wake_after(journal.state)
         if dialogue is not None and journal.state.status() is State.COMPLETED:
             self._replays.keep(head.run_id, journal.state.next_seq, dialogue)
         if (
@@ -296,6 +312,7 @@ class Drives:
     async def _release(self, journal: Journal, program: Program | None) -> Run[Any]:
         await journal.close()
         self._announce(journal)
+        await self.follow_ups.wake_after(journal.state)
         return self._snapshot(journal, program)
 
     def _announce(self, journal: Journal) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 from ..context import ModelRequest, Result, RunCtx, WrongState, run_session
 from ..context.services import Services
 from ..context.session import Session, Watcher
-from ..log import Event, Failure, decode_output, is_write
-from ..loop import Dialogue, unfinished
+from ..log import Event, Failure
+from ..loop import Dialogue
 from ..specs import Agent
 from ..values import Json, clone
+from .follow_ups import Holdup
 from .programs import Program, Programs, Recent
 from .reading import Reader
+from .unfinished_calls import result_of_unfinished
 
 
 @dataclass(frozen=True)
@@ -58,20 +60,23 @@ class Replays:
         dialogue = await self.dialogue_for(events[0], program)
         await self._run(events, program, dialogue, watcher)
 
-    async def dialogue_for(self, head: Event, program: Program) -> Dialogue | None:
+    async def dialogue_for(
+        self, head: Event, program: Program, holdup: Holdup | None = None
+    ) -> Dialogue | None:
         """A fresh dialogue for an agent run, holding the history that the run continues."""
         if not isinstance(program.target, Agent):
             return None
-        previous = _continued_by(head)
-        return Dialogue(program.target, after=previous and await self.conversation(*previous))
+        if (previous := _continued_by(head)) is None:
+            return Dialogue(program.target)
+        return _following(head, program.target, await self.conversation(*previous), holdup)
 
     def keep(self, run_id: str, event_count: int, dialogue: Dialogue) -> None:
         self._dialogues.put((run_id, event_count), dialogue)
 
-    async def conversation(self, run_id: str, event_count: int) -> Dialogue:
+    async def conversation(self, run_id: str, event_count: int | None) -> Dialogue:
         """The conversation up to this point of a run, rebuilt from each run that it continues."""
         logs: list[list[Event]] = []
-        earlier: tuple[str, int] | None = run_id, event_count
+        earlier: tuple[str, int | None] | None = run_id, event_count
         while earlier is not None and self._dialogues.get(earlier) is None:
             events = (await self._reader.log(earlier[0]))[1][: earlier[1]]
             if events[0].kind != "RunStarted":
@@ -82,11 +87,14 @@ class Replays:
         for events in reversed(logs):
             program = await self._programs.load(events[0], with_code=False)
             assert isinstance(program.target, Agent)
-            dialogue = Dialogue(program.target, after=dialogue)
+            dialogue = _following(events[0], program.target, dialogue, None)
             await self._run(events, program, dialogue, None)
-            dialogue.close_turn(partial(_fate, events))
+            dialogue.close_turn(partial(result_of_unfinished, events))
         assert dialogue is not None
-        self.keep(run_id, event_count, dialogue)
+        # A run that has yet to ask its model may follow one whose writes are still being settled.
+        asked = logs and any(event.kind == "ModelCallRequested" for event in logs[0])
+        if asked and event_count is not None:
+            self.keep(run_id, event_count, dialogue)
         return dialogue
 
     async def _run(
@@ -105,30 +113,16 @@ class Replays:
             raise session.error
 
 
-def _continued_by(head: Event) -> tuple[str, int] | None:
+def _following(
+    head: Event, agent: Agent[Any], earlier: Dialogue | None, holdup: Holdup | None
+) -> Dialogue:
+    async def ready(ctx: RunCtx) -> None:
+        await ctx.await_other_run(*holdup or ("", None, 0.0))
+
+    may_wait = "after" in head.payload and "after_events" not in head.payload
+    return Dialogue(agent, after=earlier, ready=ready if may_wait else None)
+
+
+def _continued_by(head: Event) -> tuple[str, int | None] | None:
     after = head.payload.get("after")
-    return None if after is None else (after, head.payload["after_events"])
-
-
-def _fate(events: Sequence[Event], place: tuple[str, int] | None) -> Result:
-    """The truth about a tool call that the run never got a result from."""
-    lane, start = place or (None, len(events))
-    later = [event for event in events[start + 1 :] if event.lane == lane]
-    if any(event.kind == "ChildStarted" for event in later):
-        return unfinished("The agent did not finish. Some of its calls may have been made.")
-    calls = [event for event in later if event.kind.startswith(("ToolCall", "WriteResolved"))]
-    last = calls[-1] if calls else None
-    if (
-        last is None
-        or last.kind == "ToolCallNotPerformed"
-        or last.payload.get("performed") is False
-    ):
-        return unfinished("This call was not run.")
-    if last.kind == "WriteResolved":
-        output = decode_output(last.payload.get("output"))
-        return unfinished(output.message) if isinstance(output, Failure) else Result(output)
-    if last.kind == "ToolCallCompleted":
-        return unfinished("This call was made, and asked a question that was not answered.")
-    if last.kind == "ToolCallRequested" and not is_write(last):
-        return unfinished("This call was started and did not finish; its outcome is unknown.")
-    return unfinished("The outcome of this call is unknown: it may or may not have happened.")
+    return None if after is None else (after, head.payload.get("after_events"))

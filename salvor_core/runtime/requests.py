@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..context import WrongState
-from ..context.mail import Message, answer_schema, check_answer
+from ..context.answers import QUESTIONS, answer_schema, check_answer
+from ..context.mail import Message
+from ..context.threads import still_running
 from ..log import TERMINALS, Event, RunState, State, encode_output, present, wait_kind
 from ..values import InvalidValue, Json, brief, brief_json, to_json
 from .runs import doubts_of
@@ -66,7 +68,7 @@ def answer(input: object, wait: int | None) -> Request:
             return _wake(view)
         if wait is not None and _came_due(view, wait):
             return _wake(view)
-        opening = _choose(view, wait)
+        opening = _choose(view, _implied(view, value) if wait is None else wait)
         if not given or opening.payload.get("performed"):
             _require_answer(opening)
         check_answer(opening, value, view.now)
@@ -103,6 +105,11 @@ def resolution(output: object, performed: bool | None, seq: int | None) -> Reque
             raise WrongState(f"Say which write of run {view.run_id} to resolve, by seq: {listed}.")
         chosen = next(iter(targets)) if chosen is None else chosen
         if (wait := targets[chosen]) is None:
+            if performed is False and still_running((view.run_id, chosen)):
+                raise WrongState(
+                    f"The write at event {chosen} is still running in this process, so it may yet"
+                    " happen. Resolve it once it has ended."
+                )
             found = {} if performed is False else {"output": encode_output(value)}
             return [{"verb": "resolve", "seq": chosen, "settled_by": "resolve", **found}]
         if performed is False:
@@ -200,6 +207,35 @@ def _came_due(view: View, wait: int) -> bool:
         return False
     later = [e.kind for e in view.events[wait + 1 :] if e.lane == view.events[wait].lane]
     return later == ["WaitExpired"]
+
+
+def _implied(view: View, answer: Json) -> int | None:
+    """The wait that an answer is for, if it names none and the run has any that take one.
+
+    Once a run has asked twice, an answer that is sent again, or late, could approve something that
+    nobody has seen.
+    """
+    waits = view.state.waits
+    budgets = [seq for seq, wait in waits.items() if wait_kind(wait) == "budget"]
+    if len(budgets) == 1 and isinstance(answer, dict) and "extend" in answer:
+        return budgets[0]
+    signalled = {event.payload["wait"] for event in view.events if "signal" in event.payload}
+    asked = [event.seq for event in view.events if _takes_answer(event, signalled)]
+    if len(asked) > 1 and (open_now := [seq for seq in asked if seq in waits]):
+        listed = brief(", ".join(map(str, open_now)), 200)
+        why = f"{len(open_now)} open waits" if len(open_now) > 1 else "asked before"
+        raise WrongState(
+            f"Run {view.run_id} has {why}, so say which wait this answers, with wait= or --wait."
+            f" Open: {listed}."
+        )
+    return asked[-1] if asked else None
+
+
+def _takes_answer(event: Event, signalled: set[int]) -> bool:
+    if event.kind not in ("Suspended", "BudgetExceeded") or event.payload.get("fails"):
+        return False
+    kind = wait_kind(event)
+    return kind in (*QUESTIONS, "budget") or (kind == "signal" and event.seq not in signalled)
 
 
 def _choose(view: View, wait: int | None) -> Event:

@@ -12,7 +12,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from ..context import describe_budget
-from ..context.mail import answer_schema, deadline_of
+from ..context.answers import answer_schema, deadline_of
 from ..context.summary import Summary
 from ..log import (
     Event,
@@ -104,7 +104,8 @@ def doubts_of(state: RunState, driven: bool) -> list[Doubt]:
     for intent in state.open_writes():
         mark, call = state.doubts.get(intent.seq), intent.payload
         if mark is not None or not driven:
-            error = mark.payload["error"] if mark else "its driver stopped while it was under way"
+            known = mark.payload if mark else {"error": "its driver stopped while it was under way"}
+            error = "; ".join(known[name] for name in ("error", "finding") if name in known)
             key, input = call["idempotency_key"], clone(call["input"])
             found.append(Doubt(intent.seq, call["tool"], input, key, intent.recorded_at, error))
     return found

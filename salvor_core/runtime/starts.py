@@ -15,6 +15,7 @@ from ..log import Event, present
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery, Store
 from ..values import InvalidValue, Json, SalvorError, same_json, to_json, validate_labels
 from .drives import Drives
+from .follow_ups import follow_up_key
 from .programs import Program, Programs
 from .reading import Reader
 from .runs import Run, RunInfo, run_uuid
@@ -30,11 +31,6 @@ class RunDeleted(SalvorError):
     """The id belonged to a run that was deleted."""
 
     code = "run_deleted"
-
-
-def follow_up_key(run_id: str) -> str:
-    """The claim by which a run gets only one follow-up. Its value is the follow-up's id."""
-    return f"after:{run_id}"
 
 
 def deletion_key(run_id: str) -> str:
@@ -67,7 +63,7 @@ class Starts:
             labels=None if labels is None else validate_labels(labels),
             budgets=budgets and budgets.to_dict(),
             after=after,
-            after_events=previous and previous.event_count,  # A later `resolve` must not change it.
+            after_events=after and await self._drives.follow_ups.settled_length(after, not detach),
         )
         program.check_input(fields["input"])
         if not detach:  # Otherwise the worker's keys are the ones that count.

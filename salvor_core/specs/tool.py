@@ -75,7 +75,7 @@ class Tool(ABC):
     effect: Effect = "write"
     timeout: float | None = None  # Seconds for one attempt.
     retries: int = 2  # Further attempts after a read or idempotent call fails.
-    settle_after: float = 2.0  # Seconds for which a lost request may still arrive.
+    settle_after: float = 300.0  # Seconds for which a lost request may still arrive.
     threaded: bool = False  # Whether the attempts that `bind` returns are plain functions.
     asks_approval: bool = False  # Whether `needs_approval` is consulted at all.
     editable: Sequence[str] = ()  # The arguments that an approver may change.

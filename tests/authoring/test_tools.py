@@ -18,7 +18,7 @@ CALL = ToolCall(idempotency_key="k", deps="pool")
 
 async def use(tool, input):
     result = tool.bind(input)(CALL)
-    return result if tool.threaded else await result
+    return await result if inspect.isawaitable(result) else result
 
 
 def refund(order_id: str, cents: int = 100):

@@ -39,6 +39,7 @@ async def test_every_stored_run_opens_replays_and_goes_on(stored):
 
         await until(let_go)  # On Postgres, the dead driver's lease has to lapse.
         await runtime.work(once=True)
+        runtime.clock.advance(300)  # For a write that may still have been on its way.
         await runtime.resume("forked", {"approved": True})
         await runtime.resume("approval", {"approved": True})
         await runtime.resume("over budget", {"extend": {"steps": 1}})

@@ -60,13 +60,15 @@ async def test_after_a_stop_in_mid_turn_each_call_has_one_truthful_result(runtim
         await runtime.start(agent, "what happened?", after="r")
     await runtime.abandon("r")
     run = await runtime.start(agent, "what happened?", after="r")
+    assert (run.waits[0].kind, len(agent.client.requests)) == ("claim", 1)
+    await runtime.resolve("r", output="it went out")
+    await runtime.work(once=True)
     _, asked, told = agent.client.requests[-1]["messages"]
     *results, text = told["content"]
     assert [r["tool_use_id"] for r in results] == [call["id"] for call in asked["content"]]
     assert results[0]["content"] == '{"paid":1}'
-    assert "unknown" in results[1]["content"] and "not run" in results[2]["content"]
+    assert results[1]["content"] == "it went out" and "not run" in results[2]["content"]
     assert (text["text"], world.ledger) == ("what happened?", [1])
-    await runtime.resolve("r", output="it went out")  # This must not rewrite what was said.
     assert (await runtime.recover(run.id)).output == "sorry"
 
 

@@ -84,20 +84,20 @@ async def test_reconcile_finds_a_write_that_went_out_before_a_crash(runtime, wor
     with pytest.raises(Crash):
         await runtime.start(calling(pay), run_id="r")
     assert ((await runtime.recover("r")).output, len(world.ledger)) == ("found", 1)
-    assert (await runtime.history("r"))[2].payload["settled_by"] == "reconcile"
+    assert (await runtime.history("r"))[-2].payload["settled_by"] == "reconcile"
 
 
 async def test_not_performed_counts_only_after_the_request_has_had_time_to_land(runtime, clock):
     sent = []
 
-    @tool(settle_after=30)
+    @tool(settle_after=3)
     async def pay():
         sent.append(clock.now())
         raise ConnectionError
 
     @pay.reconcile
     async def find():
-        return "landed late" if clock.now() - sent[0] >= 29e9 else NOT_PERFORMED
+        return "landed late" if clock.now() - sent[0] >= 2.9e9 else NOT_PERFORMED
 
     assert ((await runtime.start(calling(pay))).output, len(sent)) == ("landed late", 1)
 
@@ -122,7 +122,7 @@ async def test_not_performed_counts_only_after_a_timed_out_thread_has_stopped(ru
 
 
 async def test_a_write_that_is_never_performed_gets_three_intents(runtime):
-    @tool
+    @tool(settle_after=0)
     async def pay():
         raise ConnectionError
 

@@ -35,7 +35,7 @@ class Faulty(MemoryStore):
 
 
 def program(ledger):
-    @tool
+    @tool(settle_after=1)
     async def pay(n: int, call: ToolCall):
         await asyncio.sleep(0)
         ledger.append(n)

@@ -362,7 +362,9 @@ async def test_inputs_answers_and_outputs_take_types(runtime):
     run = await runtime.start(amend, Order(cents=5))
     run = await runtime.resume(run.id, {"cents": -1})
     assert "must be positive" in run.waits[0].reason
-    assert (await runtime.resume(run.id, Order(cents=2))).output == Order(cents=7)
+    assert (await runtime.resume(run.id, Order(cents=2), wait=run.waits[0].id)).output == Order(
+        cents=7
+    )
 
 
 async def test_deps_and_labels_reach_tools_and_deps_are_not_stored(reopen, tmp_path):
@@ -451,9 +453,12 @@ async def test_output_schemas_of_tools_and_of_calls_are_enforced(runtime):
 
     @flow
     async def main(ctx):
-        results = [await ctx.tool_call(strict, value) for value in (1, "one")]
-        results += [await ctx.tool_call(give, v, output_schema=number) for v in (mcp, "one")]
-        return [result.failure.kind if result.failure else result.output for result in results]
+        async def use(*call, **options):
+            result = await ctx.tool_call(*call, **options)
+            return result.failure.kind if result.failure else result.output
+
+        found = [await use(strict, value) for value in (1, "one")]
+        return found + [await use(give, value, output_schema=number) for value in (mcp, "one")]
 
     failed = "output_serialization"
     assert (await runtime.start(main)).output == [1, failed, mcp, failed]

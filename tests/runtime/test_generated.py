@@ -89,7 +89,7 @@ class Outside:
             return sum(map(ord, repr(value))) % 100
 
         def writer(name, refuses):
-            @tool(name=name)
+            @tool(name=name, settle_after=1)
             async def write(value, /, call: ToolCall):
                 await self.dawdle()
                 if refuses(value, call.idempotency_key):

@@ -287,16 +287,16 @@ async def test_items_that_cannot_be_mapped_are_refused(runtime, items):
         await runtime.start(mapping(lambda ctx, _: ctx.now(), items))
 
 
-async def test_a_failure_read_after_the_run_went_on_is_held_and_can_be_forked(runtime):
+async def test_a_failure_read_after_the_run_went_on_ends_it_and_can_be_forked(runtime):
     @flow
     async def main(ctx):
         (result,) = await ctx.gather(lambda c: c.tool_call(declined()))
-        await ctx.now()
+        if result.failure:
+            await ctx.now()
         return result.output
 
-    with pytest.raises(ToolFailed):
-        await runtime.start(main, run_id="r")
-    assert (await runtime.get("r")).held.endswith("fork the run at 3")
+    run = await runtime.start(main, run_id="r")
+    assert (run.state, run.error) == ("failed", "tool `decline` failed: declined")
     assert (await runtime.fork("r", 3, dry_run=True)).writes[0].tool == "decline"
 
 

@@ -19,7 +19,7 @@ async def test_a_write_whose_thread_starts_after_its_timeout_is_not_made(
 
     monkeypatch.setattr(Threads, "_run_sync", staticmethod(start_late_at_first))
 
-    @tool(timeout=0.01)
+    @tool(timeout=0.01, settle_after=1)
     def pay():
         world.ledger.append(1)
 

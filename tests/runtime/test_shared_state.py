@@ -96,7 +96,8 @@ async def test_code_after_a_typed_ask_runs_at_the_same_point_on_replay(schema):
         for wait in run.waits:
             await runtime.resume(run.id, True, wait=wait.id, detach=True)
         await runtime.work(once=True)
-        assert (await runtime.resume(run.id, True)).state == "completed"
+        [wait] = await runtime.waits()
+        assert (await runtime.resume(run.id, True, wait=wait.id)).state == "completed"
 
 
 async def test_an_output_resolved_while_another_branch_works_replays():

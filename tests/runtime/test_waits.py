@@ -162,7 +162,7 @@ async def test_a_predicates_verdict_is_recorded_and_one_that_raises_asks(runtime
     run = await runtime.start(main)
     threshold = 10
     run = await runtime.resume(run.id, {"approved": True})
-    run = await runtime.resume(run.id, {"approved": False})
+    run = await runtime.resume(run.id, {"approved": False}, wait=run.waits[0].id)
     assert (run.output, world.ledger) == ([True, True, False], [50, 500])
     assert (await kinds(runtime, run)).count("Suspended") == 2
 
@@ -306,8 +306,9 @@ async def test_a_call_that_waited_for_budget_meets_an_approval_added_since(
     async with reopen(flows=[paying(guarded)]) as deployed:
         run = await deployed.resume(run.id, {"extend": {"wall_time_seconds": 60}})
         if needed:
-            assert (world.ledger, (await deployed.resume(run.id)).waits[0].kind) == ([], "approval")
-            run = await deployed.resume(run.id, {"approved": True})
+            [wait] = (await deployed.resume(run.id)).waits
+            assert (world.ledger, wait.kind) == ([], "approval")
+            run = await deployed.resume(run.id, {"approved": True}, wait=wait.id)
         assert (run.state, world.ledger) == ("completed", [1])
         assert (await deployed.recover(run.id)).state == "completed"
 

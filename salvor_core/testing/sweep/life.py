@@ -131,6 +131,7 @@ class Life:
 class _Intercepted(Runtime):
     def intercept(self, around_call: Callable[..., Awaitable[Any]]) -> None:
         self._services.around_call = around_call
+        self._services.settle_after = lambda _: 0
 
 
 class _MortalStore(Store):
@@ -189,6 +190,8 @@ class _MortalStore(Store):
         return False  # Each earlier life is known to be over.
 
     async def post(self, run_id: str, message: bytes) -> bool:
+        if self._life.dead:
+            return False  # What a dead process had not stored is lost.
         return await self._use(lambda: self._store.post(run_id, message))
 
     async def mail(self, run_id: str) -> Sequence[bytes]:

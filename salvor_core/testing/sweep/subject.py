@@ -10,7 +10,7 @@ from hashlib import sha256
 from inspect import isawaitable
 from typing import Any, Final, TypeAlias
 
-from ...context.mail import deadline_of
+from ...context.answers import deadline_of
 from ...context.summary import find_row
 from ...log import SECOND, Event, RunState, State, wait_kind
 from ...runtime import Doubt, Run, Runtime, Wait
@@ -99,9 +99,12 @@ class Subject:
 
     async def _step(self, runtime: Runtime, fortune: Fortune, run: Run[Any]) -> Run[Any] | None:
         events = await runtime.history(run.id)
-        deadlines = set(filter(None, map(deadline_of, RunState(events).waits.values())))
+        state = RunState(events)
+        deadlines = set(filter(None, map(deadline_of, state.waits.values())))
         due_at = (await find_row(runtime.store, run.id)).listing.due_at
-        held_by_doubt = any(wait.kind == "claim" for wait in run.waits)
+        held_by_doubt = any(wait.kind == "claim" for wait in run.waits) or any(
+            "running_in" not in mark.payload for mark in state.doubts.values()
+        )
         if due_at is not None and due_at not in deadlines and not held_by_doubt:
             await asyncio.sleep(_LOOK_AGAIN)  # It waits for something real, such as a thread.
             return await runtime.recover(run.id)

@@ -1,0 +1,86 @@
+"""Who may call a tool as a plain function, which skips the log and any approval.
+
+A test may, and so may another tool that is at least as guarded. Flow code may not: it runs again
+on every drive, and so would the tool.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+from weakref import ref
+
+from ..specs import Tool
+from .errors import ContextError
+from .lane import Lane
+
+
+class InCall(NamedTuple):
+    """Code that runs inside a recorded call."""
+
+    name: str
+    may_write: bool
+    has_approval_rule: bool
+
+    def check(self, tool: Tool) -> None:
+        if tool.effect != "read" and not self.may_write:
+            problem = "changes things, and its caller is a read that may be repeated"
+        elif tool.asks_approval and not self.has_approval_rule:
+            problem = "needs approval, which a plain call would skip"
+        else:
+            return
+        raise ContextError(
+            f"`{self.name}` called tool `{tool.name}` directly, but that tool {problem}. Call it"
+            f" from a flow, with `await ctx.call({tool.name}, ...)`."
+        )
+
+
+class _InFlow:
+    """A flow's own code. Tasks inherit this and may outlive the run, so the lane is held weakly."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane, self._thread = ref(lane), threading.get_ident()
+
+    def check(self, tool: Tool) -> None:
+        name = getattr(tool, "__name__", tool.name)
+        self.refuse(f"tool `{tool.name}`", f"ctx.call({name}, ...)")
+
+    def refuse(self, what: str, instead: str) -> None:
+        lane = self._lane()
+        if lane is not None and lane.busy:
+            return  # Salvor is calling out, to a validator or a model client.
+        problem = (
+            f"flow code called {what} directly, which would run it unrecorded and again on every"
+            f" drive. Write `await {instead}`"
+        )
+        if lane is not None and self._thread == threading.get_ident():
+            raise lane.misuse(problem)
+        raise ContextError(f"In a run, {problem}.")
+
+
+CALLER: ContextVar[InCall | _InFlow | None] = ContextVar("salvor caller", default=None)
+
+
+def check_direct_call(tool: Tool) -> None:
+    """Raise if the code that is running may not call this tool as a plain function."""
+    if (caller := CALLER.get()) is not None:
+        caller.check(tool)
+
+
+def refuse_in_flow(what: str, instead: str) -> None:
+    """Raise if the code that is running is a flow's own."""
+    if isinstance(caller := CALLER.get(), _InFlow):
+        caller.refuse(what, instead)
+
+
+@contextmanager
+def flow_code(lane: Lane) -> Iterator[None]:
+    outer = CALLER.get()
+    CALLER.set(_InFlow(lane))
+    try:
+        yield
+    finally:
+        CALLER.set(outer)

@@ -1,0 +1,59 @@
+"""A forgotten `await` would skip a check without a word, and a bare coroutine is true."""
+
+from collections.abc import Callable, Coroutine, Generator
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from .errors import ContextError
+from .lane import Lane
+
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+
+class _Operation(Coroutine[Any, Any, Any]):
+    """A coroutine that tells its lane if it is dropped without having been started."""
+
+    __slots__ = ("_lane", "_work")
+
+    def __init__(self, work: Coroutine[Any, Any, Any], lane: Lane) -> None:
+        self._work = work
+        self._lane: Lane | None = lane
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._lane = None
+        return self._work.__await__()
+
+    def send(self, value: Any) -> Any:
+        self._lane = None
+        return self._work.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        self._lane = None
+        return self._work.throw(*error)
+
+    def close(self) -> None:
+        self._lane = None
+        self._work.close()
+
+    def __bool__(self) -> bool:
+        self._work.close()
+        raise ContextError(f"Nothing has happened yet: write `await {self._written}`.")
+
+    def __del__(self) -> None:
+        if self._lane is not None:
+            self._lane.unawaited = self._written
+            self._work.close()
+
+    @property
+    def _written(self) -> str:
+        return f"ctx.{getattr(self._work, '__name__', '')}(...)"
+
+
+def must_be_awaited(method: F) -> F:
+    """Decorate an operation of `RunCtx`."""
+
+    @wraps(method)
+    def begin(ctx: Any, /, *args: Any, **kwargs: Any) -> _Operation:
+        return _Operation(method(ctx, *args, **kwargs), ctx._lane)
+
+    return cast("F", begin)

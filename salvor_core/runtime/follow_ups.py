@@ -1,0 +1,122 @@
+"""A follow-up waits for the writes that an abandoned run of its conversation left open.
+
+A model that is told that a refund may not have happened will make it again. So the follow-up parks
+until each such write is settled, and asks the tool's `reconcile` on the abandoned run's behalf.
+Its head then has no `after_events`: it continues the whole of that log, as it is once settled.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
+
+from ..context.doubt import Inquiry
+from ..context.journal import Journal
+from ..context.summary import Summary, find_row
+from ..log import Event, RunState
+from ..specs import Agent, RunRow, Store, StoreError, Tool
+from ..values import SalvorError, encode
+from .programs import Programs
+from .reading import Reader
+
+WithJournal = Callable[
+    [str, Callable[[Journal, Sequence[Event]], Awaitable[None]]], Awaitable[None]
+]
+
+_IN_FLIGHT_PATIENCE = 30.0  # Seconds for which a caller waits in place for a write under way.
+_LOOK_AGAIN, _LOOK_AGAIN_SOON = 60.0, 1.0
+
+
+class Holdup(NamedTuple):
+    run_id: str
+    reason: str
+    look_again: float
+
+
+def follow_up_key(run_id: str) -> str:
+    """The claim by which a run gets only one follow-up. Its value is the follow-up's id."""
+    return f"after:{run_id}"
+
+
+class FollowUps:
+    def __init__(
+        self, store: Store, programs: Programs, reader: Reader, with_journal: WithJournal
+    ) -> None:
+        self._store, self._programs, self._reader = store, programs, reader
+        self._with_journal = with_journal
+
+    async def settled_length(self, run_id: str, wait: bool) -> int | None:
+        """The length of an ended run's log, or None while its conversation has a write open."""
+        give_up_at = monotonic() + _IN_FLIGHT_PATIENCE * wait
+        while (row := await self._unsettled(run_id)) is not None:
+            if not row.driven or monotonic() >= give_up_at:
+                return None
+            await asyncio.sleep(0.02)
+        return (await find_row(self._store, run_id)).next_seq
+
+    async def holdup(self, head: Event, agent: object) -> Holdup | None:
+        """Why the run with this head cannot go on yet, once `reconcile` has been asked."""
+        if "after" not in head.payload or "after_events" in head.payload:
+            return None
+        pauses = [_LOOK_AGAIN]
+        if row := await self._unsettled(head.payload["after"]):
+            await self._with_journal(row.run_id, partial(self._inquire, agent, pauses))
+        if (row := await self._unsettled(head.payload["after"])) is None:
+            return None
+        writes = RunState((await self._reader.log(row.run_id))[1]).open_writes()
+        what = f"its write `{writes[0].payload['tool']}`" if writes else "a write"
+        reason = (
+            f"run {row.run_id} was abandoned with {what} open, and this run goes on once that is"
+            " settled. Unless the write finishes or reconcile finds out, resolve it in that run"
+        )
+        soon = row.driven or not writes
+        return Holdup(row.run_id, reason, _LOOK_AGAIN_SOON if soon else min(pauses))
+
+    async def wake_after(self, state: RunState) -> None:
+        """Have a worker look at the follow-up of an abandoned run whose writes are now settled."""
+        end = state.terminal
+        if end is not None and "unresolved_write" in end.payload and not state.open_write_count:
+            with suppress(StoreError):  # It looks again by itself.
+                if follow_up := await self._store.claim(follow_up_key(end.run_id)):
+                    message = {"verb": "look_again", "at": state.updated_at}
+                    await self._store.post(follow_up.decode(), encode(message))
+
+    async def _unsettled(self, run_id: str) -> RunRow | None:
+        """The run of this conversation that has a write open, if there is one."""
+        while True:
+            summary = Summary.of(row := await find_row(self._store, run_id))
+            if summary.writing:
+                return row
+            if summary.steps or summary.after is None:  # It asked its model, so it waits no more.
+                return None
+            run_id = summary.after
+
+    async def _inquire(
+        self, successor: object, pauses: list[float], journal: Journal, events: Sequence[Event]
+    ) -> None:
+        agent = await self._agent_of(events[0], successor)
+        for intent in journal.state.open_writes():
+            call = intent.payload
+            tools = {tool for tool in _tools_of(agent) if tool.name == call["tool"]}
+            if len(tools) == 1 and (tool := tools.pop()).reconciles:
+                key = call["idempotency_key"]
+                attempt = sum(event.payload.get("idempotency_key") == key for event in events)
+                record = partial(journal.mailroom.close_call, intent)
+                if pause := await Inquiry(journal, tool, intent, attempt, record).ask():
+                    pauses.append(pause)
+
+    async def _agent_of(self, head: Event, successor: object) -> object:
+        """The abandoned run's agent, or else a newer one of the same name."""
+        with suppress(SalvorError):
+            return (await self._programs.load(head)).target
+        same = isinstance(successor, Agent) and successor.name == head.payload.get("name")
+        return successor if same else None
+
+
+def _tools_of(agent: Agent[Any] | object) -> Iterator[Tool]:
+    for tool in agent.tools.values() if isinstance(agent, Agent) else ():
+        yield from _tools_of(tool.agent) if tool.agent else [tool]
