@@ -1,0 +1,220 @@
+"""What a person approves is what runs, and an answer reaches only the question that it is for."""
+
+import uuid
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel, Field, field_validator
+from world import Crash
+
+from salvor_core import (
+    NOT_PERFORMED,
+    Agent,
+    AnswerRejected,
+    Budgets,
+    InvalidValue,
+    ToolError,
+    WrongState,
+    flow,
+    tool,
+)
+from salvor_core.testing import ScriptedModel, calls
+
+YES = {"approved": True}
+
+
+def paying(paid, **options):
+    @tool(approval=True, **options)
+    async def pay(invoice: str, cents: int = Field(gt=0), live: bool = True) -> str:
+        paid.append((invoice, cents))
+        return "paid"
+
+    return pay
+
+
+def calling(pay, **input):
+    @flow
+    async def main(ctx):
+        result = await ctx.tool_call(pay, input or {"invoice": "I-1", "cents": 9000})
+        return [result.output, result.input, result.edits]
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("answer", "named"),
+    [
+        ({"approved": "true"}, "approved"),
+        ({"approved": 1}, "approved"),
+        ({}, "approved"),
+        (True, "object"),
+        ({"aproved": False, **YES}, "aproved"),
+        ({**YES, "cents": 100}, "cents"),
+        ({**YES, "input": 100}, "input"),
+        ({**YES, "input": {"invoice": "I-2"}}, "only `cents`"),
+        ({**YES, "input": {"cents": "100"}}, "cents"),
+        ({**YES, "input": {"cents": 0}}, "cents"),
+    ],
+)
+async def test_an_approval_that_would_be_misread_is_refused(runtime, answer, named):
+    paid = []
+    run = await runtime.start(calling(paying(paid, editable=["cents"])))
+    with pytest.raises(AnswerRejected, match=named):
+        await runtime.resume(run.id, answer)
+    assert (paid, (await runtime.get(run.id)).waits) == ([], run.waits)
+
+
+async def test_no_argument_is_editable_by_default(runtime):
+    run = await runtime.start(calling(paying([])))
+    with pytest.raises(AnswerRejected, match="no argument"):
+        await runtime.resume(run.id, {**YES, "input": {"cents": 1}})
+
+
+async def test_an_edit_is_what_runs_and_the_flow_can_read_it(runtime):
+    paid = []
+    run = await runtime.start(calling(paying(paid, editable=["cents"])))
+    shown = run.waits[0].value["input"]
+    assert shown == {"invoice": "I-1", "cents": 9000, "live": True}
+    run = await runtime.resume(run.id, {**YES, "input": {**shown, "cents": 100}})
+    assert run.output == ["paid", {"invoice": "I-1", "cents": 100}, {"cents": 100}]
+    assert ((await runtime.recover(run.id)).state, paid) == ("completed", [("I-1", 100)])
+
+
+async def test_retries_and_reconcile_use_the_edit(runtime):
+    seen, troubles = [], [ToolError("busy"), Crash()]
+
+    @tool(approval=True, editable=["cents"], settle_after=0)
+    async def pay(cents: int):
+        seen.append(cents)
+        if troubles:
+            raise troubles.pop(0)
+
+    pay.reconcile(lambda cents: seen.append(f"asked {cents}") or NOT_PERFORMED)
+    run = await runtime.start(calling(pay, cents=9000))
+    await runtime.resume(run.id, {**YES, "input": {"cents": 100}})
+    with pytest.raises(Crash):
+        await runtime.resume(run.id)
+    assert (await runtime.recover(run.id)).state == "completed"
+    assert seen == [100, 100, "asked 100", 100]
+
+
+class Payment(BaseModel):
+    claim: str
+    amount: Decimal
+    reference: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    @field_validator("amount")
+    @classmethod
+    def whole_cents(cls, amount):
+        assert amount == round(amount, 2), "no fractions of a cent"
+        return amount
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [({"amount": "1.005"}, "no fractions"), ({"claim": "C-2"}, "idempotency key")],
+)
+async def test_an_edit_that_the_tool_refuses_is_asked_for_again(runtime, edit, reason):
+    paid = []
+
+    @tool(approval=True, editable=["payment"], idempotency_key="payment.claim")
+    async def pay(payment: Payment):
+        paid.append(payment.amount)
+
+    payment = {"claim": "C-1", "amount": "9"}
+    run = await runtime.start(calling(pay, payment=payment))
+    run = await runtime.resume(run.id, {**YES, "input": {"payment": payment | edit}})
+    assert reason in run.waits[0].reason and not paid
+    edit = {"payment": payment | {"amount": "1.5"}}
+    await runtime.resume(run.id, {**YES, "input": edit}, wait=run.waits[0].id)
+    assert ((await runtime.recover(run.id)).state, paid) == ("completed", [Decimal("1.5")])
+
+
+async def test_a_default_runs_as_it_was_shown(reopen):
+    paid = []
+
+    def version(dry_run):
+        @tool(approval=True)
+        async def pay(payment: Payment, dry_run: bool = dry_run):
+            paid.append((str(payment.reference), dry_run))
+
+        return calling(pay, payment={"claim": "C-1", "amount": "9"})
+
+    async with reopen() as runtime:
+        run = await runtime.start(version(True))
+    async with reopen(flows=[version(False)]) as runtime:
+        await runtime.resume(run.id, YES)
+        assert (await runtime.recover(run.id)).state == "completed"
+    assert paid == [(run.waits[0].value["input"]["payment"]["reference"], True)]
+
+
+async def test_the_agent_is_told_of_an_edit(runtime):
+    model = ScriptedModel([calls("pay", invoice="I-1", cents=9000), "Done."])
+    run = await runtime.start(
+        Agent("m", tools=[paying([], editable=["cents"])], client=model), "Go"
+    )
+    await runtime.resume(run.id, {**YES, "input": {"cents": 100}})
+    told = model.requests[-1]["messages"][-1]["content"][0]["content"]
+    assert '{"cents":100}' in told and told.endswith("paid")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"editable": ["amount"]},
+        {"editable": "cents"},
+        {"editable": ["invoice"], "idempotency_key": "invoice"},
+        {"editable": ["cents"], "idempotency_key": lambda invoice, cents: f"{invoice}/{cents}"},
+    ],
+)
+def test_editable_names_parameters_that_are_not_in_the_key(options):
+    with pytest.raises(InvalidValue, match="editable"):
+        paying([], **options)
+
+
+async def test_an_answer_sent_twice_does_not_approve_the_next_call(runtime):
+    paid = []
+    pay = paying(paid)
+
+    @flow
+    async def main(ctx):
+        await ctx.call(pay, "small", 5)
+        await ctx.call(pay, "large", 5_000_000)
+
+    run = await runtime.resume((await runtime.start(main)).id, YES)
+    with pytest.raises(WrongState, match=f"wait=.*Open: {run.waits[0].id}"):
+        await runtime.resume(run.id, YES)
+    assert paid == [("small", 5)]
+
+
+async def test_a_late_answer_does_not_reach_the_question_after_its_own(runtime, clock):
+    @flow
+    async def main(ctx):
+        try:
+            await ctx.ask("Pay 5?", bool, timeout=60)
+        finally:
+            await ctx.ask("Close the account?", bool)
+
+    run = await runtime.start(main)
+    clock.advance(61)
+    with pytest.raises(WrongState):
+        await runtime.resume(run.id, True)
+    await runtime.work(once=True)
+    with pytest.raises(WrongState, match="asked before"):
+        await runtime.resume(run.id, True)
+
+
+async def test_timers_signals_and_extensions_need_no_wait_to_be_named(runtime):
+    agent = Agent("m", client=ScriptedModel(["Hi."]))
+
+    @flow
+    async def main(ctx):
+        await ctx.sleep(1)
+        await ctx.signal("go")
+        await ctx.ask("Go on?")
+        return await ctx.run(agent, "Hello.")
+
+    run = await runtime.start(main, budgets=Budgets(max_steps=0))
+    await runtime.signal(run.id, "go")
+    await runtime.resume(run.id, True)
+    assert (await runtime.resume(run.id, {"extend": {"steps": 1}})).output == "Hi."
