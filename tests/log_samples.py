@@ -8,7 +8,7 @@ START = 1_783_598_400 * 10**9
 _SAMPLES = {
     "format": 2,
     **dict.fromkeys(("seq", "index", "winner_index", "wait", "count", "after", "signal"), 0),
-    **dict.fromkeys(("observed", "cost_usd", "reserved_usd"), 0.5),
+    **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), 0.5),
     **dict.fromkeys(("now", "deadline"), "2030-01-01T00:00:00Z"),
     "effect": "write",
     "labels": {"desk": "eu"},

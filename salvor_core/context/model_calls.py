@@ -1,11 +1,15 @@
-"""A recorded model call. Each attempt has its own intent, and under a cost limit its own money."""
+"""A recorded model call. Each attempt has its own intent, and under a cost limit its own money.
+
+The provider may bill an attempt in full though its reply never arrives. So each intent records its
+worst case where a price is known, and that is the charge for an attempt that is cut off.
+"""
 
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from ..log import Event, Failure, present
+from ..log import Event, Failure, present, worst_case_of
 from ..specs import (
     AttemptRestarted,
     ConfigError,
@@ -31,6 +35,7 @@ _TOKEN_COUNTS = (
 )
 _LONGEST_PAUSE = 120.0  # A provider that asks for more than this parks the run instead.
 _OUTAGE_ROUNDS = 20  # Times that a worker comes back to an outage before leaving it to a person.
+_MOST_CUT_OFF = 5  # Attempts in a row. A call that kills its driver must not be paid for forever.
 _PRICING = "pricing=Pricing(input_per_mtok=..., output_per_mtok=...)"
 
 logger = logging.getLogger("salvor")
@@ -80,7 +85,9 @@ class ModelCall:
     pricing: Prices | None
     on_text: OnText | None
     record_prompt: bool
+    own_wording: bool = False  # Whether Salvor wrote the request, so that a release may change it.
     failures: int = 0
+    cut_off: int = 0
     worst: WorstCase | None = None
 
     async def run(self) -> Reply:
@@ -90,7 +97,7 @@ class ModelCall:
             if "retrying" in outcome.payload:
                 continue
             if await await_retry(lane, outcome):
-                rounds, self.failures = rounds + 1, 0
+                rounds, self.failures, self.cut_off = rounds + 1, 0, 0
                 continue
             await lane.hand_over()
             if outcome.kind == "ModelCallCompleted":
@@ -103,25 +110,31 @@ class ModelCall:
     async def _attempt(self) -> Event:
         lane, pause = self.lane, 0.0
         if await clear_budgets(lane, self._worst_case):
-            intent = lane.take("ModelCallRequested", {"request_hash": self.request.hash})
+            stands = self.own_wording and lane.before_upgrade
+            compared = {} if stands else {"request_hash": self.request.hash}
+            intent = lane.take("ModelCallRequested", compared)
             reserve(lane, intent)
             if lane.session.watcher is not None:
                 lane.session.watcher.request(intent, self.request)
-            outcome = await lane.recorded_outcome(intent)
-            if outcome is None:
-                outcome, pause = await self._take_up(intent)
+            if not lane.next_if("ModelCallCompleted"):
+                following = await lane.replayed()
+                if following is not None and following.kind == "RunFailed":
+                    raise lane.session.halt()  # So Salvor (Rust) ends a run whose call failed.
+            outcome = await lane.recorded_outcome(intent) or self._give_up_on(intent)
         else:
             client = self._client()
             lane.calling = "model"
             intent = lane.emit("ModelCallRequested", self._intent())
             reserve(lane, intent, self._worst_case().tokens)
-            outcome, pause = await self._send(client, intent, {})
+            outcome, pause = await self._send(client, intent)
         usage = outcome.payload.get("response", {}).get("usage", {})
         tokens = sum(usage.get(name) or 0 for name in _TOKEN_COUNTS)
         charge(lane, intent, outcome, tokens)
         if usage.get("input_tokens"):
             self.request.measured(tokens)
-        self.failures += outcome.kind == "ModelCallFailed" and "redone" not in outcome.payload
+        if outcome.kind == "ModelCallFailed":
+            self.failures += "redone" not in outcome.payload
+            self.cut_off += "redone" in outcome.payload
         if pause:
             lane.calling = "pause"
             lane.leave_line()
@@ -131,22 +144,17 @@ class ModelCall:
         lane.calling = None
         return outcome
 
-    async def _take_up(self, intent: Event) -> tuple[Event, float]:
-        """Go on with a call that an earlier drive left open."""
-        lane = self.lane
+    def _give_up_on(self, intent: Event) -> Event:
+        """Close an attempt that an earlier drive left open."""
+        lane, worst = self.lane, worst_case_of(intent)
         lane.session.services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
-        if reserved := intent.payload.get("reserved_usd"):
-            # The provider may have billed it in full, so its money is gone.
-            lost = {"error": "it was cut off", "retrying": True, "redone": True}
-            return lane.close_call(intent, "ModelCallFailed", {**lost, "cost_usd": reserved}), 0.0
-        await lane.admit()
-        client = self._client()
-        lane.calling = "model"
-        return await self._send(client, intent, {"redone": True})
+        fields = {"error": "it was cut off", "retrying": True}
+        if self.cut_off + 1 >= _MOST_CUT_OFF:
+            fields = {"error": f"it was cut off {self.cut_off + 1} times in a row"}
+        cost = _charge(self._most_it_costs() if worst is None else worst)
+        return lane.close_call(intent, "ModelCallFailed", {**fields, **cost, "redone": True})
 
-    async def _send(
-        self, client: ModelClient, intent: Event, extra: dict[str, Json]
-    ) -> tuple[Event, float]:
+    async def _send(self, client: ModelClient, intent: Event) -> tuple[Event, float]:
         lane, services = self.lane, self.lane.session.services
         await lane.commit_intent()
         try:
@@ -163,19 +171,22 @@ class ModelCall:
                 error=to_json(str(error) or describe_exception(raised)),
                 retryable=error.retryable or None,
                 retrying=again or None,
-                cost_usd=intent.payload.get("reserved_usd") if error.billed else None,
-            )
+            ) | (_charge(worst_case_of(intent)) if error.billed else {})
             services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
-            return lane.close_call(intent, "ModelCallFailed", fields | extra), pause * again
+            return lane.close_call(intent, "ModelCallFailed", fields), pause * again
         usage = {name: response["usage"][name] for name in _TOKEN_COUNTS[:2]}
         if cached := sum(response["usage"].get(name) or 0 for name in _TOKEN_COUNTS[2:]):
             usage["cache_tokens"] = cached
-        fields = {"response": response, "usage": usage, **cost, **extra}
+        fields = {"response": response, "usage": usage, **cost}
         return lane.close_call(intent, "ModelCallCompleted", fields), 0.0
 
     def _relay(self, intent: Event) -> OnText:
+        offset = 0
+
         def relay(text: str) -> None:
-            delta = TextDelta(intent.run_id, intent.seq, intent.lane, text)
+            nonlocal offset
+            delta = TextDelta(intent.run_id, intent.seq, intent.lane, text, offset=offset)
+            offset += len(text)
             self.lane.session.services.on_text(delta)
             try:
                 if self.on_text is not None:
@@ -186,13 +197,23 @@ class ModelCall:
         return relay
 
     def _intent(self) -> dict[str, Json]:
+        reserved = self._worst_case().cost_usd or None
         return present(
             seq=self.lane.session.journal.state.next_seq,
             request_hash=self.request.hash,
             request_body=self.request.body() if self.record_prompt else None,
             model=self.request.model,
-            reserved_usd=self._worst_case().cost_usd or None,
+            reserved_usd=reserved,
+            worst_case_usd=None if reserved else self._most_it_costs(),
         )
+
+    def _most_it_costs(self) -> float | None:
+        """The worst case without a cost limit, where a price that is missing stops nothing."""
+        try:
+            prices = self._prices(limit=False)
+            return prices and prices.worst_case(self.request.token_bound, self.request.max_tokens)
+        except Exception:
+            return None
 
     def _worst_case(self) -> WorstCase:
         request = self.request
@@ -219,6 +240,11 @@ class ModelCall:
             return self.lane.session.services.client_for(self.request.model, self.own_client)
         except SalvorError as error:  # It depends on this process, so a flow must not catch it.
             raise self.lane.session.halt(error) from None
+
+
+def _charge(worst: float | None) -> dict[str, Json]:
+    """The fields of an attempt that may have been billed, though it has no `usage`."""
+    return {"unpriced": True} if worst is None else {"cost_usd": worst}
 
 
 def _checked(response: Json) -> dict[str, Json]:

@@ -38,6 +38,8 @@ class Summary(NamedTuple):
     after: str | None
     cache_tokens: int
     unpriced_calls: int | None = None
+    open_cost_usd: float | None = None  # These two count once no driver can finish the calls.
+    open_unpriced_calls: int | None = None
 
     @classmethod
     def of(cls, row: RunRow) -> "Summary":
@@ -86,6 +88,8 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
             head.payload.get("after"),
             state.cache_tokens,
             state.unpriced_calls,
+            state.open_cost_usd or 0,
+            state.open_unpriced_calls,
         )
     )
 

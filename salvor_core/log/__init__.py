@@ -31,7 +31,16 @@ from .sentinels import (
     encode_output,
     encode_suspension,
 )
-from .state import RunState, State, describe_call, is_write, parent_lane, wait_kind
+from .state import (
+    RunState,
+    State,
+    copied_count,
+    describe_call,
+    is_write,
+    parent_lane,
+    wait_kind,
+    worst_case_of,
+)
 from .timestamps import SECOND, format_time, from_datetime, parse_time, to_datetime
 
 __all__ = [
@@ -58,6 +67,7 @@ __all__ = [
     "chain_hash",
     "check_log",
     "check_next",
+    "copied_count",
     "decode_failure",
     "decode_output",
     "decode_suspension",
@@ -84,4 +94,5 @@ __all__ = [
     "unpack",
     "unseal",
     "wait_kind",
+    "worst_case_of",
 ]

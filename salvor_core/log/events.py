@@ -31,9 +31,9 @@ _KINDS = {
     " lineage? format?",
     "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format?",
     "FormatChanged": "format",
-    "ModelCallRequested": "seq request_hash request_body? model? reserved_usd?",
+    "ModelCallRequested": "seq request_hash request_body? model? reserved_usd? worst_case_usd?",
     "ModelCallCompleted": "seq response usage cost_usd? redone?",
-    "ModelCallFailed": "seq error retryable? retrying? cost_usd? redone?",
+    "ModelCallFailed": "seq error retryable? retrying? cost_usd? unpriced? redone?",
     "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?",
     "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone? traceback?",
     "ToolCallInDoubt": "seq error finding? running_in? stopped_at? traceback?",
@@ -87,7 +87,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
     **dict.fromkeys(("kind", "child_run", "traceback", "finding", "stopped_at"), str),
-    **dict.fromkeys(("observed", "cost_usd", "reserved_usd"), (int, float)),
+    **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), (int, float)),
     **dict.fromkeys(("labels", *_RECORDS), dict),
 }
 

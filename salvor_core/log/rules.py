@@ -37,6 +37,8 @@ def _broken_rule(state: RunState, event: Event) -> tuple[str, str] | None:
     if state.terminal and not (state.terminal.kind == "RunAbandoned" and kind in AFTER_THE_END):
         return "AfterTerminal", "the run has ended already"
     if intent is not None and kind not in _BESIDE_A_CALL:
+        if (intent.kind, kind) == ("ModelCallRequested", "RunFailed"):
+            return None  # Salvor (Rust) records no outcome for a model call that fails.
         if OUTCOMES.get(kind) != intent.kind:
             return "ExpectedCompletion", f"the call at event {intent.seq} has no outcome yet"
         if event.payload["seq"] != intent.seq:

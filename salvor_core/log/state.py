@@ -56,6 +56,17 @@ def is_write(intent: Event) -> bool:
     return intent.payload.get("effect") == "write"
 
 
+def worst_case_of(intent: Event) -> float | None:
+    """What a model call is charged if it is cut off. None if its price is not known."""
+    return intent.payload.get("reserved_usd", intent.payload.get("worst_case_usd"))
+
+
+def copied_count(head: Event) -> int:
+    """How many events a fork copied, whose calls another run has paid for."""
+    count = head.payload.get("forked_from", {}).get("copied")
+    return count if type(count) is int else 0
+
+
 class RunState:
     """The fold, kept up to date one event at a time at constant cost."""
 
@@ -67,7 +78,10 @@ class RunState:
         self.format = 0  # Of the latest events.
         self.input_tokens = self.output_tokens = self.cache_tokens = self.steps = 0
         self.cost_usd = 0.0
-        self.unpriced_calls = 0  # Replies that `cost_usd` leaves out.
+        self.unpriced_calls = 0  # Model calls that `cost_usd` leaves out.
+        # What the open model calls add to those two, if they never finish.
+        self.open_cost_usd, self.open_unpriced_calls = 0.0, 0
+        self._copied = 0
         self.calls: dict[str, Event] = {}  # Open intents, by lane.
         self.doubts: dict[int, Event] = {}  # The latest ToolCallInDoubt of an open write.
         self.waits: dict[int, Event] = {}  # Open waits, by id.
@@ -153,6 +167,7 @@ class RunState:
 
     def _start(self, event: Event) -> None:
         self.head, self.format = event, event.payload.get("format", 1)
+        self._copied = copied_count(event)
         self._active.add(ROOT_LANE)
 
     def _change_format(self, event: Event) -> None:
@@ -167,8 +182,8 @@ class RunState:
             self._close_call(event)
         self.calls[event.lane] = event
         if event.kind == "ModelCallRequested":
-            self._open_model_calls += 1
-            self.steps += 1
+            self._count_model_call(event, +1)
+            self.steps += event.seq >= self._copied
         elif event.payload["effect"] == "write":
             self.open_write_count += 1
 
@@ -176,13 +191,25 @@ class RunState:
         if (intent := self.calls.pop(event.lane, None)) is None:
             return
         if intent.kind == "ModelCallRequested":
-            self._open_model_calls -= 1
+            self._count_model_call(intent, -1)
         elif intent.payload["effect"] == "write":
             self.open_write_count -= 1
         self.doubts.pop(intent.seq, None)
 
+    def _count_model_call(self, intent: Event, change: int) -> None:
+        self._open_model_calls += change
+        if not self._open_model_calls:  # So that no rounding error is left over.
+            self.open_cost_usd, self.open_unpriced_calls = 0.0, 0
+        elif intent.seq >= self._copied:
+            worst = worst_case_of(intent)
+            self.open_cost_usd += change * (worst or 0.0)
+            self.open_unpriced_calls += change * (worst is None)
+
     def _close_model_call(self, event: Event) -> None:
         self._close_call(event)
+        if self._copied and event.payload["seq"] < self._copied:
+            return
+        self.unpriced_calls += "unpriced" in event.payload
         self.cost_usd += event.payload.get("cost_usd", 0.0)
         if usage := event.payload.get("usage"):
             self.unpriced_calls += "cost_usd" not in event.payload

@@ -78,6 +78,9 @@ class TextDelta:
     seq: int
     lane: str
     text: str
+    agent: str | None = None  # The name of the agent that writes it, if it has one.
+    offset: int = 0  # How many characters of this reply come before `text`.
+    internal: bool = False  # From a sub-agent or a branch node, and so not meant for a customer.
 
 
 @dataclass(frozen=True)
@@ -87,3 +90,5 @@ class AttemptRestarted:
     run_id: str
     seq: int
     lane: str
+    agent: str | None = None
+    internal: bool = False
