@@ -40,6 +40,7 @@ class Summary(NamedTuple):
     unpriced_calls: int | None = None
     open_cost_usd: float | None = None  # These two count once no driver can finish the calls.
     open_unpriced_calls: int | None = None
+    custody: str | None = None
 
     @classmethod
     def of(cls, row: RunRow) -> "Summary":
@@ -71,7 +72,7 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
     return encode(
         (
             state.status(driven=True),
-            state.open_write_count > 0,
+            state.open_write_count + state.writes_moved > 0,
             epoch,
             chain.hex(),
             state.updated_at,
@@ -90,6 +91,7 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
             state.unpriced_calls,
             state.open_cost_usd or 0,
             state.open_unpriced_calls,
+            state.custody,
         )
     )
 

@@ -32,6 +32,8 @@ from .sentinels import (
     encode_suspension,
 )
 from .state import (
+    COPY,
+    MOVED,
     RunState,
     State,
     copied_count,
@@ -45,11 +47,13 @@ from .timestamps import SECOND, format_time, from_datetime, parse_time, to_datet
 
 __all__ = [
     "CALL_NOTES",
+    "COPY",
     "EVENT_FIELDS",
     "FORMAT",
     "GENESIS",
     "HEADS",
     "INTENTS",
+    "MOVED",
     "NOTES",
     "OUTCOMES",
     "ROOT_LANE",

@@ -60,6 +60,10 @@ _KINDS = {
     "RunCompleted": "output",
     "RunFailed": "error",
     "RunAbandoned": "reason? unresolved_write? by?",
+    "RunMoved": "move file due_at? held?",
+    "RunCopied": "due_at? held?",
+    "RunArrived": "",
+    "RunTakenOver": "by?",
     "NodeEntered": "node scope?",
     "NodeExited": "node scope? outcome?",
     "NodeSkipped": "node reason scope?",
@@ -87,6 +91,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
     **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
     **dict.fromkeys(("kind", "child_run", "traceback", "finding", "stopped_at"), str),
+    **dict.fromkeys(("move", "file", "due_at", "held"), str),
     **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), (int, float)),
     **dict.fromkeys(("labels", *_RECORDS), dict),
 }
@@ -103,10 +108,14 @@ OUTCOMES = {
 }
 # What became known about a call that stays open.
 CALL_NOTES = frozenset({"ToolCallInDoubt", "ToolCallInterrupted"})
+# These say which store may act on a run. They can follow any end.
+CUSTODY_NOTES = frozenset({"RunMoved", "RunCopied", "RunArrived", "RunTakenOver"})
 # Notes say what happened to the run from outside its code, so no operation asks for them.
-NOTES = CALL_NOTES | {"SignalReceived", "LaneFailed", "WriteResolved", "FormatChanged"}
+NOTES = (
+    CALL_NOTES | CUSTODY_NOTES | {"SignalReceived", "LaneFailed", "WriteResolved", "FormatChanged"}
+)
 # A write that was under way when its run was abandoned is still accounted for.
-AFTER_THE_END = CALL_NOTES | {"WriteResolved"}
+AFTER_THE_END = CALL_NOTES | CUSTODY_NOTES | {"WriteResolved"}
 
 
 class MalformedLog(SalvorError):

@@ -40,6 +40,7 @@ _ENDINGS = {
     "RunFailed": State.FAILED,
     "RunAbandoned": State.ABANDONED,
 }
+COPY, MOVED = "copy", "moved"  # Why a store may not act on a run that it holds.
 _WAIT_STATES = (State.BUDGET_EXCEEDED, State.SUSPENDED, State.SLEEPING)
 
 
@@ -75,6 +76,10 @@ class RunState:
         self.updated_at = 0
         self.head: Event | None = None
         self.terminal: Event | None = None
+        self.custody: str | None = None  # `COPY` or `MOVED`, unless the run is this store's own.
+        self.custody_note: Event | None = None  # The event that made it so.
+        self.writes_moved = 0  # Open writes that left with the run.
+        self._moved: tuple[Event | None, dict[int, Event], dict[str, Event], dict[int, Event]]
         self.format = 0  # Of the latest events.
         self.input_tokens = self.output_tokens = self.cache_tokens = self.steps = 0
         self.cost_usd = 0.0
@@ -177,6 +182,29 @@ class RunState:
         self.terminal = event
         self.waits = {}
 
+    def _move_away(self, event: Event) -> None:
+        """The run ends here. Its waits and calls are put aside, for wherever its log goes on."""
+        self._come_back(event)
+        self.custody, self.custody_note, self.updated_at = MOVED, event, event.at
+        self._moved = self.terminal, self.waits, self.calls, self.doubts
+        self.waits, self.calls, self.doubts = {}, {}, {}
+        self.writes_moved, self.open_write_count = self.open_write_count, 0
+        reason = {"reason": f"it was moved to another store, in {event.payload['file']}"}
+        ending = Event(event.run_id, event.seq, event.at, "RunAbandoned", reason)
+        self.terminal = self.terminal or ending
+
+    def _become_copy(self, event: Event) -> None:
+        self._come_back(event)
+        self.custody, self.custody_note = COPY, event
+
+    def _come_back(self, _: Event) -> None:
+        if self.custody == MOVED:
+            self.terminal, self.waits, self.calls, self.doubts = self._moved
+            self.writes_moved, self.open_write_count = 0, self.writes_moved
+        self.custody = self.custody_note = None
+        if self.terminal is not None:  # A move does not make an old run young again for `prune`.
+            self.updated_at = self.terminal.at
+
     def _open_call(self, event: Event) -> None:
         if event.lane in self.calls:
             self._close_call(event)
@@ -271,6 +299,10 @@ class RunState:
 _RULES: dict[str, Callable[[RunState, Event], None]] = {
     **dict.fromkeys(HEADS, RunState._start),
     **dict.fromkeys(TERMINALS, RunState._end),
+    "RunMoved": RunState._move_away,
+    "RunCopied": RunState._become_copy,
+    "RunArrived": RunState._come_back,
+    "RunTakenOver": RunState._come_back,
     "FormatChanged": RunState._change_format,
     "ModelCallRequested": RunState._open_call,
     "ModelCallCompleted": RunState._close_model_call,
