@@ -34,12 +34,20 @@ def count(sku: str, call: ToolCall[Pool]) -> int:
     assert_type(call.deps, Pool)
     return call.deps.size
 
+@tool
+async def pay(invoice: str, cents: int) -> Verdict:
+    return Verdict(score=cents)
+
 @flow
 async def judge(ctx: RunCtx, text: str) -> Verdict:
     return await ctx.run(typed, text)
 
 @flow(name="other")
 async def operations(ctx: RunCtx, graph: Graph) -> int:
+    assert_type(await ctx.call(pay, "I-7", cents=500), Verdict)
+    assert_type(await ctx.call(count, "tea"), int)
+    assert_type(await ctx.call("installed", cents=500), Any)
+    assert_type(await ctx.read("length", len, "text"), int)
     assert_type(await ctx.run(typed, "x"), Verdict)
     assert_type(await ctx.run(judge, "x"), Verdict)
     assert_type(await ctx.run(plain, "x"), Any)
@@ -78,11 +86,14 @@ assert_type(ToolCall().deps, Any)
 """
 
 MISTAKES = """
-from program import Pool, count, typed
-from salvor_core import ToolCall
+from program import Pool, count, pay, typed
+from salvor_core import RunCtx, ToolCall
 typed.run_sync("x").output.scor
 count(5, ToolCall(deps=Pool()))
 count("tea", ToolCall(deps="a pool"))
+async def mistakes(ctx: RunCtx) -> None:
+    await ctx.call(pay, "I-7", cents="500")
+    await ctx.call(pay, "I-7", cent=500)
 """
 
 
@@ -107,5 +118,5 @@ def test_the_examples_pass_strict_checking(errors):
 
 
 def test_mistakes_are_caught(errors):
-    codes = [line.rpartition(" ")[2] for line in errors if "mistakes.py:" in line]
-    assert codes == ["[attr-defined]", "[arg-type]", "[arg-type]"]
+    lines = {int(line.split(":")[1]) for line in errors if "mistakes.py:" in line}
+    assert lines == {4, 5, 6, 8, 9}

@@ -15,7 +15,7 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from datetime import datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, TypeVarTuple, overload
 
 from ..log import format_time, parse_time, to_datetime
 from ..specs import Agent, Budgets, Clock, ModelClient, OnText, Prices, Store, Tool, ToolCall
@@ -48,15 +48,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Output = TypeVar("Output", covariant=True)
+Others = TypeVarTuple("Others")
 P = ParamSpec("P")
 OnBudget = Literal["park", "fail"]
-
-
-class _TakesCall(Protocol[Output]):
-    """A tool that takes `call`. Typing cannot leave that out, so its arguments go unchecked."""
-
-    def __call__(self, *args: Any, call: ToolCall[Any], **kwargs: Any) -> Output: ...
 
 
 class RunCtx(Asking):
@@ -147,10 +141,14 @@ class RunCtx(Asking):
     ) -> T: ...
     @overload
     async def call(self, tool: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload  # Typing cannot leave the `ToolCall` out, so these tools' arguments go unchecked.
+    async def call(
+        self, tool: Callable[[*Others, ToolCall[Any]], Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> T: ...
     @overload
-    async def call(self, tool: _TakesCall[Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
-    @overload
-    async def call(self, tool: _TakesCall[T], /, *args: Any, **kwargs: Any) -> T: ...
+    async def call(
+        self, tool: Callable[[*Others, ToolCall[Any]], T], /, *args: Any, **kwargs: Any
+    ) -> T: ...
     @overload
     async def call(self, tool: str, /, *args: Any, **kwargs: Any) -> Any: ...
     @must_be_awaited

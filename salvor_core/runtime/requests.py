@@ -10,7 +10,7 @@ from ..context import WrongState
 from ..context.answers import QUESTIONS, answer_schema, check_answer
 from ..context.mail import Message
 from ..context.threads import still_running
-from ..log import TERMINALS, Event, RunState, State, encode_output, present, wait_kind
+from ..log import CALL_NOTES, TERMINALS, Event, RunState, State, encode_output, present, wait_kind
 from ..values import InvalidValue, Json, brief, brief_json, to_json
 from .runs import doubts_of
 
@@ -158,7 +158,7 @@ def _records(event: Event, message: Message) -> bool:
     if message["verb"] == "answer":
         return bool(event.payload.get("mail") == message["id"])
     if message["verb"] == "resolve":
-        return event.payload.get("seq") == message["seq"] and event.kind != "ToolCallInDoubt"
+        return event.payload.get("seq") == message["seq"] and event.kind not in CALL_NOTES
     return event.kind == {"signal": "SignalReceived", "abandon": "RunAbandoned"}[message["verb"]]
 
 

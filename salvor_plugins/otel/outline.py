@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from salvor_core.log import HEADS, INTENTS, OUTCOMES, TERMINALS, Event, parent_lane
 
 _WAITS = ("Suspended", "BudgetExceeded")
-_NOTES = ("SignalReceived", "WriteResolved")
+_NOTES = ("SignalReceived", "WriteResolved", "FormatChanged")
 
 
 @dataclass(frozen=True)

@@ -147,3 +147,11 @@ async def test_a_total_says_when_it_leaves_out_calls_with_no_price(salvor):
     costs = ["unpriced", "$0.0150", "$0.0150+"]
     assert [row[header.index("COST") :].split()[0] for row in rows] == costs
     assert salvor("replay", runs[2].id).stdout.splitlines()[2].endswith(costs[2])
+
+
+def test_history_shows_where_a_tool_raised(salvor):
+    salvor.write("declined", "")
+    salvor("run", "--flow", "pay_twice", "--run-id", "r", *DESK, code=1)
+    lines = salvor("history", "r").stdout.splitlines()
+    assert lines[3] == "        Traceback (most recent call last):"
+    assert "desk.py" in lines[4] and lines[4].endswith("in pay")

@@ -118,7 +118,7 @@ async def test_content_is_exported_when_asked_for_under_known_names(traced):
     @flow
     async def both(ctx):
         await ctx.tool_call(traced.bank.pay, {"what": "rent"})
-        await ctx.tool_call(traced.bank.look, {"n": -1})
+        assert (await ctx.tool_call(traced.bank.look, {"n": -1})).failure
         return await ctx.run(writer, "hello")
 
     async with traced.open(content=True) as runtime:
