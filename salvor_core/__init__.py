@@ -18,7 +18,16 @@ from .context import (
     WrongState,
 )
 from .engine import EngineError, GraphOutcome, run_graph
-from .graph import ForkError, ForkPlan, Graph, InvalidGraph, WriteHazard, graph_hash, plan_fork
+from .graph import (
+    ForkError,
+    ForkPlan,
+    Graph,
+    InvalidGraph,
+    RunHazard,
+    WriteHazard,
+    graph_hash,
+    plan_fork,
+)
 from .log import (
     Divergence,
     Event,
@@ -104,6 +113,7 @@ __all__ = [
     "Run",
     "RunBusy",
     "RunCtx",
+    "RunHazard",
     "RunInfo",
     "Runtime",
     "SalvorError",

@@ -11,7 +11,14 @@ from ..runtime import run_uuid
 from ..values import brief, brief_json
 from .continuing import POSITION, require_recorded_graph
 from .driving import Driver
-from .inputs import agents_option, detach_option, json_option, quiet_option, recorded_graph_option
+from .inputs import (
+    agents_option,
+    by_option,
+    detach_option,
+    json_option,
+    quiet_option,
+    recorded_graph_option,
+)
 from .opening import open_runtime
 from .options import Options, global_options
 from .output import echo, echo_json
@@ -19,6 +26,7 @@ from .pasting import Invocation
 from .reports import exit_for, report
 
 Consent = list[int] | Literal["all"]
+Alongside = list[str] | Literal["all"]
 
 
 def _consent(_ctx: click.Context, _option: object, text: str) -> Consent:
@@ -41,8 +49,16 @@ def _consent(_ctx: click.Context, _option: object, text: str) -> Consent:
     callback=_consent,
     help="The writes that may be made again.",
 )
+@click.option("--replace", is_flag=True, help="Abandon the run first, if it has not ended.")
+@click.option(
+    "--alongside",
+    metavar="RUN_ID|all",
+    multiple=True,
+    help="Keep this run as well, though both may make the same writes. May be repeated.",
+)
 @click.option("--dry-run", is_flag=True, help="Only print the plan.")
 @click.option("--run-id", metavar="ID", help="The id of the fork.")
+@by_option
 @agents_option
 @recorded_graph_option
 @detach_option
@@ -54,8 +70,11 @@ async def fork(
     from_node: str | None,
     at: int | None,
     consent: Consent,
+    replace: bool,
+    alongside: tuple[str, ...],
     dry_run: bool,
     run_id: str | None,
+    by: str | None,
     agents: tuple[str, ...],
     graph: str | None,
     detach: bool,
@@ -67,27 +86,39 @@ async def fork(
     if point is None or None not in (from_node, at):
         raise click.UsageError("Give either --from-node or --at.")
     place = f"event {at}" if from_node is None else f"node `{brief(from_node)}`"
-    child, invocation = run_uuid(run_id or uuid.uuid4()), Invocation(options, agents)
+    invocation = Invocation(options, agents)
+    kept: Alongside = "all" if "all" in alongside else list(alongside)
     async with open_runtime(options, agents=agents) as runtime:
         await require_recorded_graph(runtime, origin, graph)
-        plan = await runtime.fork(origin, point, acknowledge_writes=consent, dry_run=True)
+        plan = await runtime.fork(
+            origin, point, acknowledge_writes=consent, replace=replace, alongside=kept, dry_run=True
+        )
         if dry_run or not plan.would_proceed:
             if as_json:
                 echo_json(plan.to_dict() | {"dry_run": dry_run})
             else:
                 flags = ["--at" if from_node is None else "--from-node", point]
                 flags += (["--run-id", run_id] if run_id else []) + (["--detach"] if detach else [])
-                echo("\n".join(_describe(plan, place, invocation, flags)))
+                echo("\n".join(_describe(plan, place, invocation, flags, replace)))
             raise click.exceptions.Exit(0 if dry_run else 1)
+        child = run_uuid(run_id or plan.new_id or uuid.uuid4())
         driver = Driver(invocation, as_json, quiet)
         driver.announce(f"run {child} (forked from {plan.origin} at {place})")
-        # A write that the origin has made since the plan was drawn up has no consent.
+        # A write or a fork that has been made since the plan was drawn up has no consent.
         planned = [write.seq for write in plan.writes]
+        known = [run.run_id for run in plan.other_runs] + ([] if replace else [plan.origin])
         run = await driver.drive(
             runtime,
             child,
             lambda: runtime.fork(
-                origin, point, acknowledge_writes=planned, new_id=child, detach=detach
+                origin,
+                point,
+                acknowledge_writes=planned,
+                replace=replace,
+                alongside=known,
+                new_id=child,
+                by=by,
+                detach=detach,
             ),
         )
     report(run, invocation, as_json)
@@ -95,7 +126,7 @@ async def fork(
 
 
 def _describe(
-    plan: ForkPlan, place: str, invocation: Invocation, flags: list[str | int]
+    plan: ForkPlan, place: str, invocation: Invocation, flags: list[str | int], replace: bool
 ) -> Iterator[str]:
     yield f"A fork of {plan.origin} at {place} copies {len(plan.prefix):,} event(s)."
     if not plan.writes:
@@ -104,15 +135,30 @@ def _describe(
     yield from _calls(
         "It would repeat these idempotent calls, under the same keys:", plan.idempotent_calls
     )
+    if plan.approvals:
+        yield f"It asks again for {len(plan.approvals):,} approval(s), since each covers one call."
+    if plan.other_runs:
+        yield "It could repeat what these runs have written or may still write:"
+    for run in plan.other_runs:
+        yield f"  {run}"
+        flags = [*flags, "--alongside", run.run_id]
     if plan.writes:
         positions = ",".join(str(write.seq) for write in plan.writes)
         flags = [*flags, "--acknowledge-writes", positions if len(plan.writes) <= 50 else "all"]
-    yield (
-        "Go ahead with:"
-        if plan.would_proceed
-        else "It is refused until you acknowledge the writes:"
-    )
-    yield f"  {invocation.command('fork', plan.origin, *flags)}"
+    replacing, keeping = ["--replace"], ["--alongside", plan.origin]
+    if plan.needs_choice:
+        ways = {
+            "The run has not ended, so you must choose. To abandon it for the fork:": replacing,
+            "To keep both, so that each may make the writes that are still to come:": keeping,
+        }
+    else:
+        what = "the writes" if plan.unacknowledged else "those runs"
+        title = f"It is refused until you acknowledge {what}:"
+        choice = [] if not plan.origin_open else replacing if replace else keeping
+        ways = {"Go ahead with:" if plan.would_proceed else title: choice}
+    for title, choice in ways.items():
+        yield title
+        yield f"  {invocation.command('fork', plan.origin, *flags, *choice)}"
 
 
 def _calls(title: str, calls: Sequence[WriteHazard]) -> Iterator[str]:

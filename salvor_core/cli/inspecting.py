@@ -6,7 +6,7 @@ import click
 
 from ..log import Event, RunState, check_log, describe_call, describe_usage, history_line
 from ..runtime import Item, Wait
-from ..runtime.runs import doubts_of, usage_of
+from ..runtime.runs import cost_of, doubts_of, usage_of
 from ..values import (
     MAX_WRAPPED_DEPTH,
     InvalidValue,
@@ -105,13 +105,14 @@ def _read_history(path: str) -> RunState:
 
 def _summarize(state: RunState) -> dict[str, Json]:
     intent = state.pending_call()
+    cost, unpriced_calls = cost_of(state, cut_off=True)
     return {
         "status": {"state": state.status().value, **state.status_fields()},
         "usage": usage_of(state),
         "next_seq": state.next_seq,
         "pending": intent and describe_call(intent),
-        "cost_usd": state.cost_usd,
-        "unpriced_calls": state.unpriced_calls,
+        "cost_usd": cost,
+        "unpriced_calls": unpriced_calls,
         "waits": [Wait.of(event).to_dict() for event in state.waits.values()],
         "doubts": [doubt.to_dict() for doubt in doubts_of(state, driven=False)],
     }

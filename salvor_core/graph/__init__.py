@@ -2,7 +2,7 @@
 
 from .expressions import Expression, compare, parse_expression
 from .findings import Finding, InvalidGraph, quote
-from .fork import ForkError, ForkPlan, WriteHazard, plan_fork
+from .fork import ForkError, ForkPlan, RunHazard, WriteHazard, plan_fork
 from .graph import Graph, graph_hash, graph_schema
 from .mermaid import to_mermaid
 from .normalise import MAX_NODES
@@ -29,6 +29,7 @@ __all__ = [
     "MissingReference",
     "Path",
     "Plan",
+    "RunHazard",
     "Step",
     "WriteHazard",
     "answer_violations",

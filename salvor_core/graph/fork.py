@@ -1,21 +1,39 @@
-"""Planning a fork: which events are copied, and which writes would happen again."""
+"""Planning a fork: which events are copied, and what could then happen twice.
 
-from collections.abc import Iterable, Sequence
+A fork is a second copy of a piece of work, so it goes ahead only when somebody has decided about
+each way in which both copies could act:
+
+- A write that the origin made after the point is acknowledged by its position.
+- An origin that has not ended is replaced, or is named in `alongside`.
+- A *relative* is another run that goes on from the same start: an earlier fork, a follow-up, or the
+  origin's own origin. One that has made writes, or still can, is named in `alongside`.
+- An approval covers one call, so it is copied only together with that call.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..log import (
+    CALL_NOTES,
     INTENTS,
+    NOTES,
     OUTCOMES,
     Event,
     RunState,
+    copied_count,
+    decode_failure,
     format_time,
     is_write,
     parse_time,
     present,
     renumber,
+    wait_kind,
 )
-from ..values import Json, SalvorError, brief, brief_json, in_bulk
+from ..values import InvalidValue, Json, SalvorError, brief, brief_json, in_bulk
+
+Consent = Iterable[int] | Literal["all"]
+Alongside = Iterable[str] | Literal["all"]
 
 
 @dataclass(frozen=True)
@@ -39,12 +57,42 @@ class WriteHazard:
         return dict(vars(self))
 
 
-class ForkError(SalvorError):
-    """A fork was refused. `code` says why, and `writes` lists the writes concerned."""
+class Relative(NamedTuple):
+    run_id: str
+    events: Sequence[Event]  # Empty if its log is gone or damaged.
+    ancestor: bool = False
 
-    def __init__(self, code: str, message: str, writes: Sequence[WriteHazard] = ()) -> None:
+
+@dataclass(frozen=True)
+class RunHazard:
+    """Another run that has done, or may yet do, what the fork would."""
+
+    run_id: str
+    state: str  # `unknown` if its log is gone or damaged.
+    may_act: bool  # Whether it has not ended, or has a write with no outcome.
+    writes: list[WriteHazard]
+
+    def to_dict(self) -> dict[str, Json]:
+        writes = [write.to_dict() for write in self.writes]
+        return {"run": self.run_id, "state": self.state, "may_act": self.may_act, "writes": writes}
+
+    def __str__(self) -> str:
+        tools = brief(", ".join(dict.fromkeys(write.tool for write in self.writes)))
+        return f"{self.run_id} ({self.state}{', wrote ' + tools if tools else ''})"
+
+
+class ForkError(SalvorError):
+    """A fork was refused. `code` says why; `writes` and `runs` list those concerned."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        writes: Sequence[WriteHazard] = (),
+        runs: Sequence[RunHazard] = (),
+    ) -> None:
         super().__init__(message)
-        self.code, self.writes = code, list(writes)
+        self.code, self.writes, self.runs = code, list(writes), list(runs)
 
 
 @dataclass(frozen=True)
@@ -57,10 +105,16 @@ class ForkPlan:
     idempotent_calls: list[WriteHazard]  # Made again under the same keys, with no consent needed.
     unacknowledged: list[WriteHazard]
     prefix: list[Event] = field(repr=False)
+    origin_open: bool = False
+    needs_choice: bool = False  # The origin is open, and neither replaced nor knowingly kept.
+    other_runs: list[RunHazard] = field(default_factory=list)  # Each needs consent.
+    unacknowledged_runs: list[RunHazard] = field(default_factory=list)
+    approvals: list[int] = field(default_factory=list)  # The origin's waits that are asked again.
+    new_id: str | None = None  # The id that the origin was replaced by, if no run has it yet.
 
     @property
     def would_proceed(self) -> bool:
-        return not self.unacknowledged
+        return not (self.unacknowledged or self.needs_choice or self.unacknowledged_runs)
 
     def to_dict(self) -> dict[str, Json]:
         return {
@@ -73,23 +127,27 @@ class ForkPlan:
             "writes": [write.to_dict() for write in self.writes],
             "idempotent_calls": [call.to_dict() for call in self.idempotent_calls],
             "unacknowledged_writes": [write.seq for write in self.unacknowledged],
+            "origin_open": self.origin_open,
+            "needs_choice": self.needs_choice,
+            "other_runs": [run.to_dict() for run in self.other_runs],
+            "unacknowledged_runs": [run.run_id for run in self.unacknowledged_runs],
+            "approvals": self.approvals,
             "would_proceed": self.would_proceed,
         }
 
+    def check(self) -> None:
+        """Raise `ForkError`, with all that is still to be decided, unless it would proceed."""
+        if problems := dict(self._problems()):
+            code, message = next(iter(problems)), " ".join(problems.values())
+            raise ForkError(code, message, self.unacknowledged, self.unacknowledged_runs)
+
     @in_bulk()
     def child_log(self, run_id: str, now: int) -> list[Event]:
-        """The events that the fork starts with. Raises `ForkError` while a write lacks consent."""
-        if missing := self.unacknowledged:
-            named = ", ".join(f"{w.seq} ({brief(w.tool)})" for w in missing[:10])
-            more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
-            raise ForkError(
-                "write_replay_hazard",
-                f"The fork would make these writes again: {named}{more}. Acknowledge them by"
-                " position to go ahead.",
-                missing,
-            )
+        """The events that the fork starts with. Raises as `check` does."""
+        self.check()
         events = [Event(run_id, e.seq, e.at, e.kind, e.payload, e.lane) for e in self.prefix]
-        renumber(events[self.through_seq + 1 :], self.through_seq + 1)
+        gap = next((i for i, event in enumerate(events) if event.seq != i), len(events))
+        renumber(events[gap:], gap)
         for wait in RunState(events).waits.values():
             if "deadline" in wait.payload:  # A wait that is asked again gets its whole time again.
                 deadline = now + parse_time(wait.payload["deadline"]) - wait.at
@@ -101,22 +159,50 @@ class ForkPlan:
             from_node=self.from_node,
             graph_hash=self.graph_hash,
             acknowledged_writes=[write.seq for write in self.writes],
+            copied=len(events),
         )
         lineage = head.payload.get("lineage", self.origin)
         head.payload = {**head.payload, "forked_from": origin, "lineage": lineage}
         return events
 
+    def _problems(self) -> Iterator[tuple[str, str]]:
+        if self.unacknowledged:
+            named = _some([f"{w.seq} ({brief(w.tool)})" for w in self.unacknowledged])
+            yield (
+                "write_replay_hazard",
+                f"The fork would make these writes again: {named}. Acknowledge them by position to"
+                " go ahead.",
+            )
+        if self.needs_choice:
+            yield (
+                "origin_still_open",
+                f"Run {self.origin} has not ended, so both it and the fork could make the writes"
+                " that are still to come. Either pass `replace`, which abandons it first, or keep"
+                " both by naming it in `alongside`.",
+            )
+        if self.unacknowledged_runs:
+            yield (
+                "other_run_hazard",
+                "The fork could repeat what these runs have written or may still write:"
+                f" {_some(list(map(str, self.unacknowledged_runs)))}. Go on with one of them"
+                " instead, or name them in `alongside` to go ahead.",
+            )
+
 
 def plan_fork(
     events: Sequence[Event],
     at: str | int,
-    acknowledge_writes: Iterable[int] | Literal["all"] = (),
+    acknowledge_writes: Consent = (),
+    *,
+    replace: bool = False,
+    alongside: Alongside = (),
+    relatives: Iterable[Relative] = (),
 ) -> ForkPlan:
     """Plan a fork that starts again at a top-level node, or at the call with this position."""
     if not events:
         raise ForkError("unknown_run", "There is no run to fork.")
-    head = events[0]
-    if open_writes := RunState(events).open_writes():
+    head, state = events[0], RunState(events)
+    if open_writes := state.open_writes():
         raise ForkError(
             "origin_needs_reconciliation",
             f"Run {head.run_id} cannot be forked while its write at event {open_writes[0].seq} has"
@@ -129,9 +215,21 @@ def plan_fork(
     for event in rest:
         if event.kind in (*OUTCOMES, "WriteResolved") and event.payload["seq"] in unfinished:
             prefix.append(_as_outcome(event))
+    if approvals := _unused_approvals(prefix, events):
+        dropped = {event.seq for since in approvals for event in since}
+        prefix = [event for event in prefix if event.seq not in dropped]
+
     calls = [event for event in rest if event.kind == "ToolCallRequested"]
     writes = [WriteHazard.of(call) for call in calls if is_write(call)]
-    consent = {w.seq for w in writes} if acknowledge_writes == "all" else set(acknowledge_writes)
+    others = _other_runs(relatives, prefix, events)
+    kept = {head.run_id, *(r.run_id for r in others)} if alongside == "all" else set(alongside)
+    if replace and alongside != "all" and head.run_id in kept:
+        raise InvalidValue(f"run {head.run_id} cannot be both replaced and kept alongside its fork")
+    if acknowledge_writes == "all":
+        consent = {write.seq for write in writes}
+        kept.update(run.run_id for run in others if not run.may_act)
+    else:
+        consent = set(acknowledge_writes)
     return ForkPlan(
         origin=head.run_id,
         from_node=at if isinstance(at, str) else None,
@@ -141,7 +239,76 @@ def plan_fork(
         idempotent_calls=[WriteHazard.of(c) for c in calls if c.payload["effect"] == "idempotent"],
         unacknowledged=[write for write in writes if write.seq not in consent],
         prefix=prefix,
+        origin_open=state.terminal is None,
+        needs_choice=state.terminal is None and not replace and head.run_id not in kept,
+        other_runs=others,
+        unacknowledged_runs=[run for run in others if run.run_id not in kept],
+        approvals=sorted(since[0].payload["wait"] for since in approvals),
     )
+
+
+def _unused_approvals(prefix: Sequence[Event], events: Sequence[Event]) -> list[list[Event]]:
+    """Each approval whose call the fork has yet to make, with what its lane recorded since.
+
+    Without those events, the lane is back at the open wait. They hold no call that succeeded.
+    """
+    waits = [event for event in events if event.kind == "Suspended"]
+    asked = {wait.seq for wait in waits if wait_kind(wait) == "approval"}
+    retried = {wait.payload.get("after") for wait in waits if not wait.payload.get("performed")}
+    unused: dict[str, list[Event]] = {}
+    for event in prefix if asked else ():
+        kind, fields = event.kind, event.payload
+        if kind == "Resumed" and fields.get("wait") in asked:
+            unused.pop(event.lane, None)
+            if fields["input"]["approved"] is True:
+                unused[event.lane] = [event]
+        elif kind == "ChildStarted" or (kind == "ToolCallCompleted" and event.seq not in retried):
+            unused.pop(event.lane, None)
+        elif event.lane in unused and (kind in CALL_NOTES or kind not in NOTES):
+            unused[event.lane].append(event)
+    return list(unused.values())
+
+
+def _other_runs(
+    relatives: Iterable[Relative], prefix: Sequence[Event], origin: Sequence[Event]
+) -> list[RunHazard]:
+    if not (relatives := list(relatives)):
+        return []
+    # The fork does not make a write that it copies. One that the origin repeated from its own
+    # origin is listed as the origin's.
+    copied = {write.idempotency_key for write in _writes_made(prefix)}
+    listed = {write.idempotency_key for write in _writes_made(origin)}
+    found = []
+    for run_id, events, ancestor in relatives:
+        if not events:
+            found.append(RunHazard(run_id, "unknown", False, []))
+            continue
+        state, known = RunState(events), (listed if ancestor else copied) - {None}
+        # A fork that an earlier release made does not say how many events it copied.
+        through = events[0].payload.get("forked_from", {}).get("through_seq", 0)
+        own = events[copied_count(events[0]) or through :]
+        writes = [write for write in _writes_made(own) if write.idempotency_key not in known]
+        may_act = state.terminal is None or state.open_write_count > 0
+        if may_act or writes:
+            found.append(RunHazard(run_id, state.status().value, may_act, writes))
+    return found
+
+
+def _writes_made(events: Sequence[Event]) -> list[WriteHazard]:
+    """The writes among these events, less those that are known not to have happened."""
+    intents = {}
+    for event in map(_as_outcome, events):
+        if event.kind == "ToolCallRequested" and is_write(event):
+            intents[event.seq] = event
+        elif event.kind in OUTCOMES and event.payload["seq"] in intents:
+            failure = decode_failure(event.payload.get("output"))
+            if event.kind == "ToolCallNotPerformed" or (failure and not failure.performed):
+                del intents[event.payload["seq"]]
+    return [WriteHazard.of(intent) for intent in intents.values()]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def _node_position(events: Sequence[Event], node: str) -> int:

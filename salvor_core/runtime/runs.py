@@ -116,6 +116,14 @@ def usage_of(totals: RunState | Summary) -> dict[str, int]:
     return usage | present(cache_tokens=totals.cache_tokens or None)  # Read and written.
 
 
+def cost_of(totals: RunState | Summary, cut_off: bool) -> tuple[float, int]:
+    """The cost, and how many model calls it leaves out. With `cut_off`, open calls count too."""
+    cost, unpriced = totals.cost_usd, totals.unpriced_calls or 0
+    if cut_off:
+        return cost + (totals.open_cost_usd or 0), unpriced + (totals.open_unpriced_calls or 0)
+    return cost, unpriced
+
+
 class RunInfo:
     """A run as its summary has it, which is all that listing reads."""
 
@@ -131,8 +139,7 @@ class RunInfo:
         self.program = summary.program  # The agent's or graph's hash, or the flow's name.
         self.name = summary.name
         self.steps = summary.steps
-        self.cost_usd = summary.cost_usd
-        self.unpriced_calls = summary.unpriced_calls or 0  # Model calls that the cost leaves out.
+        self.cost_usd, self.unpriced_calls = cost_of(summary, self.state.terminal or not driven)
         self.usage = usage_of(summary)
         self.open_waits = summary.waits
         self.held = None if self.state.terminal else summary.held  # Why no worker goes on with it.

@@ -15,7 +15,8 @@ from typing import Any, Literal, Self, TypeVar, overload
 from ..context.accounts import budgets_of
 from ..context.services import Services
 from ..context.writer import Writer
-from ..graph import ForkPlan, Graph, plan_fork
+from ..graph import ForkPlan, Graph
+from ..graph.fork import Alongside, Consent
 from ..log import State, from_datetime
 from ..specs import Agent, Budgets, Clock, Config, ModelClient, Store, Tool
 from ..values import InvalidValue, SalvorError, to_json
@@ -24,6 +25,7 @@ from .catalog import Catalog
 from .drives import LACKING, Drive, Drives
 from .flows import Flow
 from .following import Followers
+from .forks import Fork
 from .inspection import Inspection
 from .maintenance import Maintenance
 from .parts import Parts
@@ -40,7 +42,6 @@ from .work import Worker
 
 T = TypeVar("T")
 StoreTarget = Store | str | os.PathLike[str]
-Consent = Iterable[int] | Literal["all"]
 
 DEFAULT_STORE = "salvor.db"
 
@@ -193,8 +194,9 @@ class Runtime(Inspection, Maintenance):
     ) -> Run[Any]:
         """Start an agent, a graph or a flow; or, by its name, a known flow or agent.
 
-        The same `run_id` with the same input gives that same run. `budgets` covers the whole run.
-        `after` continues the conversation of an agent run that has ended, and inherits its labels.
+        The same `run_id` with the same input and labels gives that same run. `budgets` covers the
+        whole run. `after` continues the conversation of an agent run that has ended, and inherits
+        its labels.
         """
         parts = self._parts
         prepared = parts.programs.prepare(program)
@@ -284,8 +286,11 @@ class Runtime(Inspection, Maintenance):
         at: str | int,
         *,
         acknowledge_writes: Consent = (),
+        replace: bool = False,
+        alongside: Alongside = (),
         dry_run: Literal[False] = False,
         new_id: str | None = None,
+        by: str | None = None,
         detach: bool = False,
     ) -> Run[Any]: ...
     @overload
@@ -295,6 +300,8 @@ class Runtime(Inspection, Maintenance):
         at: str | int,
         *,
         acknowledge_writes: Consent = (),
+        replace: bool = False,
+        alongside: Alongside = (),
         dry_run: Literal[True],
     ) -> ForkPlan: ...
     async def fork(
@@ -303,18 +310,23 @@ class Runtime(Inspection, Maintenance):
         at: str | int,
         *,
         acknowledge_writes: Consent = (),
+        replace: bool = False,
+        alongside: Alongside = (),
         dry_run: bool = False,
         new_id: str | None = None,
+        by: str | None = None,
         detach: bool = False,
     ) -> Run[Any] | ForkPlan:
         """Copy a run up to a top-level node, or to the call at a position, and go on from there.
 
         Raises `ForkError` until each write that would be made again is acknowledged by its `seq`.
+        A run that has not ended is either abandoned first, with `replace`, or named in `alongside`.
+        Name there too each earlier fork or follow-up that has made writes or may still make them.
         """
-        plan = plan_fork(await self.history(run_id), at, acknowledge_writes)
+        fork = Fork(self._parts, self.clock, run_id, at, acknowledge_writes, replace, alongside)
         if dry_run:
-            return plan
-        return await self._parts.starts.fork(new_id, plan, self.clock.now(), detach)
+            return await fork.plan()
+        return await fork.make(new_id, to_json(by), detach)
 
     async def preflight_run(self, run_id: str) -> None:
         """`preflight` for the program of a recorded run."""

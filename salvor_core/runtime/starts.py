@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..context import WrongState
 from ..context.accounts import budgets_of
 from ..context.journal import Journal
-from ..graph import ForkPlan
-from ..log import Event, present
+from ..log import Event, State, present
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery, Store
-from ..values import InvalidValue, Json, SalvorError, same_json, to_json, validate_labels
+from ..values import (
+    InvalidValue,
+    Json,
+    SalvorError,
+    brief_json,
+    same_json,
+    to_json,
+    validate_labels,
+)
 from .drives import Drives
 from .follow_ups import follow_up_key
 from .programs import Program, Programs
 from .reading import Reader
+from .replacing import replacement_of
 from .runs import Run, RunInfo, run_uuid
 
 
@@ -31,6 +39,13 @@ class RunDeleted(SalvorError):
     """The id belonged to a run that was deleted."""
 
     code = "run_deleted"
+
+
+def run_deleted(run_id: str) -> RunDeleted:
+    return RunDeleted(
+        f"Run {run_id} was deleted. Its id is not used again, because its writes would be made"
+        " again under the same idempotency keys. Choose another id."
+    )
 
 
 def deletion_key(run_id: str) -> str:
@@ -57,8 +72,8 @@ class Starts:
         if budgets is not None and not isinstance(budgets, Budgets):
             raise InvalidValue("budgets must be a Budgets")
         previous = None if after is None else await self._check_previous(after, program)
-        if previous is not None and labels is None:
-            labels = previous.labels or None
+        if previous is not None:
+            labels = _follow_up_labels(previous, validate_labels(labels or {})) or None
         fields = {**program.fields, "input": to_json(input)} | present(
             labels=None if labels is None else validate_labels(labels),
             budgets=budgets and budgets.to_dict(),
@@ -85,25 +100,35 @@ class Starts:
                 f"Run {after} has been followed up already, by run {winner}. Continue from there."
             ) from None
         head = (await self._reader.log(run_id))[1][0]
-        if difference := _difference(head, program.head_kind, fields):
+        inherited = previous.labels if previous else {}
+        if difference := _difference(head, program.head_kind, fields, inherited):
             raise RunIdTaken(f"Run {run_id} exists already, with {difference}. Choose another id.")
         self._programs.offer(head, program)
         return await (self._reader.get(run_id) if detach else self._drives.see_through(run_id))
 
-    async def fork(self, chosen_id: str | None, plan: ForkPlan, now: int, detach: bool) -> Run[Any]:
-        events = plan.child_log(run_id := _new_id(chosen_id), now)
-        program = await self._programs.load(plan.prefix[0])
+    async def program_of_fork(self, head: Event, detach: bool) -> Program:
+        """The origin's program, checked as for a start."""
+        origin = head.payload["forked_from"]["run_id"]
+        program = await self._programs.load(Event(origin, 0, head.at, head.kind, head.payload))
         if not detach:
-            self._programs.preflight(program, budgets_of(events[0]))
+            self._programs.preflight(program, budgets_of(head))
+        return program
+
+    async def fork(
+        self, events: Sequence[Event], claims: Sequence[ClaimChange], detach: bool
+    ) -> Run[Any] | None:
+        """Make a run that begins with these events. None if its id is taken."""
+        head = events[0]
 
         def begin(journal: Journal) -> None:
             journal.adopt(events)
-            _unless_deleted(journal, events[0], chosen_id, events[0].payload.get("after"))
+            _unless_deleted(journal, head, head.run_id, head.payload.get("after"))
+            for claim in claims:
+                journal.change_claim(head, claim)
 
-        run = await self._create(run_id, program, begin, detach)
-        if run is None:
-            raise RunIdTaken(f"Run {run_id} exists already. Choose another id for the fork.")
-        return run
+        return await self._create(
+            head.run_id, await self.program_of_fork(head, detach), begin, detach
+        )
 
     async def _create(
         self,
@@ -123,10 +148,7 @@ class Starts:
         except ClaimTaken as taken:
             if taken.key != deletion_key(deleted := taken.key.partition(":")[2]):
                 raise
-            raise RunDeleted(
-                f"Run {deleted} was deleted. Its id is not used again, because its writes would be"
-                " made again under the same idempotency keys. Choose another id."
-            ) from None
+            raise run_deleted(deleted) from None
         return run
 
     async def _check_previous(self, after: str, program: Program) -> RunInfo:
@@ -137,6 +159,13 @@ class Starts:
             raise WrongState(
                 f"Run {after} is {previous.state}. Let it finish, or abandon it, before following"
                 " it up."
+            )
+        if previous.state is State.ABANDONED and (
+            fork := replacement_of((await self._reader.log(after))[1])
+        ):
+            raise WrongState(
+                f"Run {after} was replaced by its fork, run {fork}. Continue from there; if there"
+                " is no such run, fork it again."
             )
         return previous
 
@@ -151,13 +180,40 @@ def _unless_deleted(journal: Journal, head: Event, *run_ids: str | None) -> None
         journal.change_claim(head, ClaimChange(deletion_key(run_uuid(run_id)), None, guarded=True))
 
 
-def _difference(head: Event, kind: str, fields: Mapping[str, Json]) -> str | None:
-    """How a recorded start differs from the one asked for. A deploy may have changed a prompt."""
-    names = ("agent_def_hash", "graph_hash", "flow", "name", "unpinned")
-    if head.kind != kind or not any(
-        n in fields and head.payload.get(n) == fields[n] for n in names
-    ):
+def _follow_up_labels(previous: RunInfo, given: Mapping[str, str]) -> dict[str, str]:
+    """A follow-up gets the whole history, so it belongs to whoever the conversation does."""
+    for name, value in previous.labels.items():
+        if given.get(name, value) != value:
+            raise InvalidValue(
+                f"Run {previous.id} has another value for the label {brief_json(name)} than"
+                f" {brief_json(given[name])}, and a follow-up cannot change a label. Leave it out,"
+                " or start a new conversation."
+            )
+    return {**previous.labels, **given}
+
+
+def _difference(
+    head: Event, kind: str, fields: Mapping[str, Json], inherited: Mapping[str, str]
+) -> str | None:
+    """How a recorded start differs from the one asked for."""
+    recorded = head.payload
+    if head.kind != kind or not _same_program(recorded, fields):
         return "another program"
-    if not same_json(head.payload["input"], fields["input"]):
+    if not same_json(recorded["input"], fields["input"]):
         return "other input"
-    return None if head.payload.get("after") == fields.get("after") else "another conversation"
+    if recorded.get("after") != fields.get("after"):
+        return "another conversation"
+    if {**inherited, **recorded.get("labels", {})} != fields.get("labels", {}):
+        return "other labels"
+    # A caller who sets a limit must not be handed a run that goes on under another.
+    if "budgets" in fields and Budgets(**fields["budgets"]) != (budgets_of(head) or Budgets()):
+        return "other budgets"
+    return None
+
+
+def _same_program(recorded: Mapping[str, Json], fields: Mapping[str, Json]) -> bool:
+    """A deploy may have changed a prompt, so an agent that has a name is known by that alone."""
+    if "name" in recorded or "name" in fields:
+        return bool(recorded.get("name") == fields.get("name"))
+    names = ("agent_def_hash", "graph_hash", "flow", "unpinned")
+    return any(name in fields and recorded.get(name) == fields[name] for name in names)

@@ -1,0 +1,197 @@
+"""Making a fork: finding its relatives, replacing its origin, and being the only one to do so.
+
+The claim `forks:RUN` lists a run's forks, and `after:RUN` names its follow-up. A plan reads those
+of the whole family, and the commit that creates the fork requires that none has changed. Of two
+forks made at once, one therefore has to plan again, and then sees the other.
+
+Replacing takes two steps: the origin is abandoned, in words that name the fork, and only then is
+the fork made. A crash in between leaves nothing running, and forking again makes the named run.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from ..context import UnknownRun, WrongState
+from ..context.mail import Message
+from ..graph import ForkError, ForkPlan
+from ..graph.fork import Alongside, Consent, Relative, plan_fork
+from ..log import Event, TamperEvident
+from ..specs import ClaimChange, ClaimTaken, Clock, RunQuery
+from . import requests
+from .follow_ups import follow_up_key
+from .parts import Parts
+from .replacing import replacement_of, replacement_reason
+from .runs import Run, run_uuid
+from .starts import RunDeleted, RunIdTaken, deletion_key, run_deleted
+
+
+def forks_key(run_id: str) -> str:
+    """The claim that lists the ids of a run's forks, separated by spaces."""
+    return f"forks:{run_id}"
+
+
+@dataclass
+class _Family:
+    relatives: list[Relative] = field(default_factory=list)
+    claims: dict[str, bytes | None] = field(default_factory=dict)  # As they were read.
+
+
+class Fork:
+    """One request to fork a run."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        clock: Clock,
+        origin: str,
+        at: str | int,
+        consent: Consent,
+        replaces: bool,
+        alongside: Alongside,
+    ) -> None:
+        self._parts, self._store, self._clock = parts, parts.store, clock
+        self._origin, self._replaces = run_uuid(origin), replaces
+        if alongside != "all":
+            named = [alongside] if isinstance(alongside, str) else alongside
+            alongside = [run_uuid(run_id) for run_id in named]
+        self._plan_from: Callable[..., ForkPlan] = partial(
+            plan_fork,
+            at=at,
+            acknowledge_writes=consent if consent == "all" else list(consent),
+            replace=replaces,
+            alongside=alongside,
+        )
+
+    async def plan(self) -> ForkPlan:
+        return (await self._look())[0]
+
+    async def make(self, new_id: str | None, by: str | None, detach: bool) -> Run[Any]:
+        chosen, abandoned = None if new_id is None else run_uuid(new_id), False
+        while True:
+            if chosen is not None:
+                await self._require_unused(chosen)
+            try:
+                plan, family, replacement = await self._look()
+                plan.check()
+            except ForkError as error:
+                if not (abandoned and error.writes):
+                    raise
+                note = f"Run {self._origin} went on before it was abandoned, and has no fork yet."
+                raise ForkError(error.code, f"{note} {error}", error.writes, error.runs) from None
+            run_id = chosen or plan.new_id or str(uuid.uuid4())
+            if plan.new_id not in (None, run_id):
+                raise ForkError(
+                    "replacement_pending",
+                    f"Run {self._origin} was replaced by run {plan.new_id}, which has not been made"
+                    " yet. Fork it under that id, or give no id.",
+                )
+            events = plan.child_log(run_id, self._clock.now())
+            if self._replaces and plan.origin_open:
+                abandoned = await self._abandon_origin(events, family, by, detach)
+                continue  # Only now is its log final.
+            abandoned = False
+            claims = await self._claims_for(events[0], family, replacement == run_id)
+            with suppress(ClaimTaken):  # The family has grown since the plan was made.
+                if run := await self._parts.starts.fork(events, claims, detach):
+                    return run
+
+    async def _look(self) -> tuple[ForkPlan, _Family, str | None]:
+        """The plan, what it was made from, and the run that has replaced the origin."""
+        events = (await self._parts.reader.log(self._origin))[1]
+        family = await self._family_of(events[0])
+        plan = self._plan_from(events, relatives=family.relatives)
+        replacement = replacement_of(events)
+        if replacement is not None:
+            with suppress(RunIdTaken, RunDeleted):
+                await self._require_unused(replacement)
+                plan = replace(plan, new_id=replacement)
+        return plan, family, replacement
+
+    async def _require_unused(self, run_id: str) -> None:
+        if await self._store.runs(RunQuery(run_id=run_id)):
+            raise RunIdTaken(f"Run {run_id} exists already. Choose another id for the fork.")
+        if await self._store.claim(deletion_key(run_id)):
+            raise run_deleted(run_id)
+
+    async def _abandon_origin(
+        self, child: Sequence[Event], family: _Family, by: str | None, detach: bool
+    ) -> bool:
+        """False if the origin ended by itself first."""
+        parts = self._parts
+        # All that could refuse or stop the fork is tried while the origin can still go on.
+        await parts.replays.replay(child, await parts.starts.program_of_fork(child[0], detach))
+
+        def request(view: requests.View) -> list[Message]:
+            self._plan_from(view.events, relatives=family.relatives).check()
+            return requests.abandonment(replacement_reason(child[0].run_id))(view)
+
+        try:
+            run = await parts.drives.send(self._origin, request, by, False)
+        except WrongState:
+            if not (await parts.reader.info(self._origin)).state.terminal:
+                raise
+            return False
+        if not run.state.terminal or run.driven:  # A write in flight gets to finish.
+            await parts.drives.see_through(self._origin)
+        return True
+
+    async def _claims_for(
+        self, head: Event, family: _Family, takes_over: bool
+    ) -> list[ClaimChange]:
+        claims = {key: ClaimChange(key, value, True, value) for key, value in family.claims.items()}
+        key, own = forks_key(self._origin), head.run_id.encode()
+        claims[key] = claims[key]._replace(value=b" ".join(filter(None, [family.claims[key], own])))
+        if takes_over and "after" in head.payload:
+            # Or deleting the origin would let its conversation be followed up a second time.
+            key, origin = follow_up_key(head.payload["after"]), self._origin.encode()
+            if await self._store.claim(key) == origin:
+                claims[key] = ClaimChange(key, own, True, origin)
+        return [claims[key] for key in sorted(claims)]
+
+    async def _family_of(self, head: Event) -> _Family:
+        family, logs = _Family(), {head.run_id: [head]}
+        ancestors, link = [], [head]
+        while link and (parent := link[0].payload.get("forked_from", {}).get("run_id")):
+            if parent in logs:
+                break
+            ancestors.append(parent)
+            link = logs[parent] = await self._log_of(parent)
+        if (root := head.payload.get("lineage", head.run_id)) not in logs:
+            ancestors.append(root)
+            logs[root] = await self._log_of(root)
+        # The writes of an ancestor that is gone were acknowledged when it was forked.
+        family.relatives = [Relative(each, logs[each], True) for each in ancestors if logs[each]]
+        unlisted = {} if "format" in head.payload else await self._unlisted_forks()
+        keys = (forks_key, follow_up_key) if head.kind == "RunStarted" else (forks_key,)
+        members = list(logs)
+        for run_id in members:  # It grows as their descendants are found.
+            descendants = list(unlisted.get(run_id, ()))
+            for key in (key_of(run_id) for key_of in keys):
+                family.claims[key] = value = await self._store.claim(key)
+                descendants += (value or b"").decode().split()
+            for each in descendants:
+                if each not in logs:
+                    logs[each] = await self._log_of(each)
+                    members.append(each)
+                    family.relatives.append(Relative(each, logs[each]))
+        return family
+
+    async def _unlisted_forks(self) -> dict[str, list[str]]:
+        """Forks by their origins, from the listing: format 1 recorded them in no claim."""
+        found: dict[str, list[str]] = {}
+        reader = self._parts.reader
+        for run in await reader.list({}, None, False, None, None, False, lambda r: r.forked_from):
+            found.setdefault(str(run.forked_from), []).append(run.id)
+        return found
+
+    async def _log_of(self, run_id: str) -> list[Event]:
+        try:
+            return (await self._parts.reader.log(run_id))[1]
+        except (UnknownRun, TamperEvident):
+            return []
