@@ -39,6 +39,7 @@ VERBS = {
     "run": "starting:run",
     "signal": "continuing:signal",
     "sweep": "sweeping:sweep",
+    "take-over": "maintaining:take_over",
     "tool": "installed:tool",
     "verify": "maintaining:verify",
     "waits": "listing:waits",

@@ -1,4 +1,4 @@
-"""Looking after a store: `verify`, `delete`, `prune`, `export` and `import`."""
+"""Looking after a store: `verify`, `delete`, `prune`, `export`, `import` and `take-over`."""
 
 import os
 import re
@@ -8,11 +8,13 @@ import click
 
 from ..log import State
 from ..runtime import Moved, run_uuid
-from .inputs import FILE, json_option, label_option
+from .inputs import FILE, by_option, json_option, label_option
 from .listing import status_option
 from .opening import open_runtime
 from .options import Options, global_options
 from .output import complain, echo, echo_json, note
+from .pasting import Invocation
+from .reports import report
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -60,7 +62,7 @@ async def verify(
 @_damaged
 @json_option
 async def delete(options: Options, run_id: str, damaged: bool, as_json: bool) -> None:
-    """Delete a run that has ended. Its id cannot be used again."""
+    """Delete a run that has ended, or a copy. Its id cannot be used again."""
     async with open_runtime(options) as runtime:
         await runtime.delete(run_id, damaged=damaged)
     if as_json:
@@ -121,7 +123,8 @@ async def prune(
 @_run_ids
 @label_option()
 @status_option
-@click.option("--own-claims", is_flag=True, help="Leave out other runs' deduplicated results.")
+@click.option("--move", is_flag=True, help="End the runs here, to go on where they are imported.")
+@click.option("--own-claims", is_flag=True, help="Leave out the claims of deleted runs too.")
 @json_option
 async def export(
     options: Options,
@@ -129,6 +132,7 @@ async def export(
     run_ids: tuple[str, ...],
     labels: dict[str, str],
     states: tuple[State, ...],
+    move: bool,
     own_claims: bool,
     as_json: bool,
 ) -> None:
@@ -139,26 +143,70 @@ async def export(
             run_ids or None,
             labels=labels,
             state=states or None,
-            all_claims=not own_claims,
+            move=move,
+            all_claims=False if own_claims else None,
         )
     for run_id, reason in moved.skipped.items():
         complain(f"Skipped {run_id}: {reason}")
-    _report(moved, f"Exported {_count(len(moved.runs), 'run')} to {file}", as_json)
-    if moved.unfinished and not as_json:
-        note(f"{moved.unfinished:,} unfinished: let them go on in one store only.")
+    verb = "Moved" if move else "Exported"
+    _report(moved, f"{verb} {_count(len(moved.runs), 'run')} to {file}", as_json)
+    if move and moved.skipped:
+        note(f"{_count(len(moved.skipped), 'run')} stayed here. Move again to take them along.")
+    if moved.moved_before and not as_json:
+        note(
+            f"{_count(len(moved.moved_before), 'run')} had been moved before. Import this file"
+            " into the same store as any earlier one, or they will go on in both."
+        )
+    if moved.copies and not as_json:
+        hint = "" if move else " To have them go on there instead of here, pass --move."
+        note(f"{_count(len(moved.copies), 'run')} will arrive as copies, which do nothing.{hint}")
     raise click.exceptions.Exit(1 if moved.skipped else 0)
 
 
 @click.command("import")
 @global_options
 @click.argument("file", type=FILE)
+@click.option(
+    "--take-over",
+    is_flag=True,
+    help="Let runs that were not moved go on. Their originals must not.",
+)
+@by_option
 @json_option
-async def import_runs(options: Options, file: str, as_json: bool) -> None:
+async def import_runs(
+    options: Options, file: str, take_over: bool, by: str | None, as_json: bool
+) -> None:
     """Add the runs of an exported FILE. Importing it twice is harmless."""
     async with open_runtime(options, create=True) as runtime:
-        moved = await runtime.import_runs(_path(file))
+        moved = await runtime.import_runs(_path(file), take_over=take_over, by=by)
     known = f" ({len(moved.skipped):,} here already)" if moved.skipped else ""
     _report(moved, f"Imported {_count(len(moved.runs), 'run')}{known}", as_json)
+    if as_json:
+        return
+    if moved.taken_over:
+        note(f"Took over {_count(len(moved.taken_over), 'run')}.")
+    if moved.moved_before:
+        note(
+            f"{_count(len(moved.moved_before), 'run')} in this file left this store with it, or"
+            " went to another store first. To go on with them here instead, pass --take-over."
+        )
+    elif moved.copies:
+        note(
+            f"{_count(len(moved.copies), 'run')} arrived as copies, which do nothing. Move them"
+            " with `export --move`, or pass --take-over if the originals will never go on."
+        )
+
+
+@click.command("take-over")
+@global_options
+@click.argument("run_id")
+@by_option
+@json_option
+async def take_over(options: Options, run_id: str, by: str | None, as_json: bool) -> None:
+    """Let a copy, or a moved run, go on here. No other store may drive it."""
+    async with open_runtime(options) as runtime:
+        run = await runtime.take_over(run_id, by=by)
+    report(run, Invocation(options), as_json)
 
 
 def _path(file: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..log import State
+from ..log import COPY, State
 from ..runtime import Doubt, Run, Wait
 from ..values import Json, brief, brief_json, validate_against_schema
 from .output import echo, echo_json
@@ -45,6 +45,10 @@ def exit_for(run: Run[Any]) -> None:
 def _describe(run: Run[Any], invocation: Invocation) -> Iterator[str]:
     if run.state is State.FAILED:
         yield f"Run {run.id} failed: {brief(run.error or '', 2000)}"
+        return
+    if run.custody == COPY and run.held:
+        yield f"Run {run.id} is held: {run.held}:"
+        yield f"  {invocation.command('take-over', run.id, code=False)}"
         return
     resume = invocation.command("resume", run.id)
     if run.state is State.ABANDONED:
@@ -106,6 +110,9 @@ def _continuation(wait: Wait) -> tuple[str, tuple[object, ...]]:
     match wait.kind:
         case "timer":
             return "A worker wakes it then. Or, once it is due", ("resume", wait.run_id)
+        case "claim" if wait.value.get("stranded"):
+            resolve = ("resolve", wait.run_id, "--seq", wait.id, "--output", _PLACEHOLDER)
+            return "Give the write's output with this, or else use --not-performed", resolve
         case "claim":
             return "Once the other run's write is settled", ("resume", wait.run_id)
         case "signal":

@@ -1,7 +1,8 @@
 """Claims: how a call with a declared key happens once across all runs.
 
 A claim is taken by the commit that holds the intent and changed by the one that holds the outcome.
-It keeps the outcome itself, so it outlives the run that made it.
+It keeps the outcome itself, so it outlives the run that made it. One that came from another store
+without its run may be `PERFORMED`: the call was made, and its output stayed behind.
 """
 
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from ..specs import ClaimChange
 from ..values import Json, hash_value
 
 EXECUTING, IN_DOUBT, UNFINISHED, DONE = "executing", "in_doubt", "unfinished", "done"
+PERFORMED = "performed"
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,29 @@ class Claim:
     def to_bytes(self) -> bytes:
         return pack(vars(self))
 
+    @property
+    def is_made(self) -> bool:
+        return self.status in (DONE, PERFORMED)
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in (EXECUTING, IN_DOUBT)
+
+    def without_output(self) -> "Claim":
+        return replace(self, status=PERFORMED, output=None) if self.status == DONE else self
+
 
 def claim_key(tool: str, key: str) -> str:
     return "call:" + hash_value([tool, key])
 
 
+def claim_key_of(intent: Event) -> str:
+    return claim_key(intent.payload["tool"], intent.payload["idempotency_key"])
+
+
 def claim_after(intent: Event, kind: str, outcome: dict[str, Json]) -> ClaimChange:
     """What an event about this claimed intent does to its claim."""
-    call = intent.payload
-    key = claim_key(call["tool"], call["idempotency_key"])
+    call, key = intent.payload, claim_key_of(intent)
     claim = Claim(intent.run_id, hash_value(call["input"]), IN_DOUBT, intent.seq)
     if kind == "ToolCallInDoubt":
         return ClaimChange(key, claim.to_bytes())

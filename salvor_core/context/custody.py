@@ -1,10 +1,9 @@
 """Which store may act on a run. The run's own log says, in four notes.
 
-                    RunMoved                       RunCopied
-    own  ---------------------------->  moved  ---------------->  copy
-     ^ |  <-- RunArrived, RunTakenOver                             | ^
-     | '------------------------ RunCopied ------------------------|-'
-     '------------------------- RunTakenOver ----------------------'
+    RunMoved       own            ->  moved
+    RunCopied      own or moved   ->  copy
+    RunArrived     moved          ->  own
+    RunTakenOver   any            ->  own
 
 A moved run has ended in this store. A copy stays as it was imported, and can only be abandoned.
 Neither is driven, forked or followed up. A run that is the store's own pays nothing for this.
@@ -97,12 +96,13 @@ class Handover(Journal):
         self.emit("RunCopied", self._schedule())
         self.stand_still()
 
-    def stand_still(self, mark: bytes = _IMPORTED) -> None:
+    def stand_still(self, move: bytes | None = None) -> None:
         """Keep workers, forks and follow-ups away from a run whose log says that it is not ours."""
         assert self.state.custody_note is not None
         self.runnable, self.retry_at = False, None
         self.held = None if self.state.custody == MOVED else _HELD
-        self.change_claim(self.state.custody_note, ClaimChange(away_key(self.run_id), mark))
+        away = ClaimChange(away_key(self.run_id), move or _IMPORTED)
+        self.change_claim(self.state.custody_note, away)
 
     def become_ours(self, kind: str, by: Json = None) -> None:
         schedule = self._schedule()

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..context import RunBusy, RunCtx, run_session
 from ..context.accounts import budgets_of
+from ..context.custody import load_journal, not_ours
 from ..context.journal import Journal
 from ..context.mail import Message
 from ..context.services import Services
@@ -20,7 +21,7 @@ from ..context.session_end import close_session
 from ..context.summary import Summary, find_row
 from ..context.tasks import end_tasks, start_task
 from ..context.writer import Writer
-from ..log import Event, RunState, State, present
+from ..log import COPY, Event, RunState, State, present
 from ..specs import RunExists, RunQuery, StoreError
 from ..values import Json, SalvorError, brief, decode, describe_exception, encode
 from .follow_ups import FollowUps
@@ -109,7 +110,7 @@ class Drives:
             # An owner that has committed nothing cannot be in the middle of a write.
             executing = Summary.of(row).epoch == row.epoch and row.driven
             view = View(events, RunState(events), True, executing, self._services.clock.now())
-            messages = self._stamp(request(view), by)
+            messages = self._stamp(_ask(request, view), by)
             await self._post(run_id, [m | {"id": uuid.uuid4().hex} for m in messages], len(events))
             return await (self.see_through(run_id) if drive else self._reader.get(run_id))
         return run
@@ -165,13 +166,14 @@ class Drives:
     async def _with_journal(
         self, run_id: str, act: Callable[[Journal, Sequence[Event]], Awaitable[None]]
     ) -> None:
-        """Own a run without driving it. Nothing happens if it has a driver."""
+        """Own a run without driving it. Nothing happens if it has a driver, or is not ours."""
 
         async def work(_: Drive) -> None:
             if row := await self._writer.acquire(run_id):
-                journal, events = await Journal.load(self._writer, self._services, row)
+                journal, events = await load_journal(self._writer, self._services, row)
                 try:
-                    await act(journal, events)
+                    if not journal.state.custody:
+                        await act(journal, events)
                 finally:
                     await journal.close()
 
@@ -225,12 +227,12 @@ class Drives:
     ) -> Run[Any] | None:
         if (row := await self._writer.acquire(run_id)) is None:
             return None
-        journal, events = await Journal.load(self._writer, self._services, row)
+        journal, events = await load_journal(self._writer, self._services, row)
         program = None
         try:
             view = View(events, journal.state, False, False, self._services.clock.now())
-            messages = self._stamp(request(view), by)
-            if go_on and journal.state.terminal is None:
+            messages = self._stamp(_ask(request, view), by)
+            if go_on and journal.state.terminal is None and not journal.state.custody:
                 program = await self._load(journal, events[0])
             else:
                 for message in messages:
@@ -363,3 +365,14 @@ class Drives:
             with suppress(StoreError):  # The runs' own commits will report it.
                 for row in await self._store.runs(RunQuery(with_mail=True)):
                     self._check_mail(row.run_id)
+
+
+def _ask(request: Request, view: View) -> list[Message]:
+    """What a request asks for. A moved run takes nothing, and a copy can only be abandoned."""
+    if (custody := view.state.custody) is None:
+        return request(view)
+    with suppress(SalvorError):  # Its advice would lead nowhere.
+        messages = request(view)
+        if all(custody == COPY and message["verb"] == "abandon" for message in messages):
+            return messages
+    raise not_ours(view.run_id, custody)

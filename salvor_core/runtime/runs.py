@@ -143,6 +143,7 @@ class RunInfo:
         self.usage = usage_of(summary)
         self.open_waits = summary.waits
         self.held = None if self.state.terminal else summary.held  # Why no worker goes on with it.
+        self.custody = summary.custody  # `copy` or `moved`, if this store may not act on it.
         self.forked_from = summary.forked_from
         self.after = summary.after
         self._summary = summary
@@ -175,6 +176,7 @@ class RunInfo:
                 labels=self.labels or None,
                 driver=None if self.state.terminal else "attached" if self.driven else "none",
                 held=self.held,
+                custody=self.custody,
                 forked_from=self.forked_from,
                 after=self.after,
             ),

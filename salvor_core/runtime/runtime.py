@@ -38,6 +38,7 @@ from .requests import UNSET
 from .runs import Run, run_uuid
 from .schedules import Schedules
 from .starts import Starts
+from .stranded import resolution_for
 from .work import Worker
 
 T = TypeVar("T")
@@ -269,8 +270,9 @@ class Runtime(Inspection, Maintenance):
 
         This only records: `recover` or a worker goes on. It also replaces an unusable output.
         """
-        request = requests.resolution(output, performed, seq)
-        return await self._parts.drives.send(run_uuid(run_id), request, to_json(by), False)
+        parts, run_id = self._parts, run_uuid(run_id)
+        request = await resolution_for(parts.store, parts.reader, run_id, output, performed, seq)
+        return await parts.drives.send(run_id, request, to_json(by), False)
 
     async def abandon(
         self, run_id: str, reason: str | None = None, *, by: str | None = None

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..context import WrongState
 from ..context.accounts import budgets_of
+from ..context.custody import away_key, not_ours, require_ours
 from ..context.journal import Journal
-from ..log import Event, State, present
+from ..log import Event, RunState, State, present
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery, Store
 from ..values import (
     InvalidValue,
@@ -90,14 +91,18 @@ class Starts:
             if after is not None:
                 claim = ClaimChange(follow_up_key(after), run_id.encode(), guarded=True)
                 journal.change_claim(head, claim)
+                _unless_away(journal, head, after)
 
         try:
             if run := await self._create(run_id, program, begin, detach):
                 return run
         except ClaimTaken as taken:
             winner = (await self._store.claim(taken.key) or b"").decode()
+            way_on = "Continue from there"
+            if not await self._store.runs(RunQuery(run_id=winner)):
+                way_on = "That run is not in this store, so import it or start a new conversation"
             raise WrongState(
-                f"Run {after} has been followed up already, by run {winner}. Continue from there."
+                f"Run {after} has been followed up already, by run {winner}. {way_on}."
             ) from None
         head = (await self._reader.log(run_id))[1][0]
         inherited = previous.labels if previous else {}
@@ -109,6 +114,7 @@ class Starts:
     async def program_of_fork(self, head: Event, detach: bool) -> Program:
         """The origin's program, checked as for a start."""
         origin = head.payload["forked_from"]["run_id"]
+        require_ours(RunState((await self._reader.log(origin))[1]))
         program = await self._programs.load(Event(origin, 0, head.at, head.kind, head.payload))
         if not detach:
             self._programs.preflight(program, budgets_of(head))
@@ -123,6 +129,7 @@ class Starts:
         def begin(journal: Journal) -> None:
             journal.adopt(events)
             _unless_deleted(journal, head, head.run_id, head.payload.get("after"))
+            _unless_away(journal, head, head.payload["forked_from"]["run_id"])
             for claim in claims:
                 journal.change_claim(head, claim)
 
@@ -146,15 +153,19 @@ class Starts:
         except RunExists:
             return None
         except ClaimTaken as taken:
-            if taken.key != deletion_key(deleted := taken.key.partition(":")[2]):
+            if taken.key == away_key(subject := taken.key.partition(":")[2]):
+                raise not_ours(subject, (await self._reader.info(subject)).custody) from None
+            if taken.key != deletion_key(subject):
                 raise
-            raise run_deleted(deleted) from None
+            raise run_deleted(subject) from None
         return run
 
     async def _check_previous(self, after: str, program: Program) -> RunInfo:
         previous = await self._reader.info(after)
         if not isinstance(program.target, Agent) or previous.kind != "agent":
             raise InvalidValue("only an agent can continue a conversation, and only an agent's")
+        if previous.custody:
+            raise not_ours(after, previous.custody)
         if not previous.state.terminal:
             raise WrongState(
                 f"Run {after} is {previous.state}. Let it finish, or abandon it, before following"
@@ -178,6 +189,11 @@ def _unless_deleted(journal: Journal, head: Event, *run_ids: str | None) -> None
     """Have the commit that creates a run fail if any of these runs was deleted."""
     for run_id in filter(None, run_ids):
         journal.change_claim(head, ClaimChange(deletion_key(run_uuid(run_id)), None, guarded=True))
+
+
+def _unless_away(journal: Journal, head: Event, run_id: str) -> None:
+    """Have the commit that creates a run fail if the run it comes from has just been moved."""
+    journal.change_claim(head, ClaimChange(away_key(run_id), None, guarded=True))
 
 
 def _follow_up_labels(previous: RunInfo, given: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,9 @@
 A header comes first. Then come runs, documents and claims, with bytes in base64 exactly as they
 were stored, since the hash chain covers those bytes. The last line has the SHA-256 of all the
 others, without their line endings, so a file that was cut or edited anywhere is noticed.
+
+The file of a move may have a *receipt* after its end. The first import adds one, and that is how a
+second store, or the source, can tell that the runs have arrived somewhere.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import tempfile
 from base64 import b64decode, b64encode
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -20,14 +23,17 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 import orjson
 
-from ...log import TamperEvident
+from ...log import TamperEvident, present
 from ...specs import Listing, RunRow
 from ...values import Json, brief, brief_json, validate_labels
 from ..runs import run_uuid
 from .results import BadExport
 from .verifying import Records
 
-FORMAT, VERSION = "salvor-export", 1
+FORMAT, VERSION = "salvor-export", 2
+_READABLE = (1, VERSION)
+_RECEIPT = b'{"type":"receipt",'
+_TAIL = 8192  # Bytes at the end of a file in which receipts are looked for.
 
 
 @dataclass
@@ -35,6 +41,7 @@ class StoredRun:
     row: RunRow
     records: Records
     mail: Sequence[bytes]
+    moved: bool = False  # Whether this file hands the run over.
 
 
 class Entry(NamedTuple):
@@ -47,7 +54,7 @@ Item: TypeAlias = StoredRun | Entry
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Callable[[Item], None]]:
+def writing(path: Path, move: str | None) -> Iterator[Callable[[Item], None]]:
     """The file appears whole or not at all, and only its owner can read it."""
     digest = sha256()
 
@@ -61,7 +68,7 @@ def writing(path: Path) -> Iterator[Callable[[Item], None]]:
         handle, partial = tempfile.mkstemp(".partial", f".{path.name[:50]}.", path.parent)
         try:
             with open(handle, "wb") as file:
-                put({"type": "header", "format": FORMAT, "version": VERSION})
+                put({"type": "header", "format": FORMAT, "version": VERSION, **present(move=move)})
                 yield lambda item: put(_to_json(item))
                 put({"type": "end", "sha256": digest.hexdigest()})
                 file.flush()
@@ -73,12 +80,33 @@ def writing(path: Path) -> Iterator[Callable[[Item], None]]:
         raise BadExport(f"{path} cannot be written: {error.strerror}.") from error
 
 
+def receipt_in(path: Path, move: str) -> str | None:
+    """What the first store to import this move wrote, if its file is there and says."""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
+        for line in file:
+            with suppress(LookupError, ValueError):  # A crash may have cut one short.
+                if line.startswith(_RECEIPT) and (fields := orjson.loads(line))["move"] == move:
+                    return str(fields["store"])
+    return None
+
+
+def add_receipt(path: Path, move: str, store: str) -> None:
+    """Nothing happens if the file cannot be written to."""
+    line = orjson.dumps({"type": "receipt", "move": move, "store": store})
+    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab") as file:
+        file.write(b"\n" + line + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
 class Archive:
     """An export to be read, as often as is needed. Each reading checks all of it."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
         self._line = 0
+        self.move: str | None = None  # The id of the move that wrote it, once it has been read.
 
     @classmethod
     @contextmanager
@@ -106,7 +134,9 @@ class Archive:
             if item is None:
                 if fields.get("sha256") != digest.hexdigest():
                     raise self.refuse("the checksum does not match, so the file was changed")
-                if any(map(bytes.strip, self._file)):
+                if not all(
+                    _RECEIPT.startswith(more.strip()[: len(_RECEIPT)]) for more in self._file
+                ):
                     raise self.refuse("more follows its end; import each export by itself")
                 return
             digest.update(line)
@@ -127,11 +157,12 @@ class Archive:
             version = None
         if version is None:
             raise BadExport(f"{self._path} is not a file that `salvor export` wrote.")
-        if version != VERSION:
+        if version not in _READABLE:
             raise BadExport(
                 f"{self._path} has export format {brief_json(version)}, and this version of Salvor"
-                f" reads format {VERSION}. Upgrade salvor-core to import it."
+                f" reads formats up to {VERSION}. Upgrade salvor-core to import it."
             )
+        self.move = str(header["move"]) if "move" in header else None
         return line
 
 
@@ -149,6 +180,7 @@ def _to_json(item: Item) -> Json:
         "waiting": row.listing.waiting,
         "summary": _text(row.summary),
         "mail": list(map(_text, item.mail)),
+        "moved": item.moved,
         "records": [[seq, _text(record)] for seq, record in item.records],
     }
 
@@ -165,7 +197,8 @@ def _from_json(fields: Json) -> Item:
             mail, labels = list(map(_bytes, fields["mail"])), validate_labels(fields["labels"])
             summary = _bytes(fields["summary"])
             row = RunRow(run_id, 0, 1, events, False, len(mail), listing, labels, summary)
-            return StoredRun(row, [(int(n), _bytes(body)) for n, body in fields["records"]], mail)
+            records = [(int(n), _bytes(body)) for n, body in fields["records"]]
+            return StoredRun(row, records, mail, fields.get("moved") is True)
     raise ValueError(brief(str(fields["type"])))
 
 

@@ -7,20 +7,45 @@ the run. A follow-up does: its conversation is rebuilt from the runs before it.
 from __future__ import annotations
 
 from ...context import RunBusy, UnknownRun, WrongState
-from ...context.summary import Summary, find_row
-from ...log import TamperEvident
+from ...context.summary import find_row
+from ...log import COPY, MOVED, TamperEvident
 from ...specs import ClaimChange, Commit, RunQuery, RunRow, Store
+from ..follow_ups import follow_up_key
 from ..reading import info_of
 from ..runs import run_uuid
-from ..starts import deletion_key, follow_up_key
+from ..starts import deletion_key
+from .handing_over import has_arrived
 from .results import Pruned
 from .selection import Selection, each_row
-from .verifying import Documents, read_run
+from .verifying import IMPORTING, Documents, SoundRun, read_run
+
+LINK = 8  # Bytes that a deletion keeps of a record's hash.
+NEVER_ACTED = b"*"  # The last words of a run that any export may restore.
 
 
-def last_words(row: RunRow, sound: bool) -> bytes:
-    """What a deletion keeps of a run: enough to tell an export of all of it from an earlier one."""
-    return bytes.fromhex(Summary.of(row).chain)[:8] if sound else b"%d" % row.next_seq
+def last_words(run: SoundRun) -> bytes:
+    """What a deletion keeps of a run: enough to tell an export of all of it from an earlier one.
+
+    That is the start of its last record's hash, and then of each record with which it was moved.
+    """
+    moves = [run.records[run.index_of(event)] for event in run.events if event.kind == "RunMoved"]
+    return b"".join(record[:LINK] for _, record in [run.history[-1], *moves])
+
+
+async def remove(store: Store, seen: RunRow, claims: list[ClaimChange]) -> None:
+    """Raises `RunBusy` if the run is no longer as it was seen."""
+    run_id = seen.run_id
+    if (row := await store.acquire(run_id)) is None:
+        raise _busy(run_id)
+    try:
+        # The id is retired first, so a crash in between leaves a run that is merely still here.
+        at = run_id, row.epoch, seen.next_seq, seen.next_seq
+        commit = Commit(*at, None, row.summary, mail=row.unread, claims=claims)
+        if (await store.append([commit]))[0] or not await store.delete(run_id, row.epoch):
+            raise _busy(run_id)
+    except BaseException:
+        await store.release(run_id, row.epoch)
+        raise
 
 
 class Deleter:
@@ -33,7 +58,7 @@ class Deleter:
     async def delete(self, run_id: str, damaged: bool) -> None:
         row = await find_row(self._store, run_uuid(run_id))
         self._scanned_to = row.position  # A follow-up is always newer.
-        await self._delete(row, damaged, dry_run=False)
+        await self._delete(row, damaged, dry_run=False, named=True)
 
     async def prune(self, selection: Selection, dry_run: bool, damaged: bool) -> Pruned:
         result, named = Pruned(dry_run), selection.run_ids is not None
@@ -41,7 +66,7 @@ class Deleter:
         async for row in selection.rows(self._store, newest_first=True):
             try:
                 if named or info_of(row).state.terminal:
-                    await self._delete(row, damaged, dry_run)
+                    await self._delete(row, damaged, dry_run, named)
                     result.deleted.append(row.run_id)
             except (WrongState, RunBusy, TamperEvident) as error:
                 result.kept[row.run_id] = str(error)
@@ -50,27 +75,44 @@ class Deleter:
         result.deleted.reverse()
         return result
 
-    async def _delete(self, row: RunRow, damaged: bool, dry_run: bool) -> None:
-        run_id, sound = row.run_id, True
+    async def _delete(self, row: RunRow, damaged: bool, dry_run: bool, named: bool) -> None:
+        run_id, run = row.run_id, None
         if row.driven:
             raise _busy(run_id)
         try:
-            await self._require_ended(row)
+            run = await self._read(row)
         except TamperEvident as error:
             if not damaged:
                 hint = f"{error.detail}. To delete it all the same, say that it is damaged"
                 raise TamperEvident(run_id, error.seq, f"{hint} (--damaged)") from None
-            sound = False
-        retirement = ClaimChange(deletion_key(run_id), last_words(row, sound))
-        claims = [retirement, *await self._leave_conversation(row)]
+        if run is not None and run.state.custody != COPY:  # A copy is the only record of nothing.
+            self._require_ended(run, named)
+        words = last_words(run) if run else await self._damaged_last_words(row)
+        wrote = run is None or any(e.payload.get("effect", "read") != "read" for e in run.events)
+        claims = [ClaimChange(deletion_key(run_id), words)]
+        claims += await self._leave_conversation(row, wrote)
         if not dry_run:
-            await self._remove(row, claims)
+            await remove(self._store, row, claims)
         self._gone.add(run_id)
 
-    async def _require_ended(self, row: RunRow) -> None:
+    async def _read(self, row: RunRow) -> SoundRun:
         if (run := await read_run(self._store, row)) is None:
             raise UnknownRun(f"Run {row.run_id} has just been deleted.")
         await self._documents.check(run)
+        return run
+
+    async def _damaged_last_words(self, row: RunRow) -> bytes:
+        if row.listing.phase == IMPORTING or info_of(row).custody == COPY:
+            return await self._store.claim(deletion_key(row.run_id)) or NEVER_ACTED
+        return b"%d" % row.next_seq
+
+    def _require_ended(self, run: SoundRun, named: bool) -> None:
+        row = run.row
+        if run.state.custody == MOVED and run.can_act and not (named or has_arrived(run)):
+            raise WrongState(
+                f"Run {row.run_id} was moved before it was done, and nothing here shows that it"
+                " arrived. Once it has, delete it by its id."
+            )
         if run.state.terminal is None:
             raise WrongState(
                 f"Run {row.run_id} is {run.state.status()}. Let it finish, or abandon it, before"
@@ -82,7 +124,7 @@ class Deleter:
                 " or may not have happened. Resolve it before deleting the run."
             )
 
-    async def _leave_conversation(self, row: RunRow) -> list[ClaimChange]:
+    async def _leave_conversation(self, row: RunRow, wrote: bool) -> list[ClaimChange]:
         """Guarded, so that a follow-up which starts at this moment stops the deletion."""
         if (run := info_of(row)).kind in ("graph", "flow"):
             return []
@@ -96,24 +138,11 @@ class Deleter:
             raise WrongState(
                 f"Run {follower} continues the conversation of run {run.id}. Delete that one first."
             )
+        # A new follow-up's model would not know of this run's writes, and could make them again.
         own = run.id.encode()
-        if run.after and await self._store.claim(follow_up_key(run.after)) == own:
+        if run.after and not wrote and await self._store.claim(follow_up_key(run.after)) == own:
             changes.append(ClaimChange(follow_up_key(run.after), None, True, own))
         return changes
-
-    async def _remove(self, seen: RunRow, claims: list[ClaimChange]) -> None:
-        store, run_id = self._store, seen.run_id
-        if (row := await store.acquire(run_id)) is None:
-            raise _busy(run_id)
-        try:
-            # The id is retired first, so a crash in between leaves a run that is merely still here.
-            at = run_id, row.epoch, seen.next_seq, seen.next_seq
-            commit = Commit(*at, None, row.summary, mail=row.unread, claims=claims)
-            if (await store.append([commit]))[0] or not await store.delete(run_id, row.epoch):
-                raise _busy(run_id)
-        except BaseException:
-            await store.release(run_id, row.epoch)
-            raise
 
 
 def _busy(run_id: str) -> RunBusy:

@@ -1,93 +1,141 @@
-"""Writing runs to a file. It only reads the store, and holds one run in memory at a time."""
+"""Writing runs to a file, with one run in memory at a time.
+
+A plain export only reads the store. A move first ends each run here, with a `RunMoved` note, and
+then writes its log, note and all. So no file hands over a run that can still go on here. The store
+keeps the whole log, so if the file never appears or is lost, the next move writes it again.
+"""
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ...context import RunBusy, UnknownRun
-from ...context.claims import Claim
-from ...context.summary import find_row
-from ...log import TamperEvident
+from ...context.summary import find_row, read_log
+from ...log import COPY, MOVED, RunState, TamperEvident
 from ...specs import RunRow, Store
 from ..reading import info_of
 from .archive import Entry, Item, StoredRun, writing
+from .claims import Outgoing
+from .handing_over import Handovers, being_driven, has_arrived, left_from
 from .results import Moved
 from .selection import PAGE, Selection
-from .verifying import Documents, is_genuine, read_run
+from .verifying import Documents, SoundRun, is_genuine, read_run
 
 
-def holder_of(key: str, value: bytes) -> str:
-    """The run that made a claim."""
-    kind, _, subject = key.partition(":")
-    if kind == "call":
-        return Claim.read(value).run_id
-    return value.decode() if kind == "after" else subject
-
-
-async def export_runs(store: Store, path: Path, selection: Selection, all_claims: bool) -> Moved:
-    with writing(path) as write:
-        export = _Export(store, write)
-        async for row in selection.rows(store):
+async def export_runs(
+    store: Store, path: Path, selection: Selection, all_claims: bool, hands: Handovers | None
+) -> Moved:
+    """It is a move if `hands` is given."""
+    everything, named = selection == Selection(), selection.run_ids is not None
+    move = str(uuid.uuid4())
+    with writing(path, move if hands else None) as write:
+        claims = Outgoing(others=all_claims, their_outputs=all_claims and everything)
+        export = _Export(store, write, claims, hands, move, path)
+        if hands and named:  # A refusal must come before any run has ended.
+            async for row in export.rows(selection):
+                for run_id in await export.conversation(row):
+                    await export.read(run_id)
+        async for row in export.rows(selection):
             try:
-                await export.add_conversation(row)
+                for run_id in await export.conversation(row):
+                    await export.add_run(run_id)
             except (RunBusy, TamperEvident, UnknownRun) as error:
-                if selection.run_ids is not None:
+                if named and not hands:
                     raise
                 export.moved.skipped[row.run_id] = str(error)
-        await export.add_documents(everything=selection == Selection())
+        await export.add_documents(everything)
         # Claims are read last, so that none is older than the run that made it.
-        await export.add_claims(all_claims)
+        await export.add_claims()
     return export.moved
 
 
 class _Export:
-    def __init__(self, store: Store, write: Callable[[Item], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        write: Callable[[Item], None],
+        claims: Outgoing,
+        hands: Handovers | None,
+        move: str,
+        path: Path,
+    ) -> None:
         self.moved = Moved()
         self._store, self._write, self._documents = store, write, Documents(store)
+        self._claims, self._hands, self._move, self._path = claims, hands, move, path
         self._written: set[str] = set()
         self._needed: set[str] = set()
 
-    async def add_conversation(self, row: RunRow) -> None:
-        """A run, after the runs that it continues."""
-        rows: dict[str, RunRow] = {}
-        while row.run_id not in self._written and row.run_id not in rows:
-            rows[row.run_id] = row
+    async def rows(self, selection: Selection) -> AsyncIterator[RunRow]:
+        """A move goes by the state that a run had before it left, so that it can be repeated."""
+        states = selection.states if self._hands else None
+        async for row in (replace(selection, states=None) if states else selection).rows(
+            self._store
+        ):
+            if states:
+                state = (run := info_of(row)).state
+                if run.custody == MOVED:
+                    state = RunState((await read_log(self._store, row))[:-1]).status()
+                if state not in states:
+                    continue
+            yield row
+
+    async def conversation(self, row: RunRow) -> list[str]:
+        """A run, after the runs that it continues. Those in the file already are left out."""
+        found: dict[str, None] = {}
+        while row.run_id not in self._written and row.run_id not in found:
+            found[row.run_id] = None
             if (earlier := info_of(row).after) and earlier not in self._written:
                 row = await find_row(self._store, earlier)
-        for run_id in reversed(rows):
-            await self._add_run(run_id)
+        return list(reversed(found))
+
+    async def read(self, run_id: str) -> tuple[SoundRun, list[bytes]]:
+        """A run that is at rest, and its mail."""
+        store = self._store
+        row = await find_row(store, run_id)
+        still = info_of(row).custody == MOVED  # Whoever holds it now will add nothing.
+        run = await read_run(store, row) if still or not row.driven else None
+        mail = list(await store.mail(run_id)) if row.unread and not still else []
+        if run is None or not (still or row == await find_row(store, run_id)):
+            raise being_driven(run_id)
+        await self._documents.check(run)
+        return run, mail
+
+    async def add_run(self, run_id: str) -> None:
+        run, mail = await self.read(run_id)
+        handed = False
+        if self._hands and run.state.custody == MOVED:
+            if handed := await left_from(self._store, run) and not has_arrived(run):
+                self.moved.moved_before.append(run_id)
+        # A conversation can go on even when its runs have ended.
+        elif self._hands and (run.can_act or info_of(run.row).kind == "agent"):
+            await self._hands.move_away(run_id, self._move, self._path)
+            run, mail = await self.read(run_id)
+            handed = run.state.custody == MOVED
+        self._write(StoredRun(run.row, run.records, mail, handed))
+        self._written.add(run_id)
+        self._needed.update(key for _, key in run.document_keys())
+        self._claims.add(run)
+        self.moved.runs.append(run_id)
+        self.moved.unfinished += run.unfinished if handed else run.state.terminal is None
+        if run.state.custody == COPY or (run.can_act and run.state.custody is None):
+            self.moved.copies.append(run_id)
 
     async def add_documents(self, everything: bool) -> None:
         for prefix in [""] if everything else sorted(self._needed):
             for key, body in (await self._store.documents(prefix)).items():
-                if is_genuine(key, body):  # A run that needs a damaged one has been skipped.
+                # A run that needs a damaged one has been skipped.
+                if (everything or key == prefix) and is_genuine(key, body):
                     self._write(Entry("document", key, body))
                     self.moved.documents += 1
 
-    async def add_claims(self, everything: bool) -> None:
-        async for key, value in self._claims():
-            if everything or holder_of(key, value) in self._written:
-                self._write(Entry("claim", key, value))
-                self.moved.claims += 1
-
-    async def _add_run(self, run_id: str) -> None:
-        store = self._store
-        row = await find_row(store, run_id)
-        run = None if row.driven else await read_run(store, row)
-        mail = await store.mail(run_id) if row.unread else ()
-        if run is None or row != await find_row(store, run_id):
-            raise RunBusy(f"Run {run_id} is being driven. Stop its worker, or let it come to rest.")
-        await self._documents.check(run)
-        self._write(StoredRun(row, run.records, mail))
-        self._written.add(run_id)
-        self._needed.update(key for _, key in run.document_keys())
-        self.moved.runs.append(run_id)
-        self.moved.unfinished += run.state.terminal is None
-
-    async def _claims(self) -> AsyncIterator[tuple[str, bytes]]:
+    async def add_claims(self) -> None:
         after = ""
         while page := await self._store.claims(after, PAGE):
-            for claim in page:
-                yield claim
+            for key, value in page:
+                if (shown := self._claims.shown(key, value)) is not None:
+                    self._write(Entry("claim", key, shown))
+                    self.moved.claims += 1
             after = page[-1][0]

@@ -65,6 +65,9 @@ class Moved:
     runs: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # Why, by run id.
     unfinished: int = 0  # Of `runs`.
+    copies: list[str] = field(default_factory=list)  # Those that do nothing where they arrive.
+    moved_before: list[str] = field(default_factory=list)  # Those that an earlier file has too.
+    taken_over: list[str] = field(default_factory=list)
     documents: int = 0
     claims: int = 0
 

@@ -9,12 +9,13 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ...context.waits import seconds_in
 from ...log import SECOND
 from ...specs import Clock, Store
-from ...values import InvalidValue
+from ...values import InvalidValue, to_json
+from ..runs import Run, run_uuid
 
 if TYPE_CHECKING:
     from .results import Moved, Pruned, Verified
@@ -31,6 +32,9 @@ class Maintenance:
     def store(self) -> Store:
         raise NotImplementedError
 
+    async def get(self, run_id: str) -> Run[Any]:
+        raise NotImplementedError
+
     async def verify(
         self, run_ids: Names = None, *, labels: Mapping[str, str] | None = None
     ) -> Verified:
@@ -41,7 +45,7 @@ class Maintenance:
         return await verify(self.store, Selection.of(run_ids, labels, None))
 
     async def delete(self, run_id: str, *, damaged: bool = False) -> None:
-        """Remove a run that has ended. Its claims stay, and its id cannot be used again.
+        """Remove a run that has ended, or a copy. Its claims stay, and its id is not used again.
 
         With `damaged`, a run that fails `verify` is removed whatever state it seems to be in.
         """
@@ -84,21 +88,56 @@ class Maintenance:
         *,
         labels: Mapping[str, str] | None = None,
         state: Names = None,
-        all_claims: bool = True,
+        move: bool = False,
+        all_claims: bool | None = None,
     ) -> Moved:
-        """Write runs to a new file, with all that they need to go on in another store.
+        """Write runs to a new file. Unfinished ones arrive as copies, which do nothing.
 
-        The store is not changed. Runs that are being driven or are damaged are skipped, or
-        refused if they were named. Without `all_claims`, only these runs' own claims go along.
+        With `move`, they end here and go on where the file is imported; if that is cut short or
+        the file is lost, move them again. Runs that are being driven or are damaged are skipped,
+        or refused if they were named.
+
+        Other runs' claims go along in a move and in an export of everything, unless `all_claims`
+        says otherwise. Their outputs go along only in an export of everything.
         """
         from .exporting import export_runs
+        from .handing_over import handovers
         from .selection import Selection
 
         selection = Selection.of(run_ids, labels, state)
-        return await export_runs(self.store, Path(path), selection, all_claims)
+        if all_claims is None:
+            all_claims = move or selection == Selection()
+        elif move and not all_claims:
+            raise InvalidValue(
+                "a move takes every claim along, or its runs could repeat other runs' writes."
+                " Leave out all_claims=False (--own-claims)"
+            )
+        async with handovers(self.store, self.clock) as hands:
+            return await export_runs(
+                self.store, Path(path), selection, all_claims, hands if move else None
+            )
 
-    async def import_runs(self, path: str | os.PathLike[str]) -> Moved:
-        """Add an exported file's runs to this store. All of it is checked before any is added."""
+    async def import_runs(
+        self, path: str | os.PathLike[str], *, take_over: bool = False, by: str | None = None
+    ) -> Moved:
+        """Add an exported file's runs to this store. All of it is checked before any is added.
+
+        An unfinished run arrives as a copy unless it was moved. With `take_over` it goes on here
+        all the same, so make sure that its original never will.
+        """
+        from .handing_over import handovers
         from .importing import import_runs
 
-        return await import_runs(self.store, Path(path))
+        async with handovers(self.store, self.clock) as hands:
+            return await import_runs(self.store, Path(path), hands, take_over, to_json(by))
+
+    async def take_over(self, run_id: str, *, by: str | None = None) -> Run[Any]:
+        """Let a copy, or a run that was moved away, go on in this store. No other may drive it.
+
+        This only records: `recover` or a worker goes on.
+        """
+        from .handing_over import handovers
+
+        async with handovers(self.store, self.clock) as hands:
+            await hands.take_over(run_uuid(run_id), to_json(by))
+        return await self.get(run_id)

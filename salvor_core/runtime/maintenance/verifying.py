@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from ...context.summary import ACTIVE, Summary
 from ...graph import Graph
-from ...log import HEADS, Event, RunState, TamperEvident, unpack, unseal
+from ...log import COPY, HEADS, Event, RunState, TamperEvident, unpack, unseal
 from ...specs import RunRow, Store
 from ...values import SalvorError, brief, brief_json, hash_value
 from .results import Damage, Verified
@@ -30,6 +32,30 @@ class SoundRun:
     def after(self) -> str | None:
         """The run whose conversation it continues."""
         return self.events[0].payload.get("after")
+
+    @property
+    def can_act(self) -> bool:
+        """Whether it may yet make a call or have a write resolved, in the store that owns it."""
+        state = self.state
+        return self.unfinished or state.open_write_count + state.writes_moved > 0
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether nothing but a move has ended it."""
+        end = self.state.terminal
+        return end is None or self.events[end.seq].kind == "RunMoved"
+
+    @property
+    def history(self) -> Records:
+        """Its records, less what a copy has added to those of its original."""
+        note = self.state.custody_note
+        if note is None or self.state.custody != COPY:
+            return self.records
+        return self.records[: self.index_of(note)]
+
+    def index_of(self, event: Event) -> int:
+        """Which of the records holds this event."""
+        return bisect_right(self.records, event.seq, key=itemgetter(0)) - 1
 
     def document_keys(self) -> Iterator[tuple[int, str]]:
         """The documents that it needs, each with the event that names it."""
@@ -63,6 +89,7 @@ def check_run(row: RunRow, records: Records) -> SoundRun:
     status = state.status().value
     facts = [
         *zip(Summary._fields, summary, truth, strict=True),
+        ("custody", summary.custody or "own", state.custody or "own"),
         ("labels", dict(row.labels), events[0].payload.get("labels", {})),
         ("phase", status if row.listing.phase == ACTIVE else row.listing.phase, status),
     ]
@@ -70,7 +97,7 @@ def check_run(row: RunRow, records: Records) -> SoundRun:
         if said != true and not (said is None and name in Summary._field_defaults):
             detail = f"its summary has {name} {brief_json(said)}, but its log {brief_json(true)}"
             raise TamperEvident(run_id, len(events) - 1, detail)
-    return SoundRun(row, records, events, state)
+    return SoundRun(row, list(records), events, state)
 
 
 async def read_run(store: Store, row: RunRow) -> SoundRun | None:

@@ -1,0 +1,156 @@
+"""Which claims go into an export, and what each does to the store that imports it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+from ...context.claims import DONE, PERFORMED, UNFINISHED, Claim, claim_key_of
+from ...context.custody import away_key
+from ...context.dedupe import is_stranded
+from ...log import Event
+from ...specs import ClaimChange, Store
+from ...values import hash_value
+from ..forks import forks_key
+from ..reading import info_of
+from ..starts import deletion_key
+from .results import ImportConflict
+from .selection import row_of
+from .verifying import SoundRun
+
+_OF_ONE_STORE = ("away:", "import:")
+_FORKS = forks_key("")
+
+
+def holder_of(key: str, value: bytes) -> str:
+    """The run that made a claim."""
+    kind, _, subject = key.partition(":")
+    if kind == "call":
+        return Claim.read(value).run_id
+    return value.decode() if kind == "after" else subject
+
+
+def _closed_calls(run: SoundRun) -> Iterator[tuple[Event, Event]]:
+    """The intent and the outcome of each call that had a declared key."""
+    for outcome in run.events:
+        if outcome.kind in ("ToolCallCompleted", "ToolCallNotPerformed", "WriteResolved"):
+            intent = run.events[outcome.payload["seq"]]
+            if "claimed" in intent.payload or "deduplicated_from" in outcome.payload:
+                yield intent, outcome
+
+
+class Outgoing:
+    """Decides what an export shows of each claim."""
+
+    def __init__(self, others: bool, their_outputs: bool) -> None:
+        self._others, self._their_outputs = others, their_outputs
+        self._runs: set[str] = set()
+        self._in_logs: dict[str, Claim] = {}  # With a hash in place of the output.
+
+    def add(self, run: SoundRun) -> None:
+        self._runs.add(run_id := run.row.run_id)
+        for intent, outcome in () if self._their_outputs else _closed_calls(run):
+            if "output" in outcome.payload:
+                input, output = map(
+                    hash_value, (intent.payload["input"], outcome.payload["output"])
+                )
+                self._in_logs[claim_key_of(intent)] = Claim(run_id, input, DONE, intent.seq, output)
+
+    def shown(self, key: str, value: bytes) -> bytes | None:
+        if key.startswith(_OF_ONE_STORE):
+            return None
+        if key.startswith(_FORKS) and not self._others:
+            forks = [fork for fork in value.split() if fork.decode() in self._runs]
+            return b" ".join(forks) if forks and holder_of(key, value) in self._runs else None
+        if self._their_outputs or holder_of(key, value) in self._runs:
+            return value
+        if not key.startswith("call:"):
+            return value if self._others else None
+        claim = Claim.read(value)
+        # A fork or a deduplicated call has the result in its own log, so it can vouch for the key.
+        own = self._in_logs.get(key) if claim.status == DONE else None
+        if own and (own.input_hash, own.output) == (claim.input_hash, hash_value(claim.output)):
+            return replace(own, output=claim.output).to_bytes()
+        return claim.without_output().to_bytes() if self._others else None
+
+
+class Incoming:
+    """Merges a file's claims with the store's. No write is ever freed to happen again."""
+
+    def __init__(
+        self, store: Store, arriving: Collection[str], conflict: Callable[[str], ImportConflict]
+    ) -> None:
+        self._store, self._arriving, self._conflict = store, arriving, conflict
+        self._outdated: dict[str, bytes] = {}
+
+    async def expect(self, run: SoundRun) -> None:
+        """Note the claims that are open here for a moved run which has settled them elsewhere."""
+        last = {claim_key_of(e): e for e in run.events if "claimed" in e.payload}
+        for intent, _ in _closed_calls(run):
+            key = claim_key_of(intent)
+            value = await self._store.claim(key) if last.get(key) is intent else None
+            if value and (claim := Claim.read(value)).is_open and claim.run_id == run.row.run_id:
+                self._outdated[key] = value
+
+    async def releases(self) -> list[ClaimChange]:
+        """Removes the outdated claims that nothing in the file has replaced."""
+        return [
+            ClaimChange(key, None, True, value)
+            for key, value in self._outdated.items()
+            if await self._store.claim(key) == value
+        ]
+
+    async def change_for(self, key: str, value: bytes) -> ClaimChange | None:
+        here = await self._store.claim(key)
+        if here == value or key.startswith(_OF_ONE_STORE):
+            return None
+        if key.startswith(_FORKS):
+            value = b" ".join(dict.fromkeys((here or b"").split() + value.split()))
+            take = value != here
+        elif key.startswith("call:"):
+            ours = None if here is None or here == self._outdated.get(key) else Claim.read(here)
+            take = await self._replaces(Claim.read(value), ours)
+        else:
+            take = await self._adds(key, holder_of(key, value), here)
+        return ClaimChange(key, value, True, here) if take else None
+
+    async def _replaces(self, theirs: Claim, ours: Claim | None) -> bool:
+        known, arriving = await self._knows(theirs.run_id), theirs.run_id in self._arriving
+        if ours is None:
+            return theirs.is_made or not known
+        same_run = ours.run_id == theirs.run_id
+        if ours.is_made:
+            if same_run or not (theirs.is_open and arriving):
+                return ours.status == PERFORMED and theirs.status == DONE
+        elif same_run:
+            return not known or (theirs.is_made and await is_stranded(self._store, ours.run_id))
+        elif ours.status == UNFINISHED:
+            return theirs.is_made or (theirs.is_open and not known)
+        elif known or theirs.status == UNFINISHED:
+            return False
+        elif await is_stranded(self._store, ours.run_id):
+            return theirs.is_made or arriving
+        raise self._conflict(
+            f"runs {theirs.run_id} and {ours.run_id} both hold one idempotency key; resolve the"
+            " write that is open"
+        )
+
+    async def _adds(self, key: str, holder: str, here: bytes | None) -> bool:
+        """For a deleted id, or the follow-up of a conversation."""
+        if key == deletion_key(holder):
+            return not (here or holder in self._arriving or await row_of(self._store, holder))
+        if await self._knows(holder):
+            return False
+        if here is not None:
+            both = f"runs {holder} and {holder_of(key, here)} both"
+            raise self._conflict(f"{both} follow up run {key.partition(':')[2]}")
+        return True
+
+    async def _knows(self, run_id: str) -> bool:
+        """What a store knows of its own runs is at least as new as what a file does."""
+        if run_id in self._arriving:
+            return False
+        if row := await row_of(self._store, run_id):
+            return info_of(row).custody is None
+        deleted = await self._store.claim(deletion_key(run_id))
+        return bool(deleted) and not await self._store.claim(away_key(run_id))

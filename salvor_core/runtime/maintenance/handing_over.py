@@ -1,0 +1,101 @@
+"""Recording that a run changes hands. `context/custody.py` explains the notes."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import cast
+
+from ...context import RunBusy
+from ...context.custody import Handover, away_key
+from ...context.services import Services
+from ...context.summary import Summary, find_row
+from ...context.threads import still_running
+from ...context.writer import Writer
+from ...log import MOVED
+from ...specs import Clock, RunRow, Store
+from ...values import Json, to_json
+from .archive import receipt_in
+from .verifying import SoundRun
+
+_TRIES = 5  # An answer that comes in the middle of a move is recorded, and the move begins again.
+
+
+def has_arrived(run: SoundRun) -> bool:
+    """Whether the file in which a run was moved is still there, and says that it was imported."""
+    assert run.state.custody_note is not None
+    note = run.state.custody_note.payload
+    return receipt_in(Path(note["file"]), note["move"]) is not None
+
+
+async def left_from(store: Store, run: SoundRun) -> bool:
+    """Whether the move with which a run's log ends was out of this very store."""
+    note = run.state.custody_note
+    if note is None or run.state.custody != MOVED:
+        return False
+    return bool(await store.claim(away_key(note.run_id)) == note.payload["move"].encode())
+
+
+def being_driven(run_id: str) -> RunBusy:
+    return RunBusy(f"Run {run_id} is being driven. Stop its worker, or let it come to rest.")
+
+
+@asynccontextmanager
+async def handovers(store: Store, clock: Clock) -> AsyncIterator[Handovers]:
+    writer = Writer(store)
+    try:
+        yield Handovers(writer, Services(clock))
+    finally:
+        await writer.close()
+
+
+class Handovers:
+    def __init__(self, writer: Writer, services: Services) -> None:
+        self._writer, self._store, self._services = writer, writer.store, services
+
+    @asynccontextmanager
+    async def journal(self, row: RunRow) -> AsyncIterator[Handover]:
+        """For a run that is held already. Leaving commits all that was emitted, and releases it."""
+        journal, _ = await Handover.load(self._writer, self._services, row)
+        try:
+            yield cast(Handover, journal)
+        except BaseException as error:
+            journal.fail(error)
+            raise
+        finally:
+            await journal.close()
+
+    async def move_away(self, run_id: str, move: str, file: Path) -> None:
+        """End a run here, unless it is not this store's own. Its mail joins its log first."""
+        for _ in range(_TRIES - 1):
+            with suppress(RunBusy):
+                await self._move_away(run_id, move, file)
+                return
+        await self._move_away(run_id, move, file)
+
+    async def take_over(self, run_id: str, by: Json) -> bool:
+        """False if the run was this store's own already."""
+        if not Summary.of(await find_row(self._store, run_id)).custody:
+            return False
+        async with self.journal(await self._acquire(run_id)) as journal:
+            if taken := journal.state.custody is not None:
+                journal.become_ours("RunTakenOver", by)
+        return taken
+
+    async def _move_away(self, run_id: str, move: str, file: Path) -> None:
+        async with self.journal(await self._acquire(run_id)) as journal:
+            # Only this store would hear how such a write ends.
+            writes = journal.state.open_writes()
+            running = any(still_running((run_id, write.seq)) for write in writes)
+            under_way = running or (writes and await self._store.lingering(run_id))
+            if journal.state.custody is None and not under_way:
+                journal.move_away(move, to_json(str(file.absolute())))
+        if under_way:
+            raise RunBusy(f"Run {run_id} has a write that may still be running. Let it end.")
+
+    async def _acquire(self, run_id: str) -> RunRow:
+        if (row := await self._store.acquire(run_id)) is None:
+            await find_row(self._store, run_id)
+            raise being_driven(run_id)
+        return row
