@@ -1,5 +1,6 @@
 """Events, the replay cursor, the state fold, the graph projection and the hash chain. No IO."""
 
+from ..values import ordered_json
 from .cursor import Cursor, Divergence
 from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
@@ -14,7 +15,6 @@ from .events import (
     TERMINALS,
     Event,
     MalformedLog,
-    ordered_json,
     present,
 )
 from .projection import project_graph

@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 
-import orjson
-
 from ..values import (
     MAX_WRAPPED_DEPTH,
     InvalidValue,
     Json,
     SalvorError,
     brief_json,
-    canonical_json,
     decode,
     encode,
+    ordered_json,
     parse_json,
     same_json,
+    serialize,
 )
 from .timestamps import format_time, parse_time
 
@@ -208,11 +207,11 @@ class Event:
             raise MalformedLog(seq, str(error)) from None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Event) and self.to_json() == other.to_json()
+        return isinstance(other, Event) and encode(self.to_dict()) == encode(other.to_dict())
 
     def __repr__(self) -> str:
         lane = f" lane={self.lane}" if self.lane else ""
-        return f"<Event {self.seq} {self.kind}{lane} {canonical_json(self.payload)[:120]}>"
+        return f"<Event {self.seq} {self.kind}{lane} {ordered_json(self.payload)[:120]}>"
 
 
 def present(**fields: Json) -> dict[str, Json]:
@@ -224,19 +223,6 @@ def in_wire_order(name: str, value: Json) -> Json:
     if name not in _RECORDS:
         return value
     return {key: value[key] for key in _RECORDS[name] if key in value} | value
-
-
-def ordered_json(value: Json) -> str:
-    """Compact JSON that keeps the order of keys, with canonical scalars."""
-    try:
-        return orjson.dumps(value).decode()
-    except TypeError:  # An integer that is too long for orjson.
-        if isinstance(value, dict):
-            pairs = (f"{canonical_json(key)}:{ordered_json(item)}" for key, item in value.items())
-            return "{" + ",".join(pairs) + "}"
-        if isinstance(value, list):
-            return "[" + ",".join(map(ordered_json, value)) + "]"
-        return canonical_json(value)
 
 
 def _is_count(value: Json) -> bool:
@@ -254,4 +240,4 @@ def _checked(name: str, value: Json) -> Json:
         parse_time(value)
     if name in ("usage", "budget", "unresolved_write"):
         value = {key: value[key] for key in _RECORDS[name]} | value
-    return decode(encode(value))
+    return decode(serialize(value))

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-from ..values import Json, SalvorError, brief_json, decode, encode, in_bulk
+from ..values import Json, SalvorError, brief_json, decode, in_bulk, serialize
 from .events import REQUIRED_FIELDS, ROOT_LANE, Event
 
 GENESIS = bytes(32)
@@ -51,7 +51,7 @@ def chain_hash(previous: bytes, run_id: str, seq: int, body: bytes) -> bytes:
 
 
 def pack(value: Json) -> bytes:
-    data = encode(value)
+    data = serialize(value)
     repetitive = isinstance(value, list) and len(data) < 1024 * len(value)
     if len(data) > (_MAX_DEFLATED if repetitive else _WORTH_DEFLATING):
         return _PLAIN + data

@@ -12,13 +12,17 @@ from .canonical import (
     decode,
     encode,
     hash_value,
+    ordered_json,
     same_json,
+    serialize,
+    sort_keys,
     to_json,
 )
 from .display import brief, brief_json, printable, short_hash
 from .errors import InvalidValue, LimitExceeded, SalvorError, describe_exception
 from .labels import InvalidLabels, validate_labels
 from .names import check_names
+from .near_miss import is_near_miss
 from .schema import (
     SchemaViolation,
     Violation,
@@ -59,15 +63,19 @@ __all__ = [
     "encode",
     "hash_value",
     "in_bulk",
+    "is_near_miss",
     "join_violations",
     "json_path",
+    "ordered_json",
     "parse_json",
     "parse_toml",
     "printable",
     "require_schema",
     "same_json",
     "schema_problem",
+    "serialize",
     "short_hash",
+    "sort_keys",
     "to_json",
     "validate_against_schema",
     "validate_answer",

@@ -1,6 +1,9 @@
-"""Canonical JSON: the one spelling of a value that is hashed, compared and stored.
+"""Values as JSON, in two spellings that differ only in the order of keys.
 
-Keys are sorted and there is no whitespace. `1`, `1.0` and `true` are three different values.
+`serialize` keeps the order, and is for whatever is stored, sent or shown. `encode` sorts the keys.
+That is the canonical spelling, and is only for hashes and comparisons.
+
+Neither has whitespace. `1`, `1.0` and `true` are three different values.
 orjson writes nearly everything; what it refuses (long integers, lone surrogates, keys that are
 not text) is rewritten first.
 """
@@ -22,18 +25,32 @@ MAX_DEPTH = 128
 MAX_WRAPPED_DEPTH = MAX_DEPTH + 8  # For an envelope or a record around a checked value.
 
 # pydantic spells dates and dataclasses, so that a value reads the same inside a model and out.
-_OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
+_IN_ORDER = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
+_SORTED = _IN_ORDER | orjson.OPT_SORT_KEYS
 _ANY = pydantic_core.SchemaSerializer({"type": "any"})
 
 
-def encode(value: object) -> bytes:
-    """The canonical UTF-8 bytes of anything that pydantic can write as JSON."""
+def serialize(value: object) -> bytes:
+    """The UTF-8 bytes of anything that pydantic can write as JSON, with keys in their order."""
     try:
-        return orjson.dumps(value, _simplify, _OPTIONS)
+        return orjson.dumps(value, _simplify, _IN_ORDER)
     except TypeError:
         pass
+    return _dump_rewritten(value, _IN_ORDER)
+
+
+def encode(value: object) -> bytes:
+    """The canonical bytes, which are the same for values that differ only in the order of keys."""
     try:
-        return orjson.dumps(_rewrite(value, 0), None, _OPTIONS)
+        return orjson.dumps(value, _simplify, _SORTED)
+    except TypeError:
+        pass
+    return _dump_rewritten(value, _SORTED)
+
+
+def _dump_rewritten(value: object, options: int) -> bytes:
+    try:
+        return orjson.dumps(_rewrite(value, 0), None, options)
     except InvalidValue:
         raise
     except Exception as error:
@@ -41,7 +58,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes) -> Json:
-    """Read what `encode` wrote. orjson cannot: it rounds long integers to floats."""
+    """Read what `serialize` or `encode` wrote. orjson cannot: it rounds long integers to floats."""
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError:
@@ -64,7 +81,7 @@ def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
         return value
     if type(value) is str and len(value) > MAX_VALUE_BYTES:  # orjson reserves eight times that.
         raise _too_large(len(value))
-    data = encode(value)
+    data = serialize(value)
     if len(data) <= 2 * max_depth:
         return decode(data)
     if len(data) > MAX_VALUE_BYTES:
@@ -77,7 +94,17 @@ def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
 
 def clone(value: Json) -> Json:
     """A private copy of a value that is already JSON, to hand to code that may mutate it."""
-    return decode(encode(value)) if isinstance(value, dict | list) else value
+    return decode(serialize(value)) if isinstance(value, dict | list) else value
+
+
+def sort_keys(value: object) -> Json:
+    """Like `to_json`, with every mapping sorted: for a value whose order was never recorded."""
+    return decode(encode(to_json(value)))
+
+
+def ordered_json(value: object) -> str:
+    """The text of a value, with keys in their order."""
+    return serialize(value).decode()
 
 
 def canonical_json(value: object) -> str:
@@ -91,8 +118,8 @@ def hash_value(value: object) -> str:
 
 
 def as_text(value: Json) -> str:
-    """A string as it is; any other value as canonical JSON."""
-    return value if isinstance(value, str) else canonical_json(value)
+    """A string as it is; any other value as JSON."""
+    return value if isinstance(value, str) else ordered_json(value)
 
 
 def same_json(left: Json, right: Json) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 
-from .canonical import Json, canonical_json
+from .canonical import Json, ordered_json
 
 # Controls, line separators and the marks that reorder text: all can disguise a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -21,7 +21,7 @@ def brief(text: str, limit: int = 80) -> str:
 
 
 def brief_json(value: Json, limit: int = 80) -> str:
-    return brief(canonical_json(value), limit)
+    return brief(ordered_json(value), limit)
 
 
 def short_hash(digest: str) -> str:

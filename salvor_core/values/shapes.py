@@ -116,7 +116,10 @@ class _Shaper:
             elif keyword in _SCHEMA_LISTS:
                 shaped[keyword] = [self.shape(item) for item in value]
             elif keyword in _SCHEMA_MAPS:
-                shaped[keyword] = {name: self.shape(value[name]) for name in sorted(value)}
+                # Recursive types are numbered as they are met, and the numbers are hashed. So the
+                # fields are visited by name, and then put back in their own order.
+                parts = {name: self.shape(value[name]) for name in sorted(value)}
+                shaped[keyword] = {name: parts[name] for name in value}
         return _settle(shaped)
 
     def _keep(self, reference: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Generic, NotRequired, TypeVar
 from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
 from typing_extensions import TypedDict
 
-from .canonical import Json, encode, to_json
+from .canonical import Json, serialize, to_json
 from .display import brief, brief_json
 from .errors import InvalidValue
 from .schema import MAX_VIOLATIONS, SchemaViolation, Violation, json_path
@@ -36,7 +36,7 @@ class Typed(Generic[T]):
 
     def parse(self, value: Json, subject: str = "the value") -> T:
         """Build a fresh instance of the type from recorded JSON, or raise `SchemaViolation`."""
-        data = encode(value)
+        data = serialize(value)
         parsed: T
         try:
             parsed = self._validator.validate_json(data, strict=True)

@@ -4,7 +4,7 @@ Thinking is signed against everything before it, so a block is changed only wher
 refuse it, and always in the same way.
 """
 
-from salvor_core.values import Json, encode
+from salvor_core.values import Json, serialize
 
 from ..providers.blocks import OUR_KEYS, OUR_TYPES, wire_name
 from ..providers.client import HttpModelClient, Reply
@@ -76,7 +76,7 @@ def _mark_for_caching(body: dict[str, Json], cache: Json) -> None:
     """The top-level mark serves a run's next turn; one after the prompt serves other runs too."""
     body["cache_control"] = cache
     system, tools = body["system"], body["tools"]
-    if len(encode([system, tools])) < _CACHEABLE_BYTES:
+    if len(serialize([system, tools])) < _CACHEABLE_BYTES:
         return
     if isinstance(system, str):
         body["system"] = [{"type": "text", "text": system, "cache_control": cache}]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from salvor_core.values import Json, canonical_json
+from salvor_core.values import Json, ordered_json
 
 _PIECE = 24  # Characters in a delta.
 _STREAMED = {"text": ("text",), "thinking": ("thinking", "signature")}
@@ -30,7 +30,7 @@ def stream_events(response: Json) -> Iterator[Json]:
 def _split(block: Json) -> tuple[dict[str, Json], list[Json]]:
     """The block's streamed fields as they start, and the deltas that fill them."""
     if block["type"] == "tool_use" and isinstance(block.get("input"), dict):
-        pieces = _pieces(canonical_json(block["input"]))
+        pieces = _pieces(ordered_json(block["input"]))
         return {"input": {}}, [{"type": "input_json_delta", "partial_json": p} for p in pieces]
     streamed = _STREAMED.get(str(block["type"]), ())
     names = [name for name in streamed if isinstance(block.get(name), str)]

@@ -9,7 +9,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from salvor_core.specs import ConfigError
-from salvor_core.values import MAX_VALUE_BYTES, Json, decode, encode
+from salvor_core.values import MAX_VALUE_BYTES, Json, decode, serialize
 
 from .events import stream_events
 from .script import Miss, Script
@@ -92,14 +92,14 @@ class _Handler(BaseHTTPRequestHandler):
                 events = b"".join(map(_frame, stream_events(response)))
                 self._send(200, "text/event-stream", events)
             else:
-                self._send(200, "application/json", encode(response))
+                self._send(200, "application/json", serialize(response))
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
     def _refuse(self, status: int, kind: str, message: str) -> None:
         error = {"type": "error", "error": {"type": kind, "message": message}}
-        self._send(status, "application/json", encode(error))
+        self._send(status, "application/json", serialize(error))
 
     def _send(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)
@@ -111,4 +111,4 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _frame(event: Json) -> bytes:
-    return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), encode(event))
+    return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), serialize(event))

@@ -1,6 +1,6 @@
 """OpenAI's Responses API, used statelessly: the log holds the history, reasoning included."""
 
-from salvor_core.values import Json, as_text, canonical_json
+from salvor_core.values import Json, as_text, ordered_json
 
 from ..providers.blocks import blocks_of, native, native_data, text_of, wire_name
 from ..providers.client import HttpModelClient, Reply
@@ -165,7 +165,7 @@ class ResponsesReply(Reply):
             own = _without(item, "type", "call_id", "name", "arguments")
             # The model's own spelling goes back, since reasoning and the cache are bound to it.
             spelling = item.get("arguments")
-            if block["input"] and spelling != canonical_json(block["input"]):
+            if block["input"] and spelling != ordered_json(block["input"]):
                 own["arguments"] = as_text(spelling)
             return [block | native(self._provider, own)]
         kind = "reasoning" if item["type"] == "reasoning" else "native"

@@ -1,6 +1,6 @@
 """What Responses and Chat Completions have in common."""
 
-from salvor_core.values import Json, as_text, canonical_json
+from salvor_core.values import Json, as_text, ordered_json
 
 from ..providers.blocks import blocks_of, tool_input, wire_name
 
@@ -16,7 +16,7 @@ def function(tool: Json) -> dict[str, Json]:
 
 def call_fields(call: Json) -> dict[str, str]:
     """Broken arguments were recorded as `{}`: bad JSON in history fails every later request."""
-    return {"name": wire_name(call["name"]), "arguments": canonical_json(call["input"])}
+    return {"name": wire_name(call["name"]), "arguments": ordered_json(call["input"])}
 
 
 def tool_use(id: Json, name: Json, arguments: Json) -> dict[str, Json]:
@@ -36,7 +36,7 @@ def parts_of(content: Json) -> list[Json]:
                 source.get("data", source.get("content"))
             )
         else:
-            parts += blocks_of(canonical_json(block))
+            parts += blocks_of(ordered_json(block))
     return parts
 
 

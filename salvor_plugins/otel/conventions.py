@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from salvor_core.log import HEADS, Event, decode_failure, decode_output, present, wait_kind
-from salvor_core.values import Json, as_text, canonical_json, short_hash
+from salvor_core.values import Json, as_text, ordered_json, short_hash
 
 from .outline import Span, closes
 
@@ -115,7 +115,7 @@ def _tool(intent: Event, end: Event) -> Description:
         "salvor.redone": outcome.get("redone"),
     }
     about = Description(f"execute_tool {call['tool']}", attributes)
-    about.content["gen_ai.tool.call.arguments"] = canonical_json(call["input"])
+    about.content["gen_ai.tool.call.arguments"] = ordered_json(call["input"])
     if end.kind == "ToolCallInDoubt":
         about.error, about.message = "in_doubt", outcome["error"]
     elif end.kind == "ToolCallNotPerformed" or outcome.get("performed") is False:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from salvor_core.specs import ConfigError, ModelClient, ModelError, OnText, Surcharge
-from salvor_core.values import Json, brief, decode, describe_exception, encode
+from salvor_core.values import Json, brief, decode, describe_exception, serialize
 
 from .blocks import estimate_tokens, make_ids_unique, wire_name, without_attachments
 from .catalog import BUILT_IN, Provider
@@ -172,7 +172,7 @@ class HttpModelClient(ModelClient):
         body["model"] = self.provider.model_id(request["model"])
         body[self.settings.max_tokens_field] = request["max_tokens"]
         body["stream"] = True
-        return encode({name: value for name, value in body.items() if value is not None})
+        return serialize({name: value for name, value in body.items() if value is not None})
 
     @cached_property
     def _pool(self) -> "Pool":
@@ -220,7 +220,7 @@ class HttpModelClient(ModelClient):
         if usage["input_tokens"] is None:
             usage |= {"input_tokens": input_tokens, "estimated": True}
         if usage["output_tokens"] is None:
-            output_tokens = min(estimate_tokens(encode(content)), request["max_tokens"])
+            output_tokens = min(estimate_tokens(serialize(content)), request["max_tokens"])
             usage |= {"output_tokens": output_tokens, "estimated": True}
         return response
 

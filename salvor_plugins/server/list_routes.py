@@ -12,7 +12,7 @@ from salvor_core import Runtime
 from salvor_core.context import UnknownRun
 from salvor_core.log import State, TamperEvident, present
 from salvor_core.runtime import RunInfo
-from salvor_core.values import Json, encode
+from salvor_core.values import Json, serialize
 
 from . import replies
 from .control import After, Control, Labels, Server
@@ -57,9 +57,9 @@ async def list_runs(
         first = await _rows(server, await anext(pages, []), detailed)
 
     async def body() -> AsyncIterator[bytes]:
-        yield b'{"runs":' + encode(first)[:-1]
+        yield b'{"runs":' + serialize(first)[:-1]
         async for page in pages:
-            yield b"," + encode(await _rows(server, page, detailed))[1:-1]
+            yield b"," + serialize(await _rows(server, page, detailed))[1:-1]
         yield b"]}"
 
     return StreamingResponse(body(), media_type="application/json")

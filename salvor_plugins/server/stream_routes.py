@@ -14,7 +14,7 @@ from starlette.types import Send
 from salvor_core import SalvorError
 from salvor_core.log import Event, State
 from salvor_core.specs import StoreUnavailable, TextDelta
-from salvor_core.values import Json, canonical_json
+from salvor_core.values import Json, ordered_json
 
 from .control import Control, Server, ThisRun
 
@@ -159,7 +159,7 @@ class _Tail:
 
 
 def _frame(field: str, data: Json) -> str:
-    return _lines(field, canonical_json(data))
+    return _lines(field, ordered_json(data))
 
 
 def _lines(field: str, data: str) -> str:

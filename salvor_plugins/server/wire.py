@@ -16,8 +16,8 @@ from salvor_core.values import (
     InvalidValue,
     Json,
     brief,
-    encode,
     parse_json,
+    serialize,
 )
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -32,7 +32,7 @@ class Refused(SalvorError):
 
 
 def reply(value: Json, status: int = 200) -> Response:
-    return Response(encode(value), status, media_type="application/json")
+    return Response(serialize(value), status, media_type="application/json")
 
 
 def own_path(request: Request) -> str:

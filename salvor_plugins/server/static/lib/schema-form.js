@@ -23,7 +23,8 @@ export function plain(schema, root = schema, hops = 8) {
 /** The properties of an object's schema, with those that it only requires. */
 export function propertiesOf(schema) {
   if (schema.type && schema.type !== "object") return {};
-  return { ...Object.fromEntries((schema.required ?? []).map((key) => [key, true])), ...schema.properties };
+  const required = Object.fromEntries((schema.required ?? []).map((key) => [key, true]));
+  return { ...schema.properties, ...required, ...schema.properties }; // The first sets the order.
 }
 
 /** Returns {element, read}. `read` gives undefined for a field that was left empty. */
@@ -35,7 +36,6 @@ export function schemaField(given, { label, required = true, root = given, depth
     const isRequired = (key) => schema.required?.includes(key) ?? false;
     const fields = properties
       .filter(([key]) => key !== omit)
-      .sort(([a], [b]) => isRequired(b) - isRequired(a))
       .map(([key, inner]) => {
         const options = { label: words(key), required: required && isRequired(key), root, depth: depth + 1 };
         return [key, schemaField(inner, options)];
