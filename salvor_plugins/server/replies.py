@@ -54,6 +54,7 @@ class Row(TypedDict):
     labels: NotRequired[dict[str, str]]
     driver: NotRequired[Literal["attached", "none"]]
     held: NotRequired[str]
+    custody: NotRequired[Literal["copy", "moved"]]
     forked_from: NotRequired[str]
     after: NotRequired[str]
 

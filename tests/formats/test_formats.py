@@ -29,7 +29,7 @@ async def test_every_stored_run_opens_replays_and_goes_on(stored):
     exported = isinstance(stored, Path) and stored.suffix == ".jsonl"
     async with format_programs.open_runtime("memory://" if exported else stored, 2028) as runtime:
         if exported:
-            await runtime.import_runs(stored)
+            await runtime.import_runs(stored, take_over=True)
         assert (len(await runtime.list()), await runtime.check()) == (13, [])
         assert (await runtime.verify()).damaged == []
         assert (await runtime.list(labels={"desk": "eu"}))[0].state == "completed"
