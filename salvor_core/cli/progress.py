@@ -25,7 +25,7 @@ def showing_progress(runtime: Runtime, run_id: str, earlier: Sequence[Event]) ->
             write_aside(_lines(events))
 
     stop = (
-        runtime.observe(terminal.on_events, terminal.on_text)
+        runtime.observe(terminal.on_events, terminal.on_text, sub_agents=True)
         if terminal
         else runtime.observe(write_lines)
     )
@@ -75,8 +75,10 @@ class _Terminal:
             self._passed_over.add(item.seq)
         if item.seq in self._passed_over:
             return
-        self._speaker = item.seq
         text = item.text if isinstance(item, TextDelta) else " [starting again]\n"
+        if item.internal and self._speaker is None:  # The operator sees it, but not as the answer.
+            text = f"[{item.agent or 'an agent'}, internal] {text}"
+        self._speaker = item.seq
         if text := printable(text.replace("\r\n", "\n"), keep="\n\t"):
             self._mid_line = not text.endswith("\n")
             write_aside(click.style(text, fg="cyan") if in_colour(sys.stderr) else text)

@@ -19,6 +19,7 @@ from ..log import (
     INTENTS,
     NOTES,
     OUTCOMES,
+    TERMINALS,
     Event,
     RunState,
     copied_count,
@@ -288,7 +289,9 @@ def _other_runs(
         through = events[0].payload.get("forked_from", {}).get("through_seq", 0)
         own = events[copied_count(events[0]) or through :]
         writes = [write for write in _writes_made(own) if write.idempotency_key not in known]
-        may_act = state.terminal is None or state.open_write_count > 0
+        # A run that was moved to another store goes on there, though it has ended here.
+        ended = any(event.kind in TERMINALS for event in reversed(events))
+        may_act = not ended or state.open_write_count + state.writes_moved > 0
         if may_act or writes:
             found.append(RunHazard(run_id, state.status().value, may_act, writes))
     return found

@@ -2,7 +2,16 @@
 
 from collections.abc import Iterable
 
-from .events import AFTER_THE_END, HEADS, INTENTS, NOTES, OUTCOMES, Event, MalformedLog
+from .events import (
+    AFTER_THE_END,
+    CUSTODY_NOTES,
+    HEADS,
+    INTENTS,
+    NOTES,
+    OUTCOMES,
+    Event,
+    MalformedLog,
+)
 from .state import RunState
 
 # These may stand between an intent and its outcome.
@@ -34,7 +43,8 @@ def _broken_rule(state: RunState, event: Event) -> tuple[str, str] | None:
         return "RunIdMismatch", "it belongs to another run"
     if kind in HEADS:
         return "DuplicateRunStarted", "the run has started already"
-    if state.terminal and not (state.terminal.kind == "RunAbandoned" and kind in AFTER_THE_END):
+    end = state.terminal
+    if end and kind not in (AFTER_THE_END if end.kind == "RunAbandoned" else CUSTODY_NOTES):
         return "AfterTerminal", "the run has ended already"
     if intent is not None and kind not in _BESIDE_A_CALL:
         if (intent.kind, kind) == ("ModelCallRequested", "RunFailed"):

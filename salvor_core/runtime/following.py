@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ..context import Reply
 from ..log import Event
-from ..specs import AttemptRestarted, Committed, Observer, TextDelta
+from ..specs import AttemptRestarted, Committed, Observer, Tenure, TextDelta
+from ..values import Json
+from .speakers import Documents, Speakers, documents_named
 
 Live = TextDelta | AttemptRestarted
 
@@ -53,10 +55,20 @@ class Follower:
         for items in list(calls.values())[-_MAX_BACKLOG // 4 :]:
             restarts = [i for i, item in enumerate(items) if isinstance(item, AttemptRestarted)]
             kept = items[restarts[-1] :] if restarts else items
-            text = "".join(item.text for item in kept if isinstance(item, TextDelta))
-            last = items[-1]
             self.text.extend(kept[:1] if restarts else ())
-            self.text.extend([TextDelta(last.run_id, last.seq, last.lane, text)] if text else ())
+            if pieces := [item for item in kept if isinstance(item, TextDelta)]:
+                self.text.append(_joined(pieces))
+
+
+@dataclass
+class _Driven:
+    """What is known of a run while this runtime drives it."""
+
+    tenure: Tenure | None = None
+    speakers: Speakers | None = None  # From the first commit on.
+    early: list[Live] = field(default_factory=list)  # Restarts that came before that commit.
+    # The text so far of each call in flight, by intent, for readers who come late.
+    under_way: dict[int, list[TextDelta]] = field(default_factory=dict)
 
 
 class Followers:
@@ -64,14 +76,15 @@ class Followers:
         self.observers: list[Observer] = []
         self.text_observers: list[Callable[[Live], None]] = []
         self._by_run: dict[str, list[Follower]] = {}
-        # The text so far of each call in flight, by run and intent, for readers who come late.
-        self._under_way: dict[str, dict[int, list[TextDelta]]] = {}
+        self._driven: dict[str, _Driven] = {}
+        self.documents: Documents = lambda _: None  # Those that the runtime has in memory.
 
     @contextmanager
     def follow(self, run_id: str) -> Iterator[Follower]:
         follower = Follower()
-        for _, pieces in sorted(self._under_way.get(run_id, {}).items()):
-            follower.push(replace(pieces[0], text="".join(piece.text for piece in pieces)))
+        driven = self._driven.get(run_id)
+        for _, pieces in sorted(driven.under_way.items()) if driven else ():
+            follower.push(_joined(pieces))
         self._by_run.setdefault(run_id, []).append(follower)
         try:
             yield follower
@@ -81,14 +94,18 @@ class Followers:
                 del self._by_run[run_id]
 
     def observe(
-        self, on_events: Observer | None, on_text: Callable[[Live], None] | None
+        self, on_events: Observer | None, on_text: Callable[[Live], None] | None, sub_agents: bool
     ) -> Callable[[], None]:
+        def relay(item: Live) -> None:
+            if on_text and (sub_agents or not item.internal):
+                on_text(item)
+
         def stop() -> None:
             self.observers = [o for o in self.observers if o is not on_events]
-            self.text_observers = [o for o in self.text_observers if o is not on_text]
+            self.text_observers = [o for o in self.text_observers if o is not relay]
 
         self.observers = self.observers + ([on_events] if on_events else [])
-        self.text_observers = self.text_observers + ([on_text] if on_text else [])
+        self.text_observers = self.text_observers + ([relay] if on_text else [])
         return stop
 
     def nudge(self, run_id: str) -> None:
@@ -96,14 +113,23 @@ class Followers:
             follower.nudge()
 
     def drive_ended(self, run_id: str) -> None:
-        self._under_way.pop(run_id, None)
+        self._driven.pop(run_id, None)
         self.nudge(run_id)
 
     def on_events(self, events: Committed) -> None:
-        if calls := self._under_way.get(events[0].run_id):
-            for event in events:
-                if event.kind == "ModelCallCompleted":
-                    calls.pop(event.payload["seq"], None)
+        driven = self._state_of(events[0].run_id)
+        earlier = events.tenure.earlier
+        if driven.speakers is None or driven.tenure is not events.tenure:
+            driven.tenure, driven.speakers = events.tenure, Speakers(self.documents)
+            for event in earlier:
+                driven.speakers.apply(event)
+            while driven.early:
+                self._tell_observers(driven.early.pop(0), driven.speakers)
+        for event in events:
+            if event.seq >= len(earlier):
+                driven.speakers.apply(event)
+            if driven.under_way and event.kind == "ModelCallCompleted":
+                driven.under_way.pop(event.payload["seq"], None)
         if self._by_run:
             self.nudge(events[0].run_id)
         for observer in self.observers:
@@ -113,37 +139,88 @@ class Followers:
                 logger.exception("An event observer failed")
 
     def on_text(self, item: Live) -> None:
-        calls = self._under_way.setdefault(item.run_id, {})
+        driven = self._state_of(item.run_id)
         if isinstance(item, TextDelta):
-            calls.setdefault(item.seq, []).append(item)
+            driven.under_way.setdefault(item.seq, []).append(item)
         else:
-            calls.pop(item.seq, None)
+            driven.under_way.pop(item.seq, None)
         for follower in self._by_run.get(item.run_id, ()):
             follower.push(item)
-        for observer in self.text_observers:
-            try:
-                observer(item)
-            except Exception:
-                logger.exception("A text observer failed")
+        if driven.speakers is None:
+            driven.early.append(item)
+        else:
+            self._tell_observers(item, driven.speakers)
+
+    def _state_of(self, run_id: str) -> _Driven:
+        return self._driven.get(run_id) or self._driven.setdefault(run_id, _Driven())
+
+    def _tell_observers(self, item: Live, speakers: Speakers) -> None:
+        if self.text_observers and (labelled := _labelled(item, speakers)):
+            for observer in self.text_observers:
+                try:
+                    observer(labelled)
+                except Exception:
+                    logger.exception("A text observer failed")
 
 
-async def reply_text(stream: AsyncGenerator[Event | Live]) -> AsyncGenerator[Live]:
-    """A stream's text alone, with what did not come live filled in from the recorded replies."""
+async def with_speakers(
+    stream: AsyncGenerator[Event | Live],
+    load: Callable[[str], Awaitable[Json | None]],
+    from_seq: int,
+    sub_agents: bool,
+) -> AsyncGenerator[Event | Live]:
+    """Say whose each piece of text is, and leave out what is internal unless `sub_agents`.
+
+    `stream` must begin with the run's first event. Events before `from_seq` are not passed on.
+    """
+    documents: dict[str, Json | None] = {}
+    speakers = Speakers(documents.get)
+    async with aclosing(stream):
+        async for item in stream:
+            if isinstance(item, Event):
+                for key in documents_named(item):
+                    documents[key] = documents.get(key) or await load(key)
+                speakers.apply(item)
+                if item.seq >= from_seq:
+                    yield item
+            elif (text := _labelled(item, speakers)) and (sub_agents or not text.internal):
+                yield text
+
+
+async def with_recorded_text(stream: AsyncGenerator[Event | Live]) -> AsyncGenerator[Event | Live]:
+    """Fill in, from each recorded reply and just before its event, what did not come live."""
     shown: dict[int, list[str]] = {}
     async with aclosing(stream):
         async for item in stream:
             if isinstance(item, TextDelta):
                 shown.setdefault(item.seq, []).append(item.text)
-                yield item
             elif isinstance(item, AttemptRestarted):
-                if shown.pop(item.seq, None):
-                    yield item
+                if not shown.pop(item.seq, None):
+                    continue
             elif item.kind in ("ModelCallCompleted", "ModelCallFailed"):
                 seq, response = item.payload["seq"], item.payload.get("response")
                 whole = Reply(response, item).text if response else ""
                 start = "".join(shown.pop(seq, ()))
-                if not whole.startswith(start):  # Another process made the call again.
+                if not whole.startswith(start):  # Another process has closed or finished the call.
                     start = ""
                     yield AttemptRestarted(item.run_id, seq, item.lane)
                 if rest := whole.removeprefix(start):
-                    yield TextDelta(item.run_id, seq, item.lane, rest)
+                    yield TextDelta(item.run_id, seq, item.lane, rest, offset=len(start))
+            yield item
+
+
+async def text_only(stream: AsyncGenerator[Event | Live]) -> AsyncGenerator[Live]:
+    async with aclosing(stream):
+        async for item in stream:
+            if not isinstance(item, Event):
+                yield item
+
+
+def _labelled(item: Live, speakers: Speakers) -> Live | None:
+    """None if its call has been closed since, which the log then says."""
+    speaker = speakers.of(item.seq)
+    return speaker and replace(item, agent=speaker.agent, internal=speaker.internal)
+
+
+def _joined(pieces: list[TextDelta]) -> TextDelta:
+    return replace(pieces[0], text="".join(piece.text for piece in pieces))

@@ -14,7 +14,7 @@ from ..graph import Graph
 from ..log import Event, State, TamperEvident
 from ..specs import Observer
 from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
-from .following import Followers, Live, reply_text
+from .following import Followers, Live, text_only, with_recorded_text, with_speakers
 from .parts import Parts
 from .reading import parse_states
 from .replays import Findings, Item
@@ -92,26 +92,36 @@ class Inspection:
             return await self._parts.reader.wait(run_uuid(run_id), until_ended)
 
     def stream(
-        self, run_id: str, from_seq: int = 0, *, until_ended: bool = False
+        self, run_id: str, from_seq: int = 0, *, until_ended: bool = False, sub_agents: bool = False
     ) -> AsyncIterator[Event | Live]:
         """Yield a run's events until it ends or rests. A slow reader never holds up the run.
 
-        If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between.
+        If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between, as in
+        `stream_text`. The events are the whole log, with every sub-agent's reply.
         """
-        return self._parts.reader.stream(run_uuid(run_id), from_seq, until_ended)
+        items = self._parts.reader.stream(run_uuid(run_id), until_ended)
+        return with_speakers(items, self._parts.programs.document, from_seq, sub_agents)
 
-    def stream_text(self, run_id: str, *, until_ended: bool = False) -> AsyncIterator[Live]:
-        """Yield all that a run's models say, from the start, until it ends or rests.
+    def stream_text(
+        self, run_id: str, *, until_ended: bool = False, sub_agents: bool = False
+    ) -> AsyncIterator[Live]:
+        """Yield what a run's agents say, from the start, until it ends or rests.
 
         Text comes as it is written if this runtime drives the run, and otherwise a reply at a time.
+        What sub-agents and branch nodes say is left out unless `sub_agents`.
         """
-        return reply_text(self._parts.reader.stream(run_uuid(run_id), 0, until_ended))
+        items = with_recorded_text(self._parts.reader.stream(run_uuid(run_id), until_ended))
+        return text_only(with_speakers(items, self._parts.programs.document, 0, sub_agents))
 
     def observe(
-        self, on_events: Observer | None = None, on_text: Callable[[Live], None] | None = None
+        self,
+        on_events: Observer | None = None,
+        on_text: Callable[[Live], None] | None = None,
+        *,
+        sub_agents: bool = False,
     ) -> Callable[[], None]:
         """Be told of what this runtime commits and streams, until the result is called."""
-        return self._followers.observe(on_events, on_text)
+        return self._followers.observe(on_events, on_text, sub_agents)
 
     async def messages(self, run_id: str) -> builtins.list[Json]:
         """An agent run's conversation, with all the runs that it continues."""

@@ -108,9 +108,8 @@ class Reader:
                         return run
                 await follower.pause()
 
-    async def stream(
-        self, run_id: str, from_seq: int, until_ended: bool
-    ) -> AsyncGenerator[Event | Live]:
+    async def stream(self, run_id: str, until_ended: bool) -> AsyncGenerator[Event | Live]:
+        """All of a run's events and live text, internal or not."""
         seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_PATIENCE
         with self._followers.follow(run_id) as follower:
             await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
@@ -131,8 +130,7 @@ class Reader:
                     # Text comes after its call's intent, and before its outcome.
                     while follower.text and follower.text[0].seq < event.seq:
                         yield follower.text.popleft()
-                    if event.seq >= from_seq:
-                        yield event
+                    yield event
                 seq += len(events)
                 while follower.text and follower.text[0].seq < seq:
                     yield follower.text.popleft()

@@ -1,0 +1,212 @@
+"""Who speaks in each model call of a run, and whether a customer may hear it. A fold over events.
+
+Each lane is in a *place*: the run's program, a child, a graph node, or one pass of a node's body.
+Places nest, and a new lane begins in its parent's. An agent that starts while the place around it
+is waiting for its model's tool calls is a sub-agent. All that it says, and all beneath it, is
+*internal*; so is the reply by which a branch node chooses its case.
+
+A child that fails records no end, so the fold leaves it on seeing the failure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..context import Reply
+from ..graph import Graph, Plan, Step
+from ..log import HEADS, NOTES, Event, parent_lane
+from ..values import Json, same_json
+
+Documents = Callable[[str], Json | None]
+
+# With any other stop reason, an agent gives up.
+_GOES_ON = (
+    *(None, "end_turn", "stop_sequence", "tool_use"),
+    *("pause_turn", "compaction", "schema_enforcement_failed"),
+)
+
+
+class Speaker(NamedTuple):
+    agent: str | None = None
+    internal: bool = False
+
+
+class _Place(NamedTuple):
+    outer: _Place | None
+    kind: str  # agent, graph, flow, node or body
+    opening: dict[str, Json]  # The payload of the event that began it.
+    internal: bool = False
+    tool_calls: Sequence[Json] = ()  # Those of the latest reply here, until the next request.
+
+    def outwards(self) -> Iterator[_Place]:
+        place: _Place | None = self
+        while place is not None:
+            yield place
+            place = place.outer
+
+
+class Speakers:
+    def __init__(self, documents: Documents) -> None:
+        """`documents` finds those that `documents_named` lists. Without one, names are unknown."""
+        self._documents = documents
+        self._places: dict[str, _Place] = {}  # By lane.
+        self._calls: dict[int, _Place] = {}  # Where each open model call was made.
+        self._failing: set[str] = set()  # Lanes whose last word was a failure that ends an agent.
+        self._plans: dict[str, Plan] = {}
+
+    def apply(self, event: Event) -> None:
+        if self._failing and event.lane in self._failing and event.kind not in NOTES:
+            self._failing.remove(event.lane)
+            if not (event.kind == "Suspended" and "after" in event.payload):  # Or it is retried.
+                self._leave_agents(event.lane)
+        if rule := _RULES.get(event.kind):
+            rule(self, event)
+
+    def of(self, seq: int) -> Speaker | None:
+        """The speaker of the model call at `seq`, while it is open."""
+        if (place := self._calls.get(seq)) is None:
+            return None
+        if place.kind == "agent":
+            opening = place.opening
+            name = opening.get("name") or opening.get("program", "").partition(" ")[2]
+            return Speaker(name or None, place.internal)
+        step, definitions = self._step_at(place)
+        if step is None:
+            return Speaker(None, place.internal)
+        key = definitions.get(step.spec.get("agent_hash"))
+        name = ((key and self._documents(key)) or {}).get("name")
+        return Speaker(name, place.internal or step.kind == "branch")
+
+    def _step_at(self, place: _Place) -> tuple[Step | None, dict[str, str]]:
+        """The graph node that a place stands for, and where that graph's agents are stored."""
+        path = []
+        for graph in place.outwards():
+            if graph.kind not in ("node", "body"):
+                break
+            path.append(graph)
+        plan, step = self._plan_of(graph.opening) if graph.kind == "graph" else None, None
+        for each in reversed(path) if plan else ():
+            step = plan.steps.get(each.opening["node"]) if plan else None
+            if step is not None and each.kind == "body":
+                plan, step = (step.body, None) if isinstance(step.body, Plan) else (plan, step.body)
+        return step, graph.opening.get("definitions", {})
+
+    def _plan_of(self, opening: dict[str, Json]) -> Plan | None:
+        key = _graph_key(opening)
+        if key not in self._plans and (document := self._documents(key)) is not None:
+            self._plans[key] = Graph.load(document).plan
+        return self._plans.get(key)
+
+    def _place(self, lane: str) -> _Place:
+        while lane not in self._places:
+            lane = parent_lane(lane)
+        return self._places[lane]
+
+    def _find(self, event: Event, *fields: str) -> _Place | None:
+        """The innermost place, other than the run's own, that began with the same fields."""
+        for place in self._place(event.lane).outwards():
+            if place.outer and all(place.opening.get(f) == event.payload.get(f) for f in fields):
+                return place
+        return None
+
+    def _leave_agents(self, lane: str) -> None:
+        """A failed model call is no tool result, so it also ends every agent that waits for it."""
+        place = self._place(lane)
+        while place.kind == "agent" and place.outer:
+            place = place.outer
+        self._places[lane] = place._replace(tool_calls=())
+
+    def _start_run(self, event: Event) -> None:
+        kind = {"RunStarted": "agent", "GraphRunStarted": "graph"}.get(event.kind, "flow")
+        self._places[event.lane] = _Place(None, kind, event.payload)
+
+    def _start_lane(self, event: Event) -> None:
+        self._places[event.lane] = self._place(parent_lane(event.lane))
+
+    def _finish_lane(self, event: Event) -> None:
+        self._places.pop(event.lane, None)
+        if "raised" in event.payload:
+            self._leave_agents(parent_lane(event.lane))
+
+    def _start_child(self, event: Event) -> None:
+        outer, kind = self._place(event.lane), event.payload["program"].partition(" ")[0]
+        calls = outer.tool_calls
+        if outer.kind == "flow":  # It may drive an agent's loop itself, or do something else next.
+            calls = [call for call in calls if _hands_over(call, event.payload["input"])]
+        internal = outer.internal or outer.kind == "agent" or bool(calls)
+        self._places[event.lane] = _Place(outer, kind, event.payload, internal)
+
+    def _finish_child(self, event: Event) -> None:
+        if (child := self._find(event, "program")) and child.outer:
+            self._places[event.lane] = child.outer
+
+    def _move_in_graph(self, event: Event) -> None:
+        """Enter a node, begin a pass of its body, or exit it."""
+        place = self._place(event.lane)
+        if place.kind == "graph" and not place.opening.get("definitions"):
+            return  # It has no agents, so none of its nodes speaks.
+        kind = "node" if event.kind == "NodeEntered" else "body"
+        if kind == "body" and (found := self._find(event, "node", "scope")):
+            place = found.outer if found.kind == "body" and found.outer else found
+        if event.kind != "NodeExited":
+            self._places[event.lane] = _Place(place, kind, event.payload, place.internal)
+        elif place.kind == "node" and place.outer:
+            self._places[event.lane] = place.outer
+
+    def _request(self, event: Event) -> None:
+        self._calls[event.seq] = self._place(event.lane)
+
+    def _reply(self, event: Event) -> None:
+        place, reply = (
+            self._calls.pop(event.payload["seq"]),
+            Reply(event.payload["response"], event),
+        )
+        if reply.stop_reason in _GOES_ON:
+            calls = [block for block in reply.content if block.get("type") == "tool_use"]
+            place = place._replace(tool_calls=calls)
+        elif place.kind == "agent" and place.outer:
+            place = place.outer
+        else:
+            place = place._replace(tool_calls=())
+        self._places[event.lane] = place
+
+    def _fail_call(self, event: Event) -> None:
+        del self._calls[event.payload["seq"]]
+        if "retrying" not in event.payload:
+            self._failing.add(event.lane)
+
+    def _exceed_budget(self, event: Event) -> None:
+        if event.payload.get("fails"):
+            self._failing.add(event.lane)
+
+
+_RULES: dict[str, Callable[[Speakers, Event], None]] = {
+    **dict.fromkeys(HEADS, Speakers._start_run),
+    "LaneStarted": Speakers._start_lane,
+    "LaneFinished": Speakers._finish_lane,
+    "ChildStarted": Speakers._start_child,
+    "ChildFinished": Speakers._finish_child,
+    **dict.fromkeys(("NodeEntered", "NodeExited"), Speakers._move_in_graph),
+    **dict.fromkeys(("MapIterationStarted", "FoldIterationStarted"), Speakers._move_in_graph),
+    "ModelCallRequested": Speakers._request,
+    "ModelCallCompleted": Speakers._reply,
+    "ModelCallFailed": Speakers._fail_call,
+    "BudgetExceeded": Speakers._exceed_budget,
+}
+
+
+def documents_named(event: Event) -> list[str]:
+    """The documents that say who speaks in the graph that this event starts."""
+    if event.kind not in ("GraphRunStarted", "ChildStarted"):
+        return []
+    definitions = event.payload.get("definitions")
+    return [_graph_key(event.payload), *definitions.values()] if definitions else []
+
+
+def _graph_key(opening: dict[str, Json]) -> str:
+    return f"graph:{opening.get('graph_hash') or opening.get('hash')}"
+
+
+def _hands_over(call: Json, task: Json) -> bool:
+    return same_json(call.get("input"), task) or same_json(call.get("input"), {"input": task})
