@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from salvor_core.log import HEADS, Event, decode_failure, decode_output, present, wait_kind
+from salvor_core.log import (
+    HEADS,
+    Event,
+    decode_failure,
+    decode_output,
+    present,
+    wait_kind,
+    worst_case_of,
+)
 from salvor_core.values import Json, as_text, ordered_json, short_hash
 
 from .outline import Span, closes
@@ -135,6 +143,7 @@ def _model(intent: Event, end: Event) -> Description:
     cached = {f"gen_ai.usage.{k}.input_tokens": usage.get(f"{k}_input_tokens") for k in _CACHED}
     # The convention counts cached tokens as input, which the Messages API does not.
     read = usage["input_tokens"] + sum(filter(None, cached.values())) if usage else None
+    cut_off = end.kind in _ENDINGS
     attributes = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": provider,
@@ -145,7 +154,7 @@ def _model(intent: Event, end: Event) -> Description:
         "gen_ai.usage.input_tokens": read,
         "gen_ai.usage.output_tokens": usage.get("output_tokens"),
         **cached,
-        "salvor.cost_usd": end.payload.get("cost_usd"),
+        "salvor.cost_usd": worst_case_of(intent) if cut_off else end.payload.get("cost_usd"),
         "salvor.redone": end.payload.get("redone"),
     }
     about = Description(f"chat {model}".strip(), attributes, client=True)

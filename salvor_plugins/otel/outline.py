@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from salvor_core.log import HEADS, INTENTS, OUTCOMES, TERMINALS, Event, parent_lane
+from salvor_core.log import HEADS, INTENTS, OUTCOMES, TERMINALS, Event, copied_count, parent_lane
 
 _WAITS = ("Suspended", "BudgetExceeded")
 _NOTES = ("SignalReceived", "WriteResolved", "FormatChanged")
@@ -40,7 +40,8 @@ class Outline:
     def __init__(self, head: Event) -> None:
         self.head = head
         self.began_at: int | None = None  # A fork begins with its first event of its own.
-        self._copied = head.payload.get("forked_from", {}).get("through_seq", -1)
+        through = head.payload.get("forked_from", {}).get("through_seq", -1)
+        self._copied = copied_count(head) or through + 1
         self._scopes: dict[str, list[_Open]] = {}  # Nodes and children, by lane, outermost first.
         self._calls: dict[str, _Open] = {}
         self._doubts: dict[int, _Open] = {}
@@ -50,7 +51,7 @@ class Outline:
     def apply(self, event: Event) -> Iterator[Span]:
         """The spans that this event closes, innermost first."""
         kind, lane, fields = event.kind, event.lane, event.payload
-        if self.began_at is None and min(event.seq, fields.get("seq", event.seq)) > self._copied:
+        if self.began_at is None and min(event.seq, fields.get("seq", event.seq)) >= self._copied:
             self.began_at = event.at
         if kind not in _NOTES:
             yield from self._leave_failed_agent(event)
@@ -58,6 +59,8 @@ class Outline:
             self._scopes[lane] = [_Open(event, None)]
         elif kind in ("NodeEntered", "ChildStarted"):
             self._scopes.setdefault(lane, []).append(self._open(event))
+        elif kind == "ModelCallRequested" and event.seq < copied_count(self.head):
+            pass  # Even if it was left open, its span and its cost are the origin's.
         elif kind in INTENTS:
             self._calls[lane] = self._open(event)
         elif kind in _WAITS and not fields.get("fails"):

@@ -131,17 +131,23 @@ async def abandon_run(server: Server, info: ThisRun, user: User, request: Reques
     replies.Receipt,
     responses={200: {"model": replies.ForkPlan, "description": "The plan, for a dry run."}},
 )
-async def fork_run(server: Server, info: ThisRun, request: Request) -> Response:
+async def fork_run(server: Server, info: ThisRun, user: User, request: Request) -> Response:
     """Copy a run up to a node or a call, and go on from there."""
     body, runtime = await read(request, bodies.Fork), server.runtime
     points = [point for point in (body.from_node, body.from_seq) if point is not None]
     if len(points) != 1:
         raise InvalidValue("Say where to fork with `from_node` or with `from_seq`.")
-    consent = body.acknowledge_writes or ()
+    choices: dict[str, Any] = {
+        "acknowledge_writes": body.acknowledge_writes or (),
+        "replace": bool(body.replace),
+        "alongside": body.alongside or (),
+    }
     if body.dry_run:
-        plan = await runtime.fork(info.id, points[0], acknowledge_writes=consent, dry_run=True)
+        plan = await runtime.fork(info.id, points[0], dry_run=True, **choices)
         return reply(plan.to_dict())
-    child = await runtime.fork(info.id, points[0], acknowledge_writes=consent, detach=True)
+    child = await runtime.fork(
+        info.id, points[0], new_id=body.run_id, by=user, detach=True, **choices
+    )
     origin = fork_origin((await runtime.history(child.id))[0])
     return reply({"run": child.id, "status": "running", "forked_from": origin}, 201)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, StrictBool
 
 from salvor_core.runtime import UNSET
 
@@ -65,4 +65,7 @@ class Fork(_Body):
     from_node: str | None = Field(None, description="A top-level node that the run entered.")
     from_seq: Seq | None = Field(None, description="Or the position of a call.")
     acknowledge_writes: list[Seq] | None = None
+    replace: StrictBool | None = Field(None, description="Abandon the run first, if it is open.")
+    alongside: list[str] | None = Field(None, description="Runs to keep, though they may act too.")
+    run_id: str | None = Field(None, min_length=1, description="The id of the fork.")
     dry_run: bool | None = None

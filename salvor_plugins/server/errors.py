@@ -70,11 +70,11 @@ def _details(error: SalvorError) -> Json:
         return present(node=error.node, violations=_violations(error.violations))
     if isinstance(error, SchemaViolation):
         return {"violations": _violations(error.violations)}
-    if isinstance(error, ForkError) and error.writes:
-        writes = [write.to_dict() for write in error.writes]
-        if error.code == "write_replay_hazard":
-            return {"writes": writes}
-        return {"intent": {"kind": "tool", "effect": "write", **writes[0]}}
+    if isinstance(error, ForkError):
+        writes, runs = [w.to_dict() for w in error.writes], [r.to_dict() for r in error.runs]
+        if error.code == "origin_needs_reconciliation":
+            return {"intent": {"kind": "tool", "effect": "write", **writes[0]}}
+        return present(writes=writes or None, runs=runs or None) or None
     return None
 
 

@@ -145,6 +145,11 @@ class ForkPlan(TypedDict):
     writes: list[Object]
     idempotent_calls: list[Object]
     unacknowledged_writes: list[int]
+    origin_open: bool
+    needs_choice: bool
+    other_runs: list[Object]
+    unacknowledged_runs: list[str]
+    approvals: list[int]
     would_proceed: bool
 
 

@@ -32,6 +32,7 @@ _UNDER_WAY = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL)
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 UntilEnded = Annotated[bool, Query(description="Stay open while the run is parked.")]
+SubAgents = Annotated[bool, Query(description="Also the text of sub-agents and branch nodes.")]
 
 
 class EventStream(StreamingResponse):
@@ -65,10 +66,16 @@ async def stream_events(
 
 @router.get("/live", response_class=EventStream, responses=_FRAMES)
 async def stream_events_and_text(
-    server: Server, info: ThisRun, cursor: Cursor, until_ended: UntilEnded = False
+    server: Server,
+    info: ThisRun,
+    cursor: Cursor,
+    until_ended: UntilEnded = False,
+    sub_agents: SubAgents = False,
 ) -> EventStream:
     """The same, with `text` and `restart` frames for model replies as they are written."""
-    return EventStream(_Tail(server, info.id, cursor, until_ended, with_text=True).chunks())
+    return EventStream(
+        _Tail(server, info.id, cursor, until_ended, with_text=True, sub_agents=sub_agents).chunks()
+    )
 
 
 class _Last(str):
@@ -79,10 +86,17 @@ class _Tail:
     """Tasks do all the reading, so frames go out in batches and a slow store delays nothing."""
 
     def __init__(
-        self, server: Control, run_id: str, cursor: int, until_ended: bool, with_text: bool
+        self,
+        server: Control,
+        run_id: str,
+        cursor: int,
+        until_ended: bool,
+        with_text: bool,
+        sub_agents: bool = False,
     ) -> None:
         self._server, self._runtime, self._run_id = server, server.runtime, run_id
         self._cursor, self._until_ended, self._with_text = cursor, until_ended, with_text
+        self._sub_agents = sub_agents
         self._frames: asyncio.Queue[str] = asyncio.Queue(_BATCH)
 
     async def chunks(self) -> AsyncGenerator[str]:
@@ -129,7 +143,9 @@ class _Tail:
         await self._frames.put(_Last(last))
 
     async def _follow(self) -> str | None:
-        items: Any = self._runtime.stream(self._run_id, self._cursor, until_ended=self._until_ended)
+        items: Any = self._runtime.stream(
+            self._run_id, self._cursor, until_ended=self._until_ended, sub_agents=self._sub_agents
+        )
         async with aclosing(items):
             async for item in items:
                 if isinstance(item, Event):

@@ -84,7 +84,7 @@ export async function follow(runId, cursor, onFrames, signal) {
     const options = { signal: AbortSignal.any([signal, connection.signal]) };
     addEventListener("visibilitychange", () => connection.abort(), options);
     try {
-      const params = { from_seq: cursor(), until_ended: true };
+      const params = { from_seq: cursor(), until_ended: true, sub_agents: true };
       for await (const frames of framesOf(await send(`runs/${runId}/live`, params, options))) {
         onFrames(frames);
         if (frames.at(-1)?.name === "end") return;
