@@ -3,6 +3,7 @@ from sweep_cases import Bank
 
 from salvor_core import Agent, Runtime, flow, tool
 from salvor_core.testing import ManualClock, ScriptedModel
+from salvor_core.values import encode
 
 
 class Shop:
@@ -39,6 +40,25 @@ class Shop:
     def open(self, store, **options):
         known = {"flows": [self.steps], "agents": [self.chat], "clock": self.clock}
         return Runtime.open(store, **known | options)
+
+    async def fill(self, runtime):
+        """Make runs in every state."""
+
+        async def start(id, steps, **options):
+            await runtime.start(self.steps, steps, run_id=id, labels={"id": id}, **options)
+
+        await start("done", ["once a"])
+        await start("deleted", ["once b"])
+        await runtime.delete("deleted")
+        await start("parked", ["pay c", "ask", "once a", "once b"])
+        await start("asleep", ["sleep", "pay d"])
+        await start("doubt", ["once e?"])
+        await start("queued", ["pay f"], detach=True)
+        await start("mail", ["ask", "pay never"])
+        for message in ({"verb": "signal", "name": "s", "payload": 1}, {"verb": "abandon"}):
+            await runtime.store.post((await runtime.get("mail")).id, encode({**message, "at": 0}))
+        await runtime.start(self.chat, "one", run_id="first")
+        await runtime.start(self.chat, "two", run_id="second", after="first")
 
 
 @pytest.fixture

@@ -29,7 +29,11 @@ def salvor(tmp_path):
 def test_a_parked_run_is_moved_finished_verified_and_pruned(salvor, tmp_path):
     new = "--store", "new.db"
     run = salvor("graph", "run", GRAPH, *TICKET, "--run-id", "t1", "--json")["run"]
-    assert "Exported 1 run to runs.jsonl, with 3 documents" in salvor("export", "runs.jsonl")
+    assert "will arrive as copies" in salvor("export", "copy.jsonl")
+    assert "1 run arrived as copies" in salvor("import", "copy.jsonl", *new)
+    assert "take-over" in salvor("resume", "t1", "--input", '{"approved": true}', *new, code=1)
+    assert "Moved 1 run to runs.jsonl, with 3 doc" in salvor("export", "runs.jsonl", "--move")
+    assert "was moved" in salvor("resume", "t1", "--input", '{"approved": true}', code=1)
     assert salvor("import", "runs.jsonl", *new, "--json")["runs"] == [run]
     assert "Imported 0 runs (1 here already)" in salvor("import", "runs.jsonl", *new)
     assert "is suspended" in salvor("delete", "t1", *new, code=1)
@@ -47,6 +51,31 @@ def test_a_parked_run_is_moved_finished_verified_and_pruned(salvor, tmp_path):
     assert f"Run {run} is damaged at event 0" in salvor("verify", code=1)
     assert f"Skipped {run}" in salvor("export", "again.jsonl", code=1)
     assert salvor("delete", "t1", "--damaged", "--json") == {"run": run, "deleted": True}
+
+
+def test_a_copy_is_listed_as_held_and_can_be_taken_over(salvor, tmp_path):
+    salvor("graph", "run", GRAPH, *TICKET, "--run-id", "t1")
+    salvor("export", "runs.jsonl")
+    salvor("import", "runs.jsonl", "--store", "a.db")
+    assert "take-over" in salvor("list", "--store", "a.db")
+    assert "is parked" in salvor("take-over", "t1", "--by", "ann", "--store", "a.db")
+    assert "ann" in salvor("history", "t1", "--store", "a.db").splitlines()[-1]
+    assert "Took over 1 run" in salvor("import", "runs.jsonl", "--take-over", "--store", "b.db")
+    salvor("resume", "t1", "--input", '{"approved": true}', "--store", "b.db")
+    assert len((tmp_path / "ledger.jsonl").read_text().splitlines()) == 4
+
+
+async def test_a_move_that_leaves_a_driven_run_behind_exits_1(salvor, shop, tmp_path):
+    async with shop.open(tmp_path / "salvor.db") as runtime:
+        busy, parked = [await runtime.start(shop.steps, ["ask"]) for _ in range(2)]
+        await runtime.store.acquire(busy.id)
+        said = salvor("export", "runs.jsonl", "--move", code=1)
+        assert f"Skipped {busy.id}" in said and "1 run stayed here" in said
+        assert [run.custody for run in await runtime.list()] == [None, "moved"]
+        assert (
+            f"moved to another store, in {shop.file}"
+            in (await runtime.get(parked.id)).status["reason"]
+        )
 
 
 def test_sweep_passes_the_example_and_leaves_nothing_behind(salvor, tmp_path):

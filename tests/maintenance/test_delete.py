@@ -72,6 +72,16 @@ async def test_a_conversation_keeps_the_runs_that_it_continues(runtime, shop):
     assert await runtime.list() == []
 
 
+async def test_deleting_a_turn_that_wrote_does_not_reopen_the_one_before(local, shop):
+    script = ScriptedModel(["hello", calls("once", what="a"), "paid"])
+    agent = Agent("scripted", tools=[shop.tools["once"]], client=script)
+    first = await local.start(agent, "one")
+    await local.delete((await local.start(agent, "pay", after=first.id)).id)
+    with pytest.raises(WrongState, match="start a new conversation"):
+        await local.start(agent, "pay", after=first.id)
+    await local.delete(first.id)
+
+
 async def test_prune_takes_only_what_matches_everything(runtime, shop):
     async def start(steps, **labels):
         return (await runtime.start(shop.steps, steps, labels=labels)).id
@@ -108,7 +118,7 @@ async def test_a_damaged_run_is_deleted_only_when_asked_and_can_be_restored(runt
     with pytest.raises(TamperEvident, match="--damaged"):
         await runtime.delete(run.id)
     await runtime.delete(run.id, damaged=True)
-    await runtime.import_runs(shop.file)
+    await runtime.import_runs(shop.file, take_over=True)
     assert (await runtime.resume(run.id, 5)).output == [5]
 
 

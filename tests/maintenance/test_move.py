@@ -9,10 +9,9 @@ import pytest
 from sweep_cases import YES, clerk, every_node
 from world import Crash, until
 
-from salvor_core import RunBusy, StoreError, TamperEvident, WrongState, flow, tool
-from salvor_core.runtime import BadExport, ImportConflict, RunDeleted
+from salvor_core import RunBusy, StoreError, TamperEvident, UnknownRun, WrongState, flow, tool
+from salvor_core.runtime import BadExport, ImportConflict, RunDeleted, run_uuid
 from salvor_core.specs import RunQuery
-from salvor_core.values import encode
 from salvor_plugins.memory import MemoryStore
 
 
@@ -23,45 +22,35 @@ async def contents(runtime):
         for row in await store.runs(RunQuery())
     ]
     mail = [list(await store.mail(run[0])) for run in runs]
-    return runs, mail, dict(await store.documents("")), list(await store.claims("", 1000))
+    claims = [claim for claim in await store.claims("", 1000) if "import:" not in claim[0]]
+    return runs, mail, dict(await store.documents("")), claims
 
 
-async def fill(runtime, shop):
-    async def start(id, steps, **options):
-        await runtime.start(shop.steps, steps, run_id=id, labels={"id": id}, **options)
-
-    await start("done", ["once a"])
-    await start("deleted", ["once b"])
-    await runtime.delete("deleted")
-    await start("parked", ["pay c", "ask", "once a", "once b"])
-    await start("asleep", ["sleep", "pay d"])
-    await start("doubt", ["once e?"])
-    await start("queued", ["pay f"], detach=True)
-    await start("mail", ["ask", "pay never"])
-    for message in ({"verb": "signal", "name": "s", "payload": 1}, {"verb": "abandon"}):
-        await runtime.store.post((await runtime.get("mail")).id, encode({**message, "at": 0}))
-    await runtime.start(shop.chat, "one", run_id="first")
-    await runtime.start(shop.chat, "two", run_id="second", after="first")
+async def imported(shop, **options):
+    async with shop.open("memory://") as other:
+        await other.import_runs(shop.file, **options)
+        return await contents(other)
 
 
-async def test_runs_in_every_state_go_on_in_the_other_store(runtime, local, shop, tmp_path):
-    await fill(local, shop)
-    exported = await local.export_runs(shop.file)
-    assert (len(exported.runs), exported.unfinished) == (8, 5)
+async def test_runs_in_every_state_go_on_in_the_other_store(runtime, local, shop):
+    await shop.fill(local)
+    before = {run.id: (run.state, run.labels) for run in await local.list()}
+    exported = await local.export_runs(shop.file, move=True)
+    assert (len(exported.runs), exported.unfinished, exported.copies) == (8, 4, [])
     assert (await runtime.import_runs(shop.file)).runs == exported.runs
-    assert await contents(runtime) == await contents(local) and await runtime.verify()
-    await runtime.export_runs(tmp_path / "back.jsonl")
-    async with shop.open("memory://") as third:
-        await third.import_runs(tmp_path / "back.jsonl")
-        assert await contents(third) == await contents(local)
+    before[run_uuid("mail")] = "abandoned", {"id": "mail"}
+    assert {run.id: (run.state, run.labels) for run in await runtime.list()} == before
+    assert await runtime.verify() and await local.verify()
 
     shop.bank.reset()
+    await local.work(once=True)
     await runtime.work(once=True)
     assert shop.bank.lines() == ["f"] and (await runtime.get("mail")).state == "abandoned"
     assert (await runtime.resume("parked", 1)).output == ["paid c", 1, "paid a", "paid b"]
     assert (await runtime.start(shop.steps, ["once e?"])).waits[0].kind == "claim"
     await runtime.resolve("doubt", "paid e")
     shop.clock.advance(3600)
+    await local.work(once=True)
     await runtime.work(once=True)
     assert shop.bank.lines() == ["f", "d"]
     assert {run.state for run in await runtime.list()} == {"completed", "abandoned"}
@@ -92,7 +81,7 @@ async def test_a_crashed_run_and_a_graph_move_with_their_documents(runtime, loca
         await local.start(doomed, run_id="crashed")
     await local.start(case["program"], case["input"], run_id="graph")
     await local.start(shop.chat, "private")
-    assert (await local.export_runs(shop.file, ["graph", "crashed"])).documents == 2
+    assert (await local.export_runs(shop.file, ["graph", "crashed"], move=True)).documents == 2
     await runtime.import_runs(shop.file)
     runtime.catalog.add(doomed, helper, shop.bank.look, shop.bank.pay)
     assert (await runtime.recover("crashed")).doubts[0].tool == "dies"
@@ -101,21 +90,21 @@ async def test_a_crashed_run_and_a_graph_move_with_their_documents(runtime, loca
 
 
 async def test_a_choice_of_runs_brings_what_it_depends_on(local, shop, tmp_path):
-    await fill(local, shop)
+    await shop.fill(local)
     ids = [(await local.get(id)).id for id in ("first", "second", "done")]
     chosen = await local.export_runs(shop.file, "second")
-    assert (chosen.runs, chosen.claims) == (ids[:2], 5)
+    assert (chosen.runs, chosen.claims) == (ids[:2], 1)
     own = await local.export_runs(tmp_path / "own", labels={"id": "done"}, all_claims=False)
     assert (own.runs, own.claims, own.documents) == (ids[2:], 1, 0)
     assert len((await local.export_runs(tmp_path / "asleep", state="sleeping")).runs) == 1
 
 
 async def test_the_file_is_private_json_and_replaces_nothing(local, shop, tmp_path):
-    await fill(local, shop)
+    await shop.fill(local)
     await local.export_runs(shop.file)
     assert stat.S_IMODE(shop.file.stat().st_mode) == 0o600
     lines = [json.loads(line) for line in shop.file.read_text().splitlines()]
-    assert lines[0] == {"type": "header", "format": "salvor-export", "version": 1}
+    assert lines[0] == {"type": "header", "format": "salvor-export", "version": 2}
     for path, problem in [(local.store.path, "exists already"), (tmp_path / "no/x", "No such")]:
         with pytest.raises(BadExport, match=problem):
             await local.export_runs(path)
@@ -169,11 +158,11 @@ def edit_record(lines):
         (lambda lines: resealed([*lines[:2], *lines[1:]]), "out of place"),
         (lambda lines: [], "not a file that"),
         (lambda lines: [b"SQLite format 3\0\xff"], "not a file that"),
-        (lambda lines: [lines[0].replace(b":1", b":2"), *lines[1:]], "format 2.*Upgrade"),
+        (lambda lines: [lines[0].replace(b":2", b":3"), *lines[1:]], "format 3.*Upgrade"),
     ],
 )
 async def test_a_damaged_file_is_refused_whole(local, shop, damage, problem):
-    await fill(local, shop)
+    await shop.fill(local)
     await local.export_runs(shop.file)
     shop.file.write_bytes(b"\n".join(damage(shop.file.read_bytes().splitlines())))
     async with shop.open("memory://") as empty:
@@ -183,12 +172,11 @@ async def test_a_damaged_file_is_refused_whole(local, shop, damage, problem):
 
 
 async def test_a_file_that_an_editor_saved_reads_the_same(local, shop):
-    await fill(local, shop)
+    await shop.fill(local)
     await local.export_runs(shop.file)
+    expected = await imported(shop)
     shop.file.write_bytes(b"\xef\xbb\xbf" + shop.file.read_bytes().replace(b"\n", b"\r\n") + b"\n")
-    async with shop.open("memory://") as other:
-        await other.import_runs(shop.file)
-        assert await contents(other) == await contents(local)
+    assert await imported(shop) == expected
 
 
 @pytest.mark.parametrize(
@@ -199,7 +187,7 @@ async def test_a_file_that_an_editor_saved_reads_the_same(local, shop):
     ],
 )
 async def test_a_conflict_is_refused_before_anything_is_added(local, shop, steps, id, problem):
-    await fill(local, shop)
+    await shop.fill(local)
     await local.export_runs(shop.file)
     async with shop.open("memory://") as other:
         await other.start(shop.steps, steps, run_id=id)
@@ -240,6 +228,9 @@ class Failing(MemoryStore):
         if self.writes_left < 0:
             raise StoreError("gone")
 
+    def append_now(self, commits):
+        return None
+
     async def append(self, commits):
         return self._write() or await super().append(commits)
 
@@ -250,23 +241,49 @@ class Failing(MemoryStore):
         return self._write() or await super().delete(*arguments)
 
 
-async def test_an_import_that_is_cut_short_repeats_nothing_and_can_be_finished(local, shop):
-    await fill(local, shop)
-    await local.export_runs(shop.file)
+@pytest.mark.parametrize("move", [False, True])
+async def test_an_import_that_is_cut_short_repeats_nothing_and_can_be_finished(local, shop, move):
+    await shop.fill(local)
+    await local.export_runs(shop.file, move=move)
+    written, expected = shop.file.read_bytes(), await imported(shop)
     for writes in range(100):
+        shop.file.write_bytes(written)
+        shop.bank.reset()
         store = Failing()
         store.writes_left = writes
-        try:
+        with suppress(StoreError):
             async with shop.open(store) as cut:
                 await cut.import_runs(shop.file)
             break
-        except StoreError:
-            shop.bank.reset()
         async with shop.open(store.another_driver()) as other:
-            for run in await other.list(labels={"id": "parked"}):
-                with suppress(TamperEvident):
-                    await other.recover(run.id)
+            for name in ("parked",) if move else ("parked", "queued"):
+                with suppress(TamperEvident, UnknownRun, WrongState):
+                    await other.recover(name)
             await other.import_runs(shop.file)
-            assert await contents(other) == await contents(local)
+            assert await contents(other) == expected
             assert shop.bank.lines() == []
     assert 6 < writes < 99
+
+
+async def test_a_move_that_is_cut_short_anywhere_pays_once_and_loses_nothing(shop, tmp_path):
+    for writes in range(100):
+        store, again = Failing(), tmp_path / f"again{writes}"
+        store.writes_left = 1000
+        with suppress(StoreError):
+            async with shop.open(store) as cut:
+                await shop.fill(cut)
+                shop.bank.reset()
+                store.writes_left = writes
+                await cut.export_runs(shop.file, move=True)
+            break
+        assert not shop.file.exists()
+        async with shop.open(store.another_driver()) as old, shop.open("memory://") as new:
+            await old.work(once=True)
+            assert not (await old.export_runs(again, move=True)).skipped
+            await new.import_runs(again)
+            shop.clock.advance(3600)
+            for runtime in (old, new):
+                await runtime.work(once=True)
+            assert sorted(shop.bank.lines()) == ["d", "f"]
+            assert (await new.resume("parked", 1)).state == "completed"
+    assert 5 < writes < 99

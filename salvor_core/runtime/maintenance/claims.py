@@ -84,7 +84,7 @@ class Incoming:
         self._outdated: dict[str, bytes] = {}
 
     async def expect(self, run: SoundRun) -> None:
-        """Note the claims that are open here for a moved run which has settled them elsewhere."""
+        """Note the claims that are open here for a run which has settled them elsewhere."""
         last = {claim_key_of(e): e for e in run.events if "claimed" in e.payload}
         for intent, _ in _closed_calls(run):
             key = claim_key_of(intent)

@@ -130,6 +130,7 @@ class _Import:
             self._left_here.add(run_id)
         if stored.moved:
             self._receives |= self._take_over or not left_here
+        if stored.moved or not run.can_act:  # No store has a later state of it.
             await self._claims.expect(run)
 
     async def _may_add(self, run: SoundRun) -> bool:
