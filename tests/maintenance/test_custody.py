@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from salvor_core import Agent, RunBusy, RunCtx, WrongState
-from salvor_core.runtime import ImportConflict, run_uuid
+from salvor_core.graph import ForkError
+from salvor_core.runtime import ImportConflict, RunIdTaken, run_uuid
 from salvor_core.specs import RunQuery
 from salvor_core.testing import ScriptedModel, calls
 from salvor_core.values import encode
@@ -256,14 +257,14 @@ async def test_whatever_races_with_a_move_happens_in_one_store(shop, tmp_path, r
             await asyncio.sleep(0)
         try:
             return await work
-        except (WrongState, RunBusy):
+        except (WrongState, RunBusy, RunIdTaken, ForkError):
             return None
 
     def follow_up(runtime):
         return runtime.start(shop.chat, "two", after="r")
 
     def fork(runtime):
-        return runtime.fork("r", 1, acknowledge_writes="all", replace=True, new_id="fork")
+        return runtime.fork("r", 1, acknowledge_writes=[1], replace=True, new_id="fork")
 
     acts = {
         "answer": lambda runtime: runtime.resume("r", 1),
@@ -287,7 +288,7 @@ async def test_whatever_races_with_a_move_happens_in_one_store(shop, tmp_path, r
             arrived = await new.list()
             for runtime in (old, new):
                 await runtime.work(once=True)
-            if rival in ("follow-up", "fork") and arrived:
+            if rival in ("follow-up", "fork") and run_uuid("r") in [run.id for run in arrived]:
                 made = await after(0, acts[rival](new))
                 assert bool(acted) != bool(made), lead
             elif rival in ("answer", "mail") and not acted:

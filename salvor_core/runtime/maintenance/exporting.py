@@ -38,14 +38,9 @@ async def export_runs(
             async for row in export.rows(selection):
                 for run_id in await export.conversation(row):
                     await export.read(run_id)
-        async for row in export.rows(selection):
-            try:
-                for run_id in await export.conversation(row):
-                    await export.add_run(run_id)
-            except (RunBusy, TamperEvident, UnknownRun) as error:
-                if named and not hands:
-                    raise
-                export.moved.skipped[row.run_id] = str(error)
+        await export.add_runs(selection, strict=named and not hands)
+        if hands:  # Meanwhile some runs have come to rest, and others have been started.
+            await export.add_runs(selection, strict=False)
         await export.add_documents(everything)
         # Claims are read last, so that none is older than the run that made it.
         await export.add_claims()
@@ -80,10 +75,13 @@ class _Export:
         async for row in (replace(selection, states=None) if states else selection).rows(
             self._store
         ):
-            if states:
+            if states and row.run_id not in self._written:
                 state = (run := info_of(row)).state
                 if run.custody == MOVED:
-                    state = RunState((await read_log(self._store, row))[:-1]).status()
+                    try:
+                        state = RunState((await read_log(self._store, row))[:-1]).status()
+                    except TamperEvident:  # It may have been meant, so it is reported as skipped.
+                        state = next(iter(states))
                 if state not in states:
                     continue
             yield row
@@ -109,7 +107,19 @@ class _Export:
         await self._documents.check(run)
         return run, mail
 
-    async def add_run(self, run_id: str) -> None:
+    async def add_runs(self, selection: Selection, strict: bool) -> None:
+        """Add those that are not in the file yet. Unless `strict`, note why one cannot be."""
+        self.moved.skipped.clear()
+        async for row in self.rows(selection):
+            try:
+                for run_id in await self.conversation(row):
+                    await self._add_run(run_id)
+            except (RunBusy, TamperEvident, UnknownRun) as error:
+                if strict:
+                    raise
+                self.moved.skipped[row.run_id] = str(error)
+
+    async def _add_run(self, run_id: str) -> None:
         run, mail = await self.read(run_id)
         handed = False
         if self._hands and run.state.custody == MOVED:
