@@ -199,6 +199,30 @@ async def test_a_fork_shows_the_writes_that_would_repeat_before_it_can_be_made(p
     assert site.shop.ledger == ["A1", "A1"]
 
 
+async def test_forking_an_open_run_needs_a_choice_and_a_second_fork_needs_consent(page, site):
+    run = site.refund()
+    dialog = page.get_by_role("dialog")
+
+    async def open_dialog():
+        await visit(page, site, f"runs/{run.id}")
+        await press(page, "lookup: Done")
+        await press(page, "Fork from here")
+        await expect(dialog.get_by_role("button", name="Fork")).to_be_disabled()
+
+    await open_dialog()
+    await dialog.get_by_label("Replace it").check()
+    await press(dialog, "Fork")
+    await shows(page, "Forked from")
+    origin, fork = site.call(site.runtime.list())
+    assert site.rest(origin.id).status["reason"] == f"replaced by run {fork.id}"
+    await open_dialog()
+    await expect(dialog.locator(".hazards")).to_contain_text("may still make writes")
+    await dialog.get_by_label("Go ahead alongside that run").check()
+    await press(dialog, "Fork")
+    await shows(page, "Forked from")
+    assert len(site.call(site.runtime.list())) == 3
+
+
 async def test_a_conversation_grows_as_the_agent_goes_on(page, site):
     site.hold_calls()
     await visit(page, site, f"runs/{site.client.start_run('clerk', 'Where is my lamp?')}")

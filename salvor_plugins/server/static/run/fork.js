@@ -25,7 +25,8 @@ export async function openFork(runId, point) {
       toast("Forked");
       location.hash = `#/runs/${child.run}`;
     };
-    const form = fill(body, actionForm(describe(plan), [{ label: "Fork", style: "primary", run }, cancel]));
+    const form = actionForm(describe(plan), [{ label: "Fork", style: "primary", run }, cancel]);
+    fill(body, form);
     const confirm = form.querySelector(".primary");
     confirm.disabled = !form.checkValidity();
     form.addEventListener("change", () => (confirm.disabled = !form.checkValidity()));
