@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..context import Reply
 from ..log import Event
-from ..specs import AttemptRestarted, Committed, Observer, Tenure, TextDelta
-from ..values import Json
-from .speakers import Documents, Speakers, documents_named
+from ..specs import AttemptRestarted, Committed, Observer, StoreError, Tenure, TextDelta
+from .speakers import LoadDocument, Speakers
 
 Live = TextDelta | AttemptRestarted
 
@@ -72,12 +72,13 @@ class _Driven:
 
 
 class Followers:
+    load_document: LoadDocument  # Set when the runtime opens.
+
     def __init__(self) -> None:
         self.observers: list[Observer] = []
         self.text_observers: list[Callable[[Live], None]] = []
         self._by_run: dict[str, list[Follower]] = {}
         self._driven: dict[str, _Driven] = {}
-        self.documents: Documents = lambda _: None  # Those that the runtime has in memory.
 
     @contextmanager
     def follow(self, run_id: str) -> Iterator[Follower]:
@@ -120,7 +121,7 @@ class Followers:
         driven = self._state_of(events[0].run_id)
         earlier = events.tenure.earlier
         if driven.speakers is None or driven.tenure is not events.tenure:
-            driven.tenure, driven.speakers = events.tenure, Speakers(self.documents)
+            driven.tenure, driven.speakers = events.tenure, Speakers()
             for event in earlier:
                 driven.speakers.apply(event)
             while driven.early:
@@ -138,6 +139,13 @@ class Followers:
             except Exception:
                 logger.exception("An event observer failed")
 
+    def around_call(
+        self, kind: str, intent: Event, call: Callable[[], Awaitable[Any]]
+    ) -> Awaitable[Any]:
+        """`on_text` cannot wait for the documents that name a speaker, so they are loaded first."""
+        speakers = self._state_of(intent.run_id).speakers if kind == "model" else None
+        return self._fetch_then(call, speakers) if speakers and speakers.missing else call()
+
     def on_text(self, item: Live) -> None:
         driven = self._state_of(item.run_id)
         if isinstance(item, TextDelta):
@@ -150,6 +158,11 @@ class Followers:
             driven.early.append(item)
         else:
             self._tell_observers(item, driven.speakers)
+
+    async def _fetch_then(self, call: Callable[[], Awaitable[Any]], speakers: Speakers) -> Any:
+        with suppress(StoreError):  # The model has not failed, and the next commit reports it.
+            await speakers.fetch(self.load_document)
+        return await call()
 
     def _state_of(self, run_id: str) -> _Driven:
         return self._driven.get(run_id) or self._driven.setdefault(run_id, _Driven())
@@ -165,7 +178,7 @@ class Followers:
 
 async def with_speakers(
     stream: AsyncGenerator[Event | Live],
-    load: Callable[[str], Awaitable[Json | None]],
+    load: LoadDocument,
     from_seq: int,
     sub_agents: bool,
 ) -> AsyncGenerator[Event | Live]:
@@ -173,14 +186,13 @@ async def with_speakers(
 
     `stream` must begin with the run's first event. Events before `from_seq` are not passed on.
     """
-    documents: dict[str, Json | None] = {}
-    speakers = Speakers(documents.get)
+    speakers = Speakers()
     async with aclosing(stream):
         async for item in stream:
             if isinstance(item, Event):
-                for key in documents_named(item):
-                    documents[key] = documents.get(key) or await load(key)
                 speakers.apply(item)
+                if speakers.missing:
+                    await speakers.fetch(load)
                 if item.seq >= from_seq:
                     yield item
             elif (text := _labelled(item, speakers)) and (sub_agents or not text.internal):

@@ -63,6 +63,7 @@ class Runtime(Inspection, Maintenance):
         self.deps = services.deps
         self._target, self._services, self._grace = store, services, shutdown_grace
         self._followers = Followers()
+        services.around_call = self._followers.around_call
         self._open: Parts | None = None
 
     @classmethod
@@ -123,6 +124,7 @@ class Runtime(Inspection, Maintenance):
             programs = Programs(catalog, store)
             services.run_child = partial(programs.run_child, live=True)
             services.on_events, services.on_text = followers.on_events, followers.on_text
+            followers.load_document = programs.document
             reader = Reader(store, programs, followers, self.clock, active.__contains__)
             replays = Replays(programs, reader, services)
             drives = Drives(Writer(store), services, programs, replays, reader, followers, active)

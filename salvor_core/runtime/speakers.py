@@ -10,7 +10,7 @@ A child that fails records no end, so the fold leaves it on seeing the failure.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..context import Reply
@@ -18,7 +18,7 @@ from ..graph import Graph, Plan, Step
 from ..log import HEADS, NOTES, Event, parent_lane
 from ..values import Json, same_json
 
-Documents = Callable[[str], Json | None]
+LoadDocument = Callable[[str], Awaitable[Json | None]]
 
 # With any other stop reason, an agent gives up.
 _GOES_ON = (
@@ -47,9 +47,9 @@ class _Place(NamedTuple):
 
 
 class Speakers:
-    def __init__(self, documents: Documents) -> None:
-        """`documents` finds those that `documents_named` lists. Without one, names are unknown."""
-        self._documents = documents
+    def __init__(self) -> None:
+        self.missing: set[str] = set()  # Documents that say who speaks in a graph's nodes.
+        self._documents: dict[str, Json | None] = {}
         self._places: dict[str, _Place] = {}  # By lane.
         self._calls: dict[int, _Place] = {}  # Where each open model call was made.
         self._failing: set[str] = set()  # Lanes whose last word was a failure that ends an agent.
@@ -63,6 +63,12 @@ class Speakers:
         if rule := _RULES.get(event.kind):
             rule(self, event)
 
+    async def fetch(self, load: LoadDocument) -> None:
+        """Get the `missing` documents, which `of` needs."""
+        for key in list(self.missing):
+            self._documents[key] = await load(key)
+            self.missing.discard(key)
+
     def of(self, seq: int) -> Speaker | None:
         """The speaker of the model call at `seq`, while it is open."""
         if (place := self._calls.get(seq)) is None:
@@ -75,7 +81,7 @@ class Speakers:
         if step is None:
             return Speaker(None, place.internal)
         key = definitions.get(step.spec.get("agent_hash"))
-        name = ((key and self._documents(key)) or {}).get("name")
+        name = ((key and self._documents.get(key)) or {}).get("name")
         return Speaker(name, place.internal or step.kind == "branch")
 
     def _step_at(self, place: _Place) -> tuple[Step | None, dict[str, str]]:
@@ -94,7 +100,7 @@ class Speakers:
 
     def _plan_of(self, opening: dict[str, Json]) -> Plan | None:
         key = _graph_key(opening)
-        if key not in self._plans and (document := self._documents(key)) is not None:
+        if key not in self._plans and (document := self._documents.get(key)) is not None:
             self._plans[key] = Graph.load(document).plan
         return self._plans.get(key)
 
@@ -120,6 +126,7 @@ class Speakers:
     def _start_run(self, event: Event) -> None:
         kind = {"RunStarted": "agent", "GraphRunStarted": "graph"}.get(event.kind, "flow")
         self._places[event.lane] = _Place(None, kind, event.payload)
+        self._note_documents(event.payload)
 
     def _start_lane(self, event: Event) -> None:
         self._places[event.lane] = self._place(parent_lane(event.lane))
@@ -136,6 +143,11 @@ class Speakers:
             calls = [call for call in calls if _hands_over(call, event.payload["input"])]
         internal = outer.internal or outer.kind == "agent" or bool(calls)
         self._places[event.lane] = _Place(outer, kind, event.payload, internal)
+        self._note_documents(event.payload)
+
+    def _note_documents(self, opening: dict[str, Json]) -> None:
+        if definitions := opening.get("definitions"):
+            self.missing |= {_graph_key(opening), *definitions.values()} - self._documents.keys()
 
     def _finish_child(self, event: Event) -> None:
         if (child := self._find(event, "program")) and child.outer:
@@ -194,14 +206,6 @@ _RULES: dict[str, Callable[[Speakers, Event], None]] = {
     "ModelCallFailed": Speakers._fail_call,
     "BudgetExceeded": Speakers._exceed_budget,
 }
-
-
-def documents_named(event: Event) -> list[str]:
-    """The documents that say who speaks in the graph that this event starts."""
-    if event.kind not in ("GraphRunStarted", "ChildStarted"):
-        return []
-    definitions = event.payload.get("definitions")
-    return [_graph_key(event.payload), *definitions.values()] if definitions else []
 
 
 def _graph_key(opening: dict[str, Json]) -> str:

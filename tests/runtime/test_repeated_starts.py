@@ -1,0 +1,59 @@
+"""A repeated id gives the same run only for the same request, and labels stay with their run."""
+
+import pytest
+
+from salvor_core import Agent, Budgets
+from salvor_core.runtime import RunIdTaken
+from salvor_core.testing import ScriptedModel
+from salvor_core.values import InvalidValue
+
+A, B = {"customer": "A"}, {"customer": "B"}
+
+
+def chat(name="chat", prompt="Help."):
+    return Agent("m", prompt, name=name, client=ScriptedModel(["One.", "Two.", "Three."]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(A, B), (A, None), (None, A), (A, {}), (A, A | {"desk": "eu"})]
+)
+async def test_a_repeated_id_with_other_labels_is_refused(runtime, first, second):
+    agent = chat()
+    run = await runtime.start(agent, "Hi.", run_id="r", labels=first)
+    with pytest.raises(RunIdTaken, match="other labels"):
+        await runtime.start(agent, "Hi.", run_id="r", labels=second)
+    assert (await runtime.start(agent, "Hi.", run_id="r", labels=first or {})).id == run.id
+
+
+@pytest.mark.parametrize("first", [None, Budgets(max_steps=9)])
+async def test_a_repeated_id_with_other_budgets_is_refused(runtime, first):
+    agent = chat()
+    await runtime.start(agent, "Hi.", run_id="r", budgets=first, detach=True)
+    with pytest.raises(RunIdTaken, match="other budgets"):
+        await runtime.start(agent, "Hi.", run_id="r", budgets=Budgets(max_steps=1))
+    for same in (first, None):
+        assert (await runtime.start(agent, "Hi.", run_id="r", budgets=same)).output == "One."
+
+
+async def test_a_repeated_id_is_bound_to_the_agents_name(runtime):
+    await runtime.start(chat(), "Hi.", run_id="r")
+    for other in (chat("other"), chat(None)):
+        assert other.hash == chat().hash
+        with pytest.raises(RunIdTaken, match="another program"):
+            await runtime.start(other, "Hi.", run_id="r")
+    assert (await runtime.start(chat(prompt="Newer."), "Hi.", run_id="r")).output == "One."
+
+
+async def test_a_follow_up_may_add_labels_but_not_change_or_drop_them(runtime):
+    agent = chat()
+    first = await runtime.start(agent, "Hi.", labels=A)
+    with pytest.raises(InvalidValue, match="cannot change a label"):
+        await runtime.start(agent, "More.", after=first.id, labels=B)
+    for labels in ({"desk": "eu"}, A | {"desk": "eu"}):
+        second = await runtime.start(agent, "More.", after=first.id, labels=labels, run_id="2")
+        assert second.labels == A | {"desk": "eu"}
+    with pytest.raises(RunIdTaken, match="other labels"):
+        await runtime.start(agent, "More.", after=first.id, run_id="2")
+    for labels in (None, {}, A):
+        third = await runtime.start(agent, "Bye.", after="2", labels=labels, run_id="3")
+        assert (third.output, third.labels) == ("Three.", second.labels)
