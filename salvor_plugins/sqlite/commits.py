@@ -4,7 +4,6 @@ Each statement serves the whole group. A thread must win the interpreter back fr
 loop after every statement and every row, so their number matters more than their size.
 """
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,18 +11,19 @@ from typing import Any, NamedTuple
 from salvor_core.specs import Commit, Listing, Refusal, StoreError, refusal_for
 from salvor_core.values import decode, encode
 
+from .database import Database
 from .drivers import NOBODY
 
 SPAN = 1 << 32  # The ids that each run has for its records, and for its mail.
 _ROWS_AT_ONCE = 250
 
-_HEADS = """SELECT json_group_array(json_array(id, key, owner, epoch, next_seq, unread))
+_HEADS = """SELECT json_group_array(json_array(id, key, driver, epoch, next_seq, unread))
     FROM runs WHERE id IN ({})"""
 _CLAIMS = "SELECT key, value FROM claims WHERE key IN ({})"
 _LAST_KEY = "SELECT max(highest_key, coalesce((SELECT max(key) FROM runs), 0)) FROM deleted"
 
 _STEP = f"""UPDATE runs SET next_seq = ?1, summary = ?2
-    WHERE id = ? AND owner = ? AND epoch = ? AND next_seq = ? AND unread = 0 AND ?1 < {SPAN}"""
+    WHERE id = ? AND driver = ? AND epoch = ? AND next_seq = ? AND unread = 0 AND ?1 < {SPAN}"""
 _STEP_RECORD = f"INSERT INTO records SELECT key * {SPAN} + ?, ? FROM runs WHERE id = ?"
 
 _CREATE = "INSERT INTO runs VALUES {}"
@@ -43,8 +43,8 @@ def _update(*columns: str) -> str:
 
 
 _ADVANCE = _update("next_seq", "summary")
-_RELIST = _update("next_seq", "summary", "owner", "phase", "due_at", "waiting")
-_RELEASE = _update("next_seq", "summary", "owner")
+_RELIST = _update("next_seq", "summary", "driver", "phase", "due_at", "waiting")
+_RELEASE = _update("next_seq", "summary", "driver")
 
 
 class _Head(NamedTuple):
@@ -55,7 +55,7 @@ class _Head(NamedTuple):
     unread: int
 
 
-def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Refusal | None]:
+def apply(db: Database, commits: Sequence[Commit], me: int) -> list[Refusal | None]:
     if len(commits) == 1 and commits[0].is_step and _take_one_step(db, commits[0], me):
         return [None]
     found = _execute(db, _HEADS, [(commit.run_id,) for commit in commits])
@@ -76,7 +76,7 @@ def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Re
             raise StoreError(f"Run {commit.run_id} has reached the limit of {SPAN:,} events.")
         owner = NOBODY if commit.release else me
         if head is None:
-            key = last_key = (last_key or db.execute(_LAST_KEY).fetchone()[0]) + 1
+            key = last_key = (last_key or db.value(_LAST_KEY)) + 1
             rows[_CREATE].append(_new_run(key, owner, commit))
             rows[_LABEL] += [(name, value, key) for name, value in (commit.labels or {}).items()]
         else:
@@ -91,8 +91,8 @@ def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Re
         if commit.record is not None:
             rows[_RECORD].append((key * SPAN + commit.seq, commit.record))
         if commit.mail:
-            db.execute("DELETE FROM mail WHERE id BETWEEN ? AND ?", span_of(key))
-            db.execute("UPDATE runs SET unread = 0 WHERE key = ?", (key,))
+            db.run("DELETE FROM mail WHERE id BETWEEN ? AND ?", span_of(key))
+            db.run("UPDATE runs SET unread = 0 WHERE key = ?", (key,))
         for change in commit.claims:
             claims[change.key] = change.value
             changed_claims.add(change.key)
@@ -107,12 +107,12 @@ def apply(db: sqlite3.Connection, commits: Sequence[Commit], me: int) -> list[Re
     return refusals
 
 
-def _take_one_step(db: sqlite3.Connection, commit: Commit, me: int) -> bool:
+def _take_one_step(db: Database, commit: Commit, me: int) -> bool:
     """The commonest commit, in two fixed statements. False leaves it to the general way."""
     fence = (commit.run_id, me, commit.epoch, commit.seq)
-    if not db.execute(_STEP, (commit.next_seq, commit.summary, *fence)).rowcount:
+    if not db.run(_STEP, (commit.next_seq, commit.summary, *fence)):
         return False
-    db.execute(_STEP_RECORD, (commit.seq, commit.record, commit.run_id))
+    db.run(_STEP_RECORD, (commit.seq, commit.record, commit.run_id))
     return True
 
 
@@ -136,11 +136,11 @@ def _new_run(key: int, owner: int, commit: Commit) -> tuple[Any, ...]:
     return key, commit.run_id, owner, 1, commit.next_seq, 0, *listing, labels, commit.summary
 
 
-def _execute(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+def _execute(db: Database, statement: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
     """Run a statement with `rows` in place of its `{}`."""
     results: list[Any] = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         some = rows[start : start + _ROWS_AT_ONCE]
         marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-        results += db.execute(statement.format(marks), [value for row in some for value in row])
+        results += db.rows(statement.format(marks), [value for row in some for value in row])
     return results

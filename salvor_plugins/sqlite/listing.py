@@ -1,6 +1,5 @@
 """Finding runs. Every query walks one index, chosen here because SQLite has no statistics."""
 
-import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,22 +7,23 @@ from salvor_core.specs import Listing, RunQuery, RunRow
 from salvor_core.values import decode
 
 from .commits import clamp
+from .database import Database
 from .drivers import NOBODY, Drivers
 
 # Editing a blob with SQL turns it into text, which must still come back as bytes to be judged.
 COLUMNS = (
-    "owner, id, key, epoch, next_seq, unread, phase, due_at, waiting, CAST(labels AS BLOB),"
+    "driver, id, key, epoch, next_seq, unread, phase, due_at, waiting, CAST(labels AS BLOB),"
     " CAST(summary AS BLOB)"
 )
 _SAMPLE = 500  # Index entries that are counted to tell a rare condition from a common one.
 
 # One step for each owner, however many runs it has.
 _OWNERS_OF_DUE_RUNS = """
-WITH RECURSIVE owners (driver) AS (
+WITH RECURSIVE owners (owner) AS (
     SELECT 0 UNION ALL
-    SELECT (SELECT min(owner) FROM runs WHERE due_at IS NOT NULL AND owner > driver)
-    FROM owners WHERE driver IS NOT NULL
-) SELECT driver FROM owners WHERE driver IS NOT NULL
+    SELECT (SELECT min(driver) FROM runs WHERE due_at IS NOT NULL AND driver > owner)
+    FROM owners WHERE owner IS NOT NULL
+) SELECT owner FROM owners WHERE owner IS NOT NULL
 """
 
 
@@ -35,9 +35,9 @@ class _Condition(NamedTuple):
     order: str = "key"
 
 
-def find(db: sqlite3.Connection, query: RunQuery, drivers: Drivers) -> list[RunRow]:
+def find(db: Database, query: RunQuery, drivers: Drivers) -> list[RunRow]:
     if query.due_by is not None:
-        owners = [owner for (owner,) in db.execute(_OWNERS_OF_DUE_RUNS).fetchall()]
+        owners = [owner for (owner,) in db.rows(_OWNERS_OF_DUE_RUNS)]
         gone = [owner for owner in owners if not drivers.alive(owner)]
         return [to_row(row, lambda _: False) for row in _select(db, query, gone)]
     while True:
@@ -72,7 +72,7 @@ def read_labels(stored: bytes | None) -> dict[str, str]:
         return {}
 
 
-def _select(db: sqlite3.Connection, query: RunQuery, gone: Sequence[int]) -> list[Any]:
+def _select(db: Database, query: RunQuery, gone: Sequence[int]) -> list[Any]:
     if query.phases is not None and not query.phases:
         return []
     lead, *others = _conditions(query, gone) or [_Condition("1", (), "runs")]
@@ -88,12 +88,12 @@ def _select(db: sqlite3.Connection, query: RunQuery, gone: Sequence[int]) -> lis
         tests.append(f"{lead.order} {'<' if query.newest_first else '>'} ?")
         values.append(clamp(query.after))
     direction = "DESC" if query.newest_first else "ASC"
-    return db.execute(
+    return db.rows(
         f"SELECT {COLUMNS} FROM runs WHERE key IN ("
         f" SELECT key FROM {lead.source} WHERE {' AND '.join(tests)}"
         f" ORDER BY {lead.order} {direction} LIMIT ?) ORDER BY key {direction}",
         [*values, -1 if query.limit is None else clamp(query.limit)],
-    ).fetchall()
+    )
 
 
 def _conditions(query: RunQuery, gone: Sequence[int]) -> list[_Condition]:
@@ -103,7 +103,7 @@ def _conditions(query: RunQuery, gone: Sequence[int]) -> list[_Condition]:
     if query.with_mail:
         found.append(_Condition("unread > 0", (), "runs INDEXED BY runs_with_mail"))
     if query.due_by is not None:
-        test = f"owner IN ({','.join(map(str, gone))}) AND due_at <= ?"
+        test = f"driver IN ({','.join(map(str, gone))}) AND due_at <= ?"
         found.append(_Condition(test, [clamp(query.due_by)], "runs INDEXED BY runs_due"))
     if query.waiting:
         found.append(_Condition("waiting = 1", (), "runs INDEXED BY runs_waiting"))
@@ -117,7 +117,6 @@ def _conditions(query: RunQuery, gone: Sequence[int]) -> list[_Condition]:
     return found
 
 
-def _count(db: sqlite3.Connection, condition: _Condition) -> int:
+def _count(db: Database, condition: _Condition) -> int:
     some = f"SELECT 1 FROM {condition.source} WHERE {condition.seek or condition.test}"
-    counted = db.execute(f"SELECT count(*) FROM ({some} LIMIT {_SAMPLE})", condition.values)
-    return int(counted.fetchall()[0][0])
+    return int(db.value(f"SELECT count(*) FROM ({some} LIMIT {_SAMPLE})", condition.values))

@@ -4,20 +4,19 @@ import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Any
 
 from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError
 
 from .commits import SPAN, apply, span_of
 from .connections import SMALL, Connections
+from .database import Database
 from .drivers import NOBODY, Drivers
 from .listing import COLUMNS, find, read_labels, to_row
 
 _FEW = 32  # Commits that may be made on the event loop.
-_WORTH_TRUNCATING = 256 * 1024
 _BODY = "CAST(body AS BLOB)"  # One that was edited with SQL has become text.
-_HELD = "id = ? AND epoch = ? AND owner = ?"
+_HELD = "id = ? AND epoch = ? AND driver = ?"
 
 
 class SqliteStore(Store):
@@ -27,21 +26,19 @@ class SqliteStore(Store):
         if os.fspath(path) == ":memory:":
             raise StoreError("A SQLite store needs a file. For a store in memory, use memory://.")
         try:
-            # Every name of the file must lead to the same drivers' folder.
+            # SQLite keeps its side files beside the file itself, and not beside a link to it.
             self.path = Path(os.path.realpath(os.path.expanduser(path)))
         except ValueError as error:
             raise StoreError(f"{path!r} cannot name a store: {error}.") from error
         self._busy_timeout = busy_timeout
         self._connections: Connections | None = None
-        self._drivers = Drivers(self.path)
 
     async def exists(self) -> bool:
         return os.path.exists(self.path)
 
     async def open(self) -> None:
-        if self._connections is None:
+        if self._connections is None or self._connections.inherited:
             self._connections = Connections(self.path, self._busy_timeout)
-            self._drivers = Drivers(self.path)
         try:
             await asyncio.wrap_future(self._connections.ready)
         except BaseException:
@@ -50,8 +47,8 @@ class SqliteStore(Store):
 
     async def close(self) -> None:
         connections, self._connections = self._connections, None
-        if connections is not None:
-            await connections.close(self._drivers.leave)
+        if connections is not None and not connections.inherited:
+            await connections.close()
 
     async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
         drivers = self._drivers
@@ -73,25 +70,26 @@ class SqliteStore(Store):
 
     async def runs(self, query: RunQuery) -> Sequence[RunRow]:
         drivers = self._drivers
+        self._db.check_in_place()  # Or a worker would go on polling a file that nobody writes to.
         return await self._db.read(lambda db: find(db, query, drivers))
 
     async def acquire(self, run_id: str) -> RunRow | None:
         connections, drivers = self._db, self._drivers
         taken: RunRow | None = None
 
-        def take(db: Connection) -> RunRow | None:
+        def take(db: Database) -> RunRow | None:
             nonlocal taken
-            row = db.execute(f"SELECT {COLUMNS} FROM runs WHERE id = ?", (run_id,)).fetchone()
-            if row is None or (run := to_row(row, drivers.alive)).driven:
+            rows = db.rows(f"SELECT {COLUMNS} FROM runs WHERE id = ?", (run_id,))
+            if not rows or (run := to_row(rows[0], drivers.alive)).driven:
                 return None
-            db.execute(
-                "UPDATE runs SET owner = ?, epoch = epoch + 1 WHERE id = ?",
+            db.run(
+                "UPDATE runs SET driver = ?, epoch = epoch + 1 WHERE id = ?",
                 (drivers.join(), run_id),
             )
             taken = run._replace(epoch=run.epoch + 1, driven=True)
             return taken
 
-        def give_back(db: Connection) -> None:
+        def give_back(db: Database) -> None:
             if taken is not None:
                 _release(db, run_id, taken.epoch, drivers)
 
@@ -99,7 +97,8 @@ class SqliteStore(Store):
             # Only a power cut can undo an unsynced change of owner, and that ends every owner.
             return await connections.write(take, sync=False, small=True)
         except asyncio.CancelledError:
-            if connections is self._connections:  # Or the run would have a driver that is unaware.
+            # Or the run would have a driver that is unaware.
+            if connections is self._connections and not connections.inherited:
                 connections.write_later(give_back, sync=False)
             raise
 
@@ -110,13 +109,13 @@ class SqliteStore(Store):
         )
 
     async def post(self, run_id: str, message: bytes) -> bool:
-        def post(db: Connection) -> bool:
-            db.execute(
+        def post(db: Database) -> bool:
+            db.run(
                 f"INSERT INTO mail SELECT key * {SPAN} + unread, ? FROM runs WHERE id = ?",
                 (message, run_id),
             )
             update = "UPDATE runs SET unread = unread + 1, due_at = 0 WHERE id = ?"
-            return db.execute(update, (run_id,)).rowcount > 0
+            return db.run(update, (run_id,)) > 0
 
         return await self._db.write(post, small=len(message) <= SMALL)
 
@@ -134,13 +133,11 @@ class SqliteStore(Store):
     async def put_documents(self, documents: Mapping[str, bytes]) -> None:
         known = "SELECT 1 FROM documents WHERE key = ?"
         new = await self._db.read(
-            lambda db: [
-                item for item in documents.items() if not db.execute(known, item[:1]).fetchall()
-            ]
+            lambda db: [item for item in documents.items() if not db.rows(known, item[:1])]
         )
         if new:
             await self._db.write(
-                lambda db: db.executemany("INSERT OR IGNORE INTO documents VALUES (?, ?)", new),
+                lambda db: db.run_each("INSERT OR IGNORE INTO documents VALUES (?, ?)", new),
                 small=len(new) <= _FEW and sum(len(body) for _, body in new) <= SMALL,
             )
 
@@ -152,34 +149,43 @@ class SqliteStore(Store):
     async def delete(self, run_id: str, epoch: int) -> bool:
         connections, held = self._db, (run_id, epoch, self._drivers.me)
 
-        def delete(db: Connection) -> bool:
-            row = db.execute(f"SELECT key, labels FROM runs WHERE {_HELD}", held).fetchone()
-            if row is None:
+        def delete(db: Database) -> bool:
+            rows = db.rows(f"SELECT key, labels FROM runs WHERE {_HELD}", held)
+            if not rows:
                 return False
-            key, labels = row[0], read_labels(row[1])
-            db.execute("DELETE FROM runs WHERE key = ?", (key,))
-            db.execute("DELETE FROM records WHERE id BETWEEN ? AND ?", span_of(key))
-            db.execute("DELETE FROM mail WHERE id BETWEEN ? AND ?", span_of(key))
-            db.executemany(
+            key, labels = rows[0][0], read_labels(rows[0][1])
+            db.run("DELETE FROM runs WHERE key = ?", (key,))
+            db.run("DELETE FROM records WHERE id BETWEEN ? AND ?", span_of(key))
+            db.run("DELETE FROM mail WHERE id BETWEEN ? AND ?", span_of(key))
+            db.run_each(
                 "DELETE FROM labels WHERE name = ? AND value = ? AND run = ?",
                 [(*label, key) for label in labels.items()],
             )
-            db.execute("UPDATE deleted SET highest_key = max(highest_key, ?)", (key,))
+            db.run("UPDATE deleted SET highest_key = max(highest_key, ?)", (key,))
             return True
 
         deleted = await connections.write(delete)
         if deleted and connections is self._connections:
-            await asyncio.wrap_future(connections.on_writer(self._shrink))
+            await connections.shrink()
         return deleted
 
     @property
     def _db(self) -> Connections:
         if self._connections is None or not self._connections.ready.done():
             raise StoreError(f"The store {self.path} is not open. Await its open() first.")
+        if self._connections.inherited:
+            raise StoreError(
+                f"The store {self.path} was opened before this process was forked, and belongs to"
+                " the parent. Open it again in this process."
+            )
         return self._connections
 
+    @property
+    def _drivers(self) -> Drivers:
+        return self._db.drivers
+
     async def _rows(self, query: str, *values: object) -> list[tuple[Any, bytes]]:
-        return await self._db.read(lambda db: db.execute(query, values).fetchall())
+        return await self._db.read(lambda db: db.rows(query, values))
 
     async def _numbered(self, table: str, run_id: str, first: int) -> list[tuple[int, bytes]]:
         return await self._rows(
@@ -190,16 +196,9 @@ class SqliteStore(Store):
             first,
         )
 
-    def _shrink(self, db: Connection) -> None:
-        """The files get shorter only at a checkpoint."""
-        size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        on_disk = self.path.stat().st_size + os.path.getsize(f"{self.path}-wal")
-        if on_disk - db.execute(size).fetchone()[0] > _WORTH_TRUNCATING:
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
-
-def _release(db: Connection, run_id: str, epoch: int, drivers: Drivers) -> None:
-    db.execute(f"UPDATE runs SET owner = {NOBODY} WHERE {_HELD}", (run_id, epoch, drivers.me))
+def _release(db: Database, run_id: str, epoch: int, drivers: Drivers) -> None:
+    db.run(f"UPDATE runs SET driver = {NOBODY} WHERE {_HELD}", (run_id, epoch, drivers.me))
 
 
 def _is_small(commits: Sequence[Commit]) -> bool:

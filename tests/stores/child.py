@@ -1,10 +1,12 @@
 """What the SQLite tests do in other processes: `child.py SCENE PATH [NAME]`."""
 
 import asyncio
+import gc
 import os
 import resource
 import sys
 import urllib.parse  # noqa: F401 - pathlib loads it late, when it may no longer be readable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 from salvor_core.specs import ClaimChange, Commit, Listing, StoreError
@@ -40,6 +42,74 @@ async def hold_and_fork(store):
         say("forked")
     sys.stdin.read()
     os._exit(0)
+
+
+async def hold(store, commits="3"):
+    await store.open()
+    for seq in range(int(commits)):
+        assert await append(store, commit("r", seq)) == [None]
+    say("holding")
+    sys.stdin.readline()
+
+
+async def copy_own_files(store):
+    await store.open()
+    await append(store, commit("r", 0))
+    for file in store.path.parent.iterdir():
+        file.read_bytes()
+    say("copied")
+    sys.stdin.readline()
+    await go_on(store)
+
+
+async def go_on(store):
+    assert await append(store, commit("r", 1)) == [None]
+    say("committed")
+    sys.stdin.readline()
+
+
+def in_a_child(work):
+    """Returns its process id."""
+    if (child := os.fork()) == 0:
+        with ThreadPoolExecutor(1) as thread:  # This thread is still inside the parent's loop.
+            thread.submit(asyncio.run, work()).result()
+        gc.collect()
+        os._exit(0)
+    return child
+
+
+async def fork_and_use(store, ending):
+    async def use():
+        try:
+            await append(store, commit("r", 1))
+        except StoreError as error:
+            say(error)
+        if ending == "close":
+            await store.close()
+        else:
+            vars(store).clear()
+
+    await store.open()
+    await append(store, commit("r", 0))
+    assert os.waitpid(in_a_child(use), 0)[1] == 0
+    await go_on(store)
+
+
+async def fork_while_writing(store):
+    async def reopen():
+        await store.open()
+        assert await store.acquire("r") is None
+        assert await append(store, commit(f"child {n}", 0)) == [None]
+        await store.close()
+
+    await store.open()
+    await append(store, commit("r", 0))
+    for n in range(10):
+        writing = asyncio.create_task(store.append([commit("r", n + 1, bytes(2_000_000))]))
+        await asyncio.sleep(0.001)
+        child = in_a_child(reopen)
+        assert await writing == [None]
+        assert os.waitpid(child, 0)[1] == 0
 
 
 async def crowd(store, name):

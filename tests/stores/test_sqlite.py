@@ -64,7 +64,7 @@ async def test_every_file_is_private(tmp_path, path, open_sqlite, touched):
         path.touch()
         path.chmod(0o644)
     await append(await open_sqlite(), commit("r", 0))
-    assert [file.stat().st_mode & 0o077 for file in tmp_path.rglob("*")] == [0] * 5
+    assert [file.stat().st_mode & 0o077 for file in tmp_path.rglob("*")] == [0] * 3
 
 
 async def test_a_link_to_the_file_leads_to_the_same_owners(tmp_path, path, open_sqlite):
@@ -108,7 +108,7 @@ async def test_a_newer_format_is_refused_by_name(tmp_path, path, open_sqlite):
     with outsider(path) as db:
         db.execute("PRAGMA user_version = 7")
     before = contents(tmp_path)
-    with pytest.raises(StoreError, match=r"has format 7.*reads format 1"):
+    with pytest.raises(StoreError, match=r"has format 7.*up to 2"):
         await open_sqlite()
     assert contents(tmp_path) == before
 

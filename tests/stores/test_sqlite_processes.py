@@ -1,5 +1,7 @@
 import os
+import sqlite3
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -33,18 +35,51 @@ async def test_a_forked_child_does_not_keep_its_parents_run(path, spawn, open_sq
     assert (await store.acquire("r")).epoch == 2
 
 
-async def test_the_files_of_dead_and_closed_drivers_are_removed(path, spawn, open_sqlite):
-    child = spawn("append_for_ever", path)
+async def test_a_cleaner_cannot_make_a_driver_look_dead_or_alive(
+    tmp_path, path, spawn, open_sqlite
+):
+    child = spawn("hold", path)
     child.stdout.readline()
+    for file in tmp_path.rglob("*"):
+        if file.is_file() and not file.stat().st_size:
+            file.unlink()
+    store = await open_sqlite()
+    assert await store.acquire("r") is None
     child.kill()
     child.wait()
-    folder = Path(f"{path}-drivers")
-    (dead,) = folder.iterdir()
+    assert (await store.acquire("r")).epoch == 2
+
+
+@pytest.mark.parametrize("ending", ["close", "exit"])
+async def test_a_forked_child_that_ends_leaves_its_parents_store_alone(
+    path, spawn, open_sqlite, ending
+):
+    parent = spawn("fork_and_use", path, ending)
+    assert "Open it again in this process" in parent.stdout.readline()
+    assert parent.stdout.readline() == "committed\n"
     store = await open_sqlite()
-    await append(store, commit("another", 0))
-    assert not dead.exists()
-    await store.close()
-    assert list(folder.iterdir()) == []
+    assert await store.acquire("r") is None
+    parent.kill()
+    parent.wait()
+    assert (await store.acquire("r")).next_seq == 2
+
+
+async def test_children_forked_during_commits_can_open_the_store(path, spawn, open_sqlite):
+    assert spawn("fork_while_writing", path).wait() == 0
+    store = await open_sqlite()
+    assert [len(await store.read(f"child {n}")) for n in range(10)] == [1] * 10
+
+
+async def test_copying_the_files_within_a_driver_costs_it_nothing(path, spawn, open_sqlite):
+    child = spawn("copy_own_files", path)
+    child.stdout.readline()
+    with closing(sqlite3.connect(path)) as db:  # The last to close would delete the log.
+        db.execute("SELECT count(*) FROM runs").fetchall()
+    child.stdin.write("\n")
+    child.stdin.flush()
+    assert child.stdout.readline() == "committed\n"
+    store = await open_sqlite()
+    assert (await store.acquire("r"), len(await store.read("r"))) == (None, 2)
 
 
 async def test_many_processes_create_and_share_one_file(path, spawn, open_sqlite):
