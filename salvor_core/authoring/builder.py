@@ -54,6 +54,11 @@ class Node(Ref):
     id: str
 
     @property
+    def input(self) -> Ref:
+        """What a tool node was called with, including an approver's edits."""
+        return Ref(self.path._replace(called=True))
+
+    @property
     def rejected(self) -> Exit:
         return Exit(self.id, REJECTED)
 

@@ -11,12 +11,14 @@ from .errors import (
     NoBranchCaseMatched,
     NodeError,
     NodeSchemaViolation,
+    UnclearCondition,
     UnknownAgent,
     UnknownTool,
     UnresolvedReference,
 )
 from .resolve import Resolver, resolve_graph
 from .run import GraphOutcome, run_graph
+from .tool import check_arguments
 
 __all__ = [
     "AgentHashMismatch",
@@ -31,9 +33,11 @@ __all__ = [
     "NodeError",
     "NodeSchemaViolation",
     "Resolver",
+    "UnclearCondition",
     "UnknownAgent",
     "UnknownTool",
     "UnresolvedReference",
+    "check_arguments",
     "resolve_graph",
     "run_graph",
 ]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..context import RunCtx
-from ..graph import MISSING, Step, parse_expression, parse_reference
+from ..graph import MISSING, Checks, Step, UnclearTest, parse_expression, parse_reference, quote
 from ..loop import Dialogue
 from ..values import Json, as_text, brief_json
-from .errors import BranchDecisionUnmatched, NoBranchCaseMatched
-from .routing import Visit
+from .errors import BranchDecisionUnmatched, NoBranchCaseMatched, UnclearCondition
+from .routing import Segments, Visit, verdict_paths
 
 if TYPE_CHECKING:
     from .walk import Walk
@@ -23,26 +24,88 @@ class Routing(NamedTuple):
     incoming: Json
     subject: Json
     case: str | None
+    checked: bool
 
 
-def prepare(walk: Walk, step: Step, value: Json) -> Routing:
-    subject = walk.bindings.subject(step, value)
-    selected = parse_reference(step.spec["on"]).segments if "on" in step.spec else ()
-    for case in step.spec["cases"]:
-        text = case["when"].get("value")
-        if text and parse_expression(text).holds(subject, selected[-1] if selected else None):
-            return Routing(value, subject, case["name"])
+def prepare(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Routing:
+    subject, checked = walk.bindings.subject(step, value), not ctx.before_upgrade
+    case = _first_case(walk, step, subject, checked)
+    if checked and (refusal := routed_refusal(walk, step)):
+        _check_refusal_counts(walk, step, subject, case, *refusal)
     subject = None if subject is MISSING else subject
-    if "agent_hash" not in step.spec:
+    if case is None and "agent_hash" not in step.spec:
         problem = f"no case holds for {brief_json(subject)}; a last case of `true` takes the rest"
         raise NoBranchCaseMatched(step.id, walk.scope, problem)
-    return Routing(value, subject, None)
+    return Routing(value, subject, case, checked)
 
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, routing: Routing) -> Visit:
+    if not routing.checked and not ctx.before_upgrade:  # It was entered then, but is decided now.
+        routing = prepare(ctx, walk, step, routing.incoming)
     case = await _ask(ctx, walk, step, routing.subject) if routing.case is None else routing.case
     await ctx.branch_taken(step.id, case, walk.scope)
     return Visit(routing.incoming, case)
+
+
+def routed_refusal(walk: Walk, step: Step) -> tuple[str, set[Segments]] | None:
+    """The node whose refusal this branch is to route, and the paths by which its cases read it."""
+    for edge in step.inbound:
+        source = walk.visits[edge.source]
+        if edge.label is None and (paths := verdict_paths(step, edge.source, source, True)):
+            return edge.source, paths
+    return None
+
+
+def _first_case(walk: Walk, step: Step, subject: Json, checked: bool) -> str | None:
+    selected = parse_reference(step.spec["on"]).segments if "on" in step.spec else ()
+    steps = walk.bindings.steps
+    reviewed = {edge.label for edge in step.outbound if steps[edge.target].kind == "gate"}
+    for case in step.spec["cases"]:
+        name, text = case["name"], case["when"].get("value")
+        checks = (Checks.REVIEW if name in reviewed else Checks.VALUES) if checked else Checks.NONE
+        try:
+            if text and parse_expression(text).holds(
+                subject, selected[-1] if selected else None, checks
+            ):
+                return str(name)
+        except UnclearTest as error:
+            raise UnclearCondition(step.id, walk.scope, f"case {quote(name)} {error}") from None
+    return None
+
+
+def _check_refusal_counts(
+    walk: Walk, step: Step, subject: Json, taken: str | None, source: str, paths: set[Segments]
+) -> None:
+    """Raise if the cases send this no where they would have sent a yes."""
+    key = next((path[0] for path in paths if path), None)
+    if subject is False:
+        approved: Json = True
+    elif isinstance(subject, dict) and subject.get(key) is False:
+        approved = {**subject, key: True}
+    else:
+        return  # A no in a schema's own words has no opposite to try.
+    if taken != _first_case(walk, step, approved, checked=False):
+        return
+    cases = step.spec["cases"]
+    tests = {c["name"]: parse_expression(c["when"]["value"]) for c in cases if "value" in c["when"]}
+    if taken is not None and tests[taken].paths:
+        # `!approved || ...` is there for a refusal.
+        meant = tests[taken].given(paths, False) and not tests[taken].given(paths, True)
+    else:
+        # After `approved && ...`, so is the catch-all.
+        earlier = [tests[name] for name in takewhile(lambda name: name != taken, tests)]
+        meant = any(
+            test.given(paths, False) is False and test.given(paths, True) is not False
+            for test in earlier
+        )
+    if meant:
+        return
+    where = "no case holds" if taken is None else f"case {quote(taken)} is taken"
+    problem = (
+        f"{quote(source)} was refused, but {where} just as if it had been approved; start with a"
+        f" case for the refusal, such as `{key or '$'} == false`"
+    )
+    raise UnclearCondition(step.id, walk.scope, problem)
 
 
 async def _ask(ctx: RunCtx, walk: Walk, step: Step, subject: Json) -> str:

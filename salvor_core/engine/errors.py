@@ -7,6 +7,7 @@ from ..graph import quote
 from ..log import Failure
 from ..specs import Agent
 from ..values import SalvorError, brief
+from .routing import Refusal
 
 _MOST_LISTED = 50
 
@@ -63,6 +64,7 @@ class NodeError(EngineError):
     """The recorded values do not fit a node. An `error` edge or a collecting map can take this."""
 
     permanent = True
+    refusal: Refusal | None = None  # One that still stood when the node failed.
 
     def __init__(self, node: str, scope: str | None, problem: str) -> None:
         place = "" if scope is None else f" in {brief(scope)}"
@@ -76,6 +78,12 @@ class NodeError(EngineError):
 
 class NoBranchCaseMatched(NodeError):
     code = "no_branch_case_matched"
+
+
+class UnclearCondition(NodeError):
+    """A case, `stop_when` or `best_by` cannot be trusted on these values."""
+
+    code = "unclear_condition"
 
 
 class BranchDecisionUnmatched(NodeError):

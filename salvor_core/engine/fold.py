@@ -1,15 +1,33 @@
-"""A fold: the body runs on its own output until `stop_when` holds, and the passes are joined."""
+"""A fold: the body runs on its own output until `stop_when` holds, and the passes are joined.
+
+A pass is refused if any approval in it was refused or expired, whatever ran after that. Once a pass
+has been refused, the fold goes on only with one that was approved, or that `stop_when` accepted
+with no refusal. If it ends with no such pass, the latest refusal is its outcome.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..context import RunCtx
-from ..graph import REJECTED, Step, compare, parse_expression, parse_reference, quote
+from ..graph import (
+    REJECTED,
+    Checks,
+    Step,
+    UnclearTest,
+    compare,
+    find_no,
+    mismatch,
+    parse_expression,
+    parse_reference,
+    quote,
+)
 from ..specs import structured_part
-from ..values import Json
-from .errors import FoldBoundExceeded, FoldNoComparableCandidate
-from .routing import Visit
+from ..values import Json, brief_json
+from .ending import Ending
+from .errors import FoldBoundExceeded, FoldNoComparableCandidate, UnclearCondition
+from .routing import Refusal, Visit
 
 if TYPE_CHECKING:
     from .walk import Walk
@@ -17,45 +35,101 @@ if TYPE_CHECKING:
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     stop_when, bound = step.spec["stop_when"], step.spec["max_iterations"]
-    stop = parse_expression(stop_when)
-    # A fold that runs until it is approved takes a refusal as a reason for another pass.
-    awaits_approval = any(path.segments[-1:] == ("approved",) for path in stop.paths)
-    passes: list[Visit] = []
+    passes: list[Ending] = []
+    refusal: Refusal | None = None
     value = structured_part(value)
     for index in range(bound):
         await ctx.fold_iteration_started(step.id, index, walk.scope)
-        visit = await walk.run_body(ctx, step, index, value)
+        ending = await walk.run_body(ctx, step, index, value)
         await ctx.fold_iteration_joined(step.id, index, walk.scope)
-        value = visit.value = structured_part(visit.value)
-        if visit.exit is not None and not (visit.exit == REJECTED and awaits_approval):
-            return visit
+        value = ending.value = structured_part(ending.value)
+        if ending.exit is not None and not _tries_again(step, ending):
+            return ending
         walk.enforce(step, "accumulator_schema", value)
-        passes.append(visit)
-        if stop.holds(value):
+        passes.append(ending)
+        refusal = ending.refusal or refusal
+        if _stops(ctx, walk, step, ending):
+            if ending.refusal is None or (ending.appealed and ending.exit is None):
+                ending.refusal, ending.approved = None, ending.approved or refusal is not None
             reason = f"stop_when held after pass {index}: `{stop_when}`"
             break
     else:
         if step.spec.get("on_bound") == "fail":
             problem = f"{quote(stop_when)} did not hold within max_iterations, which is {bound}"
-            raise FoldBoundExceeded(step.id, walk.scope, problem)
+            error = FoldBoundExceeded(step.id, walk.scope, problem)
+            error.refusal = None if _may_go_on(passes[-1], refusal) else refusal
+            raise error
         reason = (
             f"joined at the max_iterations bound of {bound}; stop_when never held: `{stop_when}`"
         )
-    join = step.spec["join"]
-    winner = _best(walk, step, passes) if join["kind"] == "best_by" else len(passes) - 1
+    winner = len(passes) - 1
+    if step.spec["join"]["kind"] == "best_by":
+        old = ctx.before_upgrade
+        if rivals := [i for i, each in enumerate(passes) if old or _may_go_on(each, refusal)]:
+            winner = _best(walk, step, passes, rivals, checked=not old)
     await ctx.fold_converged(step.id, winner, reason, walk.scope)
-    if join["kind"] == "all":
-        return Visit([visit.value for visit in passes], passes[winner].exit)
-    return passes[winner]
+    return _join(ctx, step, passes, passes[winner], refusal)
 
 
-def _best(walk: Walk, step: Step, passes: list[Visit]) -> int:
+def _tries_again(step: Step, ending: Ending) -> bool:
+    """A fold that runs until it is approved takes a refusal as a reason for another pass."""
+    if ending.exit != REJECTED:
+        return False
+    paths = parse_expression(step.spec["stop_when"]).paths
+    worded = ending.refusal is not None and ending.refusal.worded
+    return worded or any(path.segments[-1:] == ("approved",) for path in paths)
+
+
+def _stops(ctx: RunCtx, walk: Walk, step: Step, ending: Ending) -> bool:
+    # A refused pass often has the answer for its value, which `stop_when` was not written for.
+    checks = Checks.NONE if ctx.before_upgrade or ending.refusal else Checks.TYPES
+    try:
+        return parse_expression(step.spec["stop_when"]).holds(ending.value, None, checks)
+    except UnclearTest as error:
+        raise UnclearCondition(step.id, walk.scope, f"stop_when {error}") from None
+
+
+def _may_go_on(ending: Ending, latest: Refusal | None) -> bool:
+    return latest is None or (ending.approved and ending.refusal is None)
+
+
+def _join(
+    ctx: RunCtx, step: Step, passes: list[Ending], winner: Ending, latest: Refusal | None
+) -> Visit:
+    visit = Visit(winner.value, winner.exit)
+    if step.spec["join"]["kind"] == "all":
+        visit.value = [each.value if ctx.before_upgrade else each.reported for each in passes]
+    if _may_go_on(winner, latest):
+        visit.approved = winner.approved
+        return visit
+    refusal = visit.refusal = winner.refusal or latest
+    assert refusal is not None
+    if not ctx.before_upgrade and (winner.exit is None or refusal.worded):
+        visit.exit = refusal.outcome
+        if no := find_no(visit.value):
+            visit.verdict = no.path
+    return visit
+
+
+def _best(
+    walk: Walk, step: Step, passes: list[Ending], rivals: Sequence[int], checked: bool
+) -> int:
     reference = step.spec["join"]["value"]
     path, winner, best = parse_reference(reference), None, None
-    for index, visit in enumerate(passes):
-        score = path.read(visit.value)
-        if type(score) in (int, float, str) and (winner is None or compare(score, ">", best)):
+    for index in rivals:
+        score = path.read(passes[index].value)
+        if type(score) not in (int, float, str):
+            continue
+        if checked and winner is not None and (problem := mismatch(score, ">", best)):
+            problem = (
+                f"best_by cannot compare {quote(reference)}, which is {brief_json(best)} in pass"
+                f" {winner} and {brief_json(score)} in pass {index}: {problem}"
+            )
+            raise UnclearCondition(step.id, walk.scope, problem)
+        if winner is None or compare(score, ">", best):
             winner, best = index, score
+    if winner is None and len(rivals) == 1 < len(passes):
+        return rivals[0]  # The only pass that was approved needs no score.
     if winner is None:
         problem = f"no pass has a number or text at {quote(reference)} for best_by to compare"
         raise FoldNoComparableCandidate(step.id, walk.scope, problem)

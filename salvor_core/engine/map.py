@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING
 from ..context import MAX_ITEMS, CallFailed, Result, RunCtx
 from ..graph import MISSING, Step, quote
 from ..log import Failure
-from ..specs import Budgets
+from ..specs import Budgets, Tool
 from ..values import Json, brief_json
 from .errors import MapOverNotAList, MapTooLong, NodeError
-from .routing import Visit, gravest
+from .readers import with_body
+from .routing import Refusal, Visit, gravest
 
 if TYPE_CHECKING:
     from .walk import Walk
 
 
-def prepare(walk: Walk, step: Step, value: Json) -> list[Json]:
+def prepare(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> list[Json]:
     items = walk.bindings.items(step, value)
     if not isinstance(items, list):
         found = f"is not in {brief_json(value)}" if items is MISSING else f"is {brief_json(items)}"
@@ -32,15 +33,40 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, items: list[Json]) -> Visit:
     await ctx.map_fanned_out(step.id, items, walk.scope)
     fan = _Items(walk, step, items)
     outputs = await (fan.in_line(ctx) if step.spec["concurrency"] == 1 else fan.on_lanes(ctx))
-    if (outcome := gravest(fan.outcomes)) is None:
+    visit = Visit(outputs, gravest(fan.outcomes))
+    every_item = bool(items) and len(fan.refusals) == len(items)
+    if visit.exit is None and every_item and not fan.contained and not ctx.before_upgrade:
+        visit.exit = gravest(refusal.outcome for refusal in fan.refusals.values())
+    if visit.exit is None:
         walk.enforce(step, "output_schema", outputs)
-    return Visit(outputs, outcome)
+    if visit.exit is not None or every_item:
+        first = fan.refusals[min(fan.refusals)]
+        visit.refusal = first._replace(outcome=visit.exit or first.outcome, value=outputs)
+    else:
+        visit.approved = fan.approved
+    return visit
+
+
+def _writes(walk: Walk, step: Step) -> bool:
+    """Whether this node, or one inside it, can call a tool that is not a read."""
+    tools: list[Tool] = []
+    for inner in with_body(step):
+        if inner.kind == "tool":
+            tools.append(walk.tools[inner.spec["tool"]])
+        elif inner.kind == "agent":
+            tools += walk.agents[inner.spec["agent_hash"]].tools.values()
+    return any(tool.effect != "read" for tool in tools)
 
 
 class _Items:
     def __init__(self, walk: Walk, step: Step, items: list[Json]) -> None:
         spec = step.spec
         self.outcomes: set[str | None] = set()
+        self.refusals: dict[int, Refusal] = {}
+        self.approved = False
+        # Whether the body dealt with a refusal, or had a write for it to stop. Otherwise the gate
+        # can only have been meant to guard what follows the map.
+        self.contained = False
         self._walk, self._step, self._items = walk, step, items
         self._collects = spec.get("on_error") == "collect"
         self._failures: dict[int, Failure] = {}
@@ -84,11 +110,22 @@ class _Items:
     async def _item(self, ctx: RunCtx, index: int) -> Json:
         walk, step = self._walk, self._step
         await ctx.map_iteration_started(step.id, index, walk.scope)
-        visit = await walk.run_body(ctx, step, index, self._items[index])
-        self.outcomes.add(visit.exit)
-        if visit.failure is not None:
-            self._failures[index] = visit.failure
-        return visit.value
+        try:
+            ending = await walk.run_body(ctx, step, index, self._items[index])
+        except NodeError as error:
+            if error.refusal is not None:
+                self.refusals[index] = error.refusal
+            raise
+        self.outcomes.add(ending.exit)
+        self.approved |= ending.approved
+        if ending.failure is not None:
+            self._failures[index] = ending.failure
+        if ending.refusal is None:
+            return ending.value
+        if ending.exit is not None or not ending.appealed:
+            self.refusals[index] = ending.refusal
+        self.contained |= not ending.unhandled or any(_writes(walk, s) for s in ending.stopped)
+        return ending.value if ctx.before_upgrade else ending.reported
 
     async def _join(self, ctx: RunCtx, index: int, result: Result) -> Json:
         await ctx.map_iteration_joined(self._step.id, index, self._walk.scope)

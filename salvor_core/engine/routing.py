@@ -3,20 +3,36 @@
 A node that ends in an outcome gets a bit. Its ordinary edges carry the bit as `blocked`, and
 skipped nodes pass that on; the outcome's own edges carry it as `cleared`, and nodes that run pass
 that on. A node with a blocked bit that is not cleared is skipped, whatever else is live. So no
-outcome needs a search of the graph.
+outcome needs a search of the graph. A branch that routes a refusal gets a bit too, which the edges
+of its other cases carry as `blocked`.
 """
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from ..graph import EXPIRED, MISSING, REJECTED, Plan, Step, parse_expression, parse_reference
+from ..graph import EXPIRED, MISSING, REJECTED, Step, parse_expression, parse_reference
 from ..log import Failure
 from ..values import Json
+
+Segments = tuple[str | int, ...]
+
+
+class Refusal(NamedTuple):
+    """A no or an expiry, with the value that its edge carries."""
+
+    outcome: str
+    value: Json
+    worded: bool = False  # It is in a schema's own words, such as `"reject"`.
 
 
 class Visit:
     """What became of a node. `exit` is the label of its live edges: a case, an outcome or None."""
 
-    __slots__ = ("bit", "blocked", "cleared", "exit", "failure", "value")
+    # Few visits have these, so they cost nothing until they are set.
+    bit = blocked = cleared = 0
+    approved = False  # Somebody said yes, here or inside.
+    refusal: Refusal | None = None  # Somebody did not, even if an edge has dealt with that.
+    verdict: Segments | None = None  # Where `value` says no, for a branch to test.
 
     def __init__(
         self, value: Json, exit: str | None = None, failure: Failure | None = None
@@ -24,10 +40,17 @@ class Visit:
         self.value = value  # `MISSING` if the node was skipped.
         self.exit = exit
         self.failure = failure
-        self.bit = self.blocked = self.cleared = 0
+
+    @classmethod
+    def refused(cls, refusal: Refusal, failure: Failure | None = None) -> "Visit":
+        visit = cls(refusal.value, refusal.outcome, failure)
+        visit.refusal = refusal
+        return visit
 
 
-def arrive(plan: Plan, step: Step, visits: Mapping[str, Visit]) -> tuple[Json, int, int]:
+def arrive(
+    steps: Mapping[str, Step], step: Step, visits: Mapping[str, Visit]
+) -> tuple[Json, int, int]:
     """The value of the smallest live source or `MISSING`, and the blocked and cleared bits."""
     value: Json = MISSING
     blocked = cleared = 0
@@ -36,22 +59,21 @@ def arrive(plan: Plan, step: Step, visits: Mapping[str, Visit]) -> tuple[Json, i
         if source.value is MISSING:
             blocked |= source.blocked
         elif label == source.exit or (
-            label is None and _tests_refusal(step, plan.steps[name], source, value is MISSING)
+            label is None and verdict_paths(step, name, source, value is MISSING)
         ):
             cleared |= source.cleared | source.bit
             if value is MISSING:
                 value = source.value
-        elif label is None:
+        elif label is None or steps[name].kind == "branch":
             blocked |= source.bit
-    blocked &= ~cleared
-    return MISSING if blocked else value, blocked, cleared
+    return value, blocked & ~cleared, cleared
 
 
-def recorded_outcome(plan: Plan, step: Step, visit: Visit) -> str | None:
+def recorded_outcome(steps: Mapping[str, Step], step: Step, visit: Visit) -> str | None:
     """A refusal is no outcome if all that follows its gate are branches that test it."""
     tested = step.outbound and all(
         edge.label != REJECTED
-        and (edge.label or _tests_refusal(plan.steps[edge.target], step, visit, arrives=True))
+        and (edge.label or verdict_paths(steps[edge.target], step.id, visit, arrives=True))
         for edge in step.outbound
     )
     return None if tested and step.has_edge(None) else visit.exit
@@ -63,22 +85,24 @@ def gravest(exits: Iterable[str | None]) -> str | None:
     return next((outcome for outcome in (REJECTED, EXPIRED) if outcome in found), None)
 
 
-def _tests_refusal(branch: Step, gate: Step, visit: Visit, arrives: bool) -> bool:
-    """Whether a case reads the gate's `false`. `arrives` is whether it is the branch's input."""
-    if (branch.kind, gate.kind, visit.exit) != ("branch", "gate", REJECTED):
-        return False
+def verdict_paths(branch: Step, source: str, visit: Visit, arrives: bool) -> set[Segments]:
+    """The paths by which a branch's cases read the no in `visit`. Empty if they do not.
+
+    `arrives` is whether its value is the branch's input.
+    """
+    if branch.kind != "branch" or visit.exit != REJECTED or (verdict := visit.verdict) is None:
+        return set()
     on = parse_reference(branch.spec.get("on", "$"))
-    by_id = not on.rooted and on.segments[0] == gate.id
+    by_id = not on.rooted and on.segments[0] == source
     if not (by_id or arrives):
-        return False
+        return set()
     selected = on.segments[1:] if by_id else on.segments
-    verdict = ("approved",) if isinstance(visit.value, dict) else ()
     if selected not in ((), verdict):
-        return False
+        return set()
     spellings = {(), on.segments[-1:]} if selected == verdict else {verdict}
-    return any(
-        path.segments in spellings
+    return spellings & {
+        path.segments
         for case in branch.spec["cases"]
         if "value" in case["when"]
         for path in parse_expression(case["when"]["value"]).paths
-    )
+    }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..context import RunCtx
-from ..graph import REJECTED, Step
-from ..values import Json
-from .routing import Visit
+from ..graph import ERROR, REJECTED, Plan, Step, quote
+from ..specs import Tool
+from ..values import InvalidValue, Json
+from .routing import Refusal, Visit
 
 if TYPE_CHECKING:
     from .walk import Walk
@@ -15,7 +17,30 @@ if TYPE_CHECKING:
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     tool, schema = walk.tools[step.spec["tool"]], step.spec.get("output_schema")
-    result = await ctx.tool_call(tool, value, output_schema=schema)
+    result = await ctx.tool_call(tool, value, output_schema=schema, exact="input" in step.spec)
+    walk.bindings.calls[step.id] = result.input if result.edits else value
     if (failure := result.failure) is not None and failure.kind == "rejected":
-        return Visit({"approved": False, **failure.to_dict()}, REJECTED, failure)
-    return Visit(result.output)
+        return Visit.refused(Refusal(REJECTED, {"approved": False, **failure.to_dict()}), failure)
+    visit = Visit(result.output)
+    if tool.asks_approval:
+        visit.approved = True
+    return visit
+
+
+def check_arguments(plan: Plan, tools: Mapping[str, Tool]) -> None:
+    """Raise `InvalidValue` if a node's `input` names an argument that its tool does not take.
+
+    The call would be refused too, but only after the nodes before it had made their writes.
+    """
+    checked = set()
+    for step in plan.all_steps():
+        if step.kind != "tool" or "input" not in step.spec or step.has_edge(ERROR):
+            continue
+        tool, names = tools[step.spec["tool"]], tuple(step.spec["input"])
+        if tool.agent is not None or (tool.name, names) in checked:
+            continue
+        checked.add((tool.name, names))
+        try:
+            tool.check_names(dict.fromkeys(names), True)
+        except InvalidValue as error:
+            raise InvalidValue(f"node {quote(step.id)}: {error}") from None

@@ -9,15 +9,16 @@ from typing import Any
 from ..context import CallFailed, RunCtx
 from ..graph import ERROR, MISSING, Bindings, MissingReference, Plan, Step
 from ..specs import Agent, Tool
-from ..values import Json, join_violations, validate_against_schema
+from ..values import InvalidValue, Json, join_violations, validate_against_schema
 from . import agent, branch, delay, fold, gate, map, tool
+from .ending import Ending
 from .errors import NodeError, NodeSchemaViolation, UnresolvedReference
-from .routing import Visit, arrive, gravest, recorded_outcome
+from .routing import Visit, arrive, recorded_outcome
 
 SKIP_REASON = "no live inbound edge: an upstream branch routed to another case"
 
 # What a kind works out before its node is entered, so that a failure here leaves no trace.
-_PREPARE: dict[str, Callable[[Walk, Step, Json], Any]] = {
+_PREPARE: dict[str, Callable[[RunCtx, Walk, Step, Json], Any]] = {
     "branch": branch.prepare,
     "map": map.prepare,
 }
@@ -36,7 +37,7 @@ _UNCAUGHT = nullcontext()
 class Walk:
     """`scope` goes on its markers."""
 
-    __slots__ = ("_outcomes", "_visits", "agents", "bindings", "scope", "tools")
+    __slots__ = ("_bits", "_branch_bits", "agents", "bindings", "scope", "tools", "visits")
 
     def __init__(
         self,
@@ -45,12 +46,17 @@ class Walk:
         scope: str | None,
     ) -> None:
         self.agents, self.tools, self.scope = agents, tools, scope
-        self._visits: dict[str, Visit] = {}
-        self._outcomes = 0
+        self.visits: dict[str, Visit] = {}
+        self._bits = self._branch_bits = 0
 
-    async def run(self, ctx: RunCtx, plan: Plan, value: Json, outer: Bindings | None) -> Visit:
-        """The last output in walk order, and any refusal or expiry that guards nothing here."""
-        self.bindings = Bindings(plan.steps, self._visits, value, outer)
+    async def run(self, ctx: RunCtx, plan: Plan, value: Json, outer: Bindings | None) -> Ending:
+        in_flow = outer is None and self.scope is not None
+        if in_flow and not ctx.replaying:
+            try:
+                tool.check_arguments(plan, self.tools)
+            except InvalidValue as error:  # The tools' code is not recorded, so nor is this.
+                raise ctx.stop(error) from None
+        self.bindings = Bindings(plan.steps, self.visits, value, outer)
         if plan.concurrency > 1 and len(plan.walk) > 1:
             places = {step.id: index for index, step in enumerate(plan.walk)}
             await ctx.map(
@@ -62,13 +68,12 @@ class Walk:
         else:
             for step in plan.walk:
                 await self._visit(ctx, plan, step)
-        visits = self._visits
-        outputs = (visits[step.id].value for step in reversed(plan.walk))
-        last = next((output for output in outputs if output is not MISSING), value)
-        diverted = [step for step in plan.walk if visits[step.id].bit] if self._outcomes else []
-        return Visit(last, gravest(visits[s.id].exit for s in diverted if not s.has_edge(None)))
+        ending = Ending.of_walk(plan, self.visits, value)
+        if in_flow and not ctx.before_upgrade:
+            ending.value = ending.reported
+        return ending
 
-    async def run_body(self, ctx: RunCtx, step: Step, index: int, value: Json) -> Visit:
+    async def run_body(self, ctx: RunCtx, step: Step, index: int, value: Json) -> Ending:
         """One item of a map, or one pass of a fold."""
         scope = f"{step.id}[{index}]" if self.scope is None else f"{self.scope}/{step.id}[{index}]"
         inner, body = Walk(self.agents, self.tools, scope), step.body
@@ -78,7 +83,8 @@ class Walk:
                 return await inner.run(ctx, body, value, self.bindings)
             inner.bindings = Bindings({}, {}, value, self.bindings)
             try:
-                return await _RUN[body.kind](ctx, inner, body, inner._prepare(body, value))
+                prepared = inner._prepare(ctx, body, value)
+                return Ending.of_node(await _RUN[body.kind](ctx, inner, body, prepared))
             except CallFailed as error:
                 error.node = body.id
                 raise
@@ -91,16 +97,19 @@ class Walk:
 
     async def _visit(self, ctx: RunCtx, plan: Plan, step: Step) -> None:
         value, blocked, cleared = (
-            arrive(plan, step, self._visits) if step.inbound else (self.bindings.item, 0, 0)
+            arrive(plan.steps, step, self.visits) if step.inbound else (self.bindings.item, 0, 0)
         )
-        if value is MISSING:
+        # In a format-1 log, a branch that routed a refusal blocked nothing.
+        if value is MISSING or (
+            blocked and (blocked & ~self._branch_bits or not ctx.before_upgrade)
+        ):
             await ctx.node_skipped(step.id, SKIP_REASON, self.scope)
-            self._visits[step.id] = visit = Visit(MISSING)
+            self.visits[step.id] = visit = Visit(MISSING)
             visit.blocked = blocked
             return
         entered = False
         try:
-            prepared = self._prepare(step, value)
+            prepared = self._prepare(ctx, step, value)
             await ctx.node_entered(step.id, self.scope)
             entered = True
             with ctx.scope(step.id), ctx.catching() if step.has_edge(ERROR) else _UNCAUGHT:
@@ -113,19 +122,27 @@ class Walk:
             if not entered:
                 await ctx.node_entered(step.id, self.scope)
             visit = Visit(error.failure.to_dict(), ERROR)
+            visit.refusal = error.refusal if isinstance(error, NodeError) else None
         outcome = None
-        if visit.exit is not None and step.kind != "branch":
-            visit.bit = 1 << self._outcomes
-            self._outcomes += 1
-            outcome = recorded_outcome(plan, step, visit)
+        if step.kind == "branch":
+            if branch.routed_refusal(self, step):
+                self._branch_bits |= self._give_bit(visit)
+        elif visit.exit is not None:
+            self._give_bit(visit)
+            outcome = recorded_outcome(plan.steps, step, visit)
         visit.cleared = cleared
-        self._visits[step.id] = visit
+        self.visits[step.id] = visit
         await ctx.node_exited(step.id, self.scope, outcome)
 
-    def _prepare(self, step: Step, value: Json) -> Any:
+    def _give_bit(self, visit: Visit) -> int:
+        visit.bit = 1 << self._bits
+        self._bits += 1
+        return visit.bit
+
+    def _prepare(self, ctx: RunCtx, step: Step, value: Json) -> Any:
         try:
             if step.kind in _PREPARE:
-                return _PREPARE[step.kind](self, step, value)
+                return _PREPARE[step.kind](ctx, self, step, value)
             value = self.bindings.arguments(step, value)
         except MissingReference as error:
             raise UnresolvedReference(step.id, self.scope, str(error)) from None

@@ -1,6 +1,8 @@
 """Graph documents, validation, expressions, walk order and fork plans. No IO."""
 
-from .expressions import Expression, compare, parse_expression
+from .answer_schemas import AnswerSchema
+from .comparisons import compare, mismatch
+from .expressions import Checks, Expression, UnclearTest, parse_expression
 from .findings import Finding, InvalidGraph, quote
 from .fork import ForkError, ForkPlan, RunHazard, WriteHazard, plan_fork
 from .graph import Graph, graph_hash, graph_schema
@@ -9,7 +11,7 @@ from .normalise import MAX_NODES
 from .paths import MISSING, ExpressionError, Path, parse_reference
 from .plan import ERROR, EXPIRED, REJECTED, Edge, Plan, Step
 from .references import Bindings, MissingReference
-from .verdicts import answer_violations
+from .verdicts import answer_violations, find_no, plain_no
 
 __all__ = [
     "ERROR",
@@ -17,7 +19,9 @@ __all__ = [
     "MAX_NODES",
     "MISSING",
     "REJECTED",
+    "AnswerSchema",
     "Bindings",
+    "Checks",
     "Edge",
     "Expression",
     "ExpressionError",
@@ -31,13 +35,17 @@ __all__ = [
     "Plan",
     "RunHazard",
     "Step",
+    "UnclearTest",
     "WriteHazard",
     "answer_violations",
     "compare",
+    "find_no",
     "graph_hash",
     "graph_schema",
+    "mismatch",
     "parse_expression",
     "parse_reference",
+    "plain_no",
     "plan_fork",
     "quote",
     "to_mermaid",

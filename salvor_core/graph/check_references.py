@@ -41,13 +41,15 @@ def check_references(plan: Plan, report: Report) -> list[Use]:
                 continue
             if name not in parents:
                 distant[step.id].append(use)
-            if use.field == "input":
+            if use.path.called:
+                _check_called(use, plan.steps[str(name)], report)
+            elif use.field == "input":
                 _check_against_schema(use, plan.steps[str(name)], report)
     for use in _not_from_ancestors(plan, distant):
         name = str(use.path.segments[0])
         report.within = use.within
         # `over` reads the incoming value first, and that may well have such a key.
-        (report.warn if use.field == "over" else report.error)(
+        (report.warn if use.field == "over" and not use.path.called else report.error)(
             "reference_not_an_ancestor",
             f"{use.field} {quote(use.text)} names node {quote(name)}, but no edges lead from there"
             " to here; add one, or start with `input.` for the run's input or `$.` for the value"
@@ -56,6 +58,9 @@ def check_references(plan: Plan, report: Report) -> list[Use]:
             reference=use.text,
         )
     report.within = within
+    for use in () if within else unbound:
+        if use.path.called:
+            _check_called(use, None, report)
     return unbound
 
 
@@ -76,6 +81,14 @@ def _uses(step: Step, report: Report, in_body: bool) -> Iterator[Use]:
             continue
         if keyword(path, in_body) not in ("$", "item"):
             yield Use(step.id, field, text, path, report.within)
+
+
+def _check_called(use: Use, source: Step | None, report: Report) -> None:
+    if source is None or source.kind != "tool":
+        within, report.within = report.within, use.within
+        message = f"in {quote(use.text)}, `@input` must follow the id of a tool node"
+        report.error("reference_not_a_tool", message, node=use.node, reference=use.text)
+        report.within = within
 
 
 def _check_against_schema(use: Use, source: Step, report: Report) -> None:

@@ -24,7 +24,7 @@ _LOOSE_NAME = r"[^\W\d][\w-]*"  # A reference has no operators for `fetch-order`
 _TOKEN = (
     r"\s*(?:(?P<name>%s)|(?P<number>-?[0-9]+(?:\.[0-9]+)?)"
     r'|(?P<string>"(?:[^"\\]|\\["\\/ntr])*")'
-    r"|(?P<symbol>[=!<>]=|&&|\|\||[!<>().$?\[\]])|(?P<end>\Z)|(?P<stray>.))"
+    r"|(?P<symbol>@input\b|[=!<>]=|&&|\|\||[!<>().$?\[\]])|(?P<end>\Z)|(?P<stray>.))"
 )
 
 
@@ -37,6 +37,7 @@ class Path(NamedTuple):
     rooted: bool = False  # It starts with `$`.
     quoted: bool = False  # It starts with `["..."]`, which is never taken for a keyword.
     optional: bool = False  # It ends with `?`.
+    called: bool = False  # A node's id is followed by `@input`, for its input and not its output.
 
     def read(self, value: Json, start: int = 0) -> Json:
         """What the segments from `start` on lead to, or `MISSING`."""
@@ -52,7 +53,7 @@ class Path(NamedTuple):
     def __str__(self) -> str:
         text = "$" if self.rooted else ""
         after_index = False
-        for segment in self.segments:
+        for place, segment in enumerate(self.segments):
             if isinstance(segment, int):
                 text += f" .{segment}" if after_index else f".{segment}"  # `0.1` is one number.
             elif (
@@ -64,6 +65,7 @@ class Path(NamedTuple):
             else:
                 text += '["' + re.sub(r'["\\]', r"\\\g<0>", segment) + '"]'
             after_index = isinstance(segment, int)
+            text += "@input" if self.called and not place else ""
         return text + ("?" if self.optional else "")
 
 
@@ -102,16 +104,20 @@ class Tokens:
     def at_name(self) -> bool:
         return self.kind == "name" and self.text not in KEYWORDS
 
-    def path(self, what: str = "a path") -> Path:
+    def path(self, what: str = "a path", of_nodes: bool = False) -> Path:
         quoted, segments = self.text == "[", list[str | int]()
         rooted = self.accept("$")
         if not rooted and not quoted:
             if not self.at_name():
                 raise self.expected(what)
             segments.append(self.take())
+        elif quoted:
+            self.take()
+            segments.append(self._bracketed())
+        called = of_nodes and not rooted and self.accept("@input")
         while self.text in (".", "["):
             segments.append(self._dotted() if self.take() == "." else self._bracketed())
-        return Path(tuple(segments), rooted, quoted)
+        return Path(tuple(segments), rooted, quoted, self.accept("?"), called)
 
     def _dotted(self) -> str | int:
         if self.at_name():
@@ -134,9 +140,7 @@ class Tokens:
 def parse_reference(source: str) -> Path:
     """One path and nothing else, or `ExpressionError`."""
     tokens = Tokens(source, loose_names=True)
-    path = tokens.path()
-    if tokens.accept("?"):
-        path = path._replace(optional=True)
+    path = tokens.path(of_nodes=True)
     if tokens.kind != "end":
         raise tokens.expected("the end of the path")
     return path

@@ -2,7 +2,7 @@
 
 The first segment says where to start: `$` is the value that reached the node, `input` the run's
 input, `item` the innermost body's item, and a node's id that node's output. Any other name is a
-key of the run's input.
+key of the run's input. A tool node's id with `@input` after it is what the tool was called with.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ def keyword(path: Path, in_body: bool) -> str | None:
     """`$`, `input` or `item`, if the path starts with one."""
     if path.rooted:
         return "$"
+    if path.called:
+        return None
     first = str(path.segments[0])
     return (
         first if not path.quoted and (first == "input" or (first == "item" and in_body)) else None
@@ -38,7 +40,7 @@ def keyword(path: Path, in_body: bool) -> str | None:
 class Bindings:
     """The values that the nodes of one graph or body can name."""
 
-    __slots__ = ("input", "item", "outer", "steps", "visited")
+    __slots__ = ("calls", "input", "item", "outer", "steps", "visited")
 
     def __init__(
         self,
@@ -49,12 +51,15 @@ class Bindings:
     ) -> None:
         self.steps, self.visited, self.item, self.outer = steps, visited, value, outer
         self.input: Json = value if outer is None else outer.input
+        self.calls: dict[str, Json] = {}  # Each tool node's input, with an approver's edits.
 
     def arguments(self, step: Step, incoming: Json) -> Json:
         """A node's input: built from its `input` mapping, or else the value that reached it."""
         if "input" not in step.spec:
             return incoming
-        found = ((name, self.require(text, incoming)) for name, text in step.spec["input"].items())
+        # Documents that differ only in the order of keys are stored as one, so none may count.
+        written = sorted(step.spec["input"].items())
+        found = ((name, self.require(text, incoming)) for name, text in written)
         return {name: value for name, value in found if value is not MISSING}
 
     def subject(self, step: Step, incoming: Json) -> Json:
@@ -69,7 +74,7 @@ class Bindings:
     def items(self, step: Step, incoming: Json) -> Json:
         """What a map's `over` gives: a path in `incoming`, or failing that, a reference."""
         path = parse_reference(step.spec["over"])
-        near = path.read(incoming)
+        near = MISSING if path.called else path.read(incoming)
         if near is MISSING and self._is_anchored(path):
             near = self._read(path, incoming)[0]
         return [] if near is MISSING and path.optional else near
@@ -96,6 +101,9 @@ class Bindings:
         if (owner := self._owner(name)) is None:
             return path.read(self.input), False, "the run's input, and names no node"
         output = owner.visited[name].value
+        if path.called:
+            value = path.read(owner.calls.get(name, MISSING), 1)
+            return value, output is MISSING, f"the input of node {quote(name)}"
         if (value := path.read(output, 1)) is not MISSING or output is MISSING:
             return value, True, ""
         # A key that the node's schema lists is no typo, and the schema let it be left out.

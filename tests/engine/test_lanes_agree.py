@@ -24,7 +24,7 @@ def generate(rng, concurrency, depth=0):
             nodes.append(gate(id))
             labels = ["", "rejected"]
         elif kind == "branch":
-            nodes.append(branch(id, {"a": "approved == false || n > 4", "b": "true"}))
+            nodes.append(branch(id, {"a": "approved == false || n != null && n > 4", "b": "true"}))
             labels = ["a", "b"]
         elif kind == "map" and depth < 2:
             body = generate(rng, concurrency, depth + 1)
