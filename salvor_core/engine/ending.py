@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..graph import MISSING, Plan, Step
+from ..graph import EXPIRED, MISSING, REJECTED, Plan, Step
 from ..values import Json
 from .routing import Visit, gravest, verdict_paths
 
@@ -47,7 +47,7 @@ class Ending(Visit):
             displaced |= visit.blocked
         for step, visit in refused:
             assert visit.refusal is not None
-            if visit.exit == visit.refusal.outcome and not _handled(plan, step, visit):
+            if visit.exit in (REJECTED, EXPIRED) and not _handled(plan, step, visit):
                 ending.unhandled = True
                 if visit.bit & displaced or not step.has_edge(None):
                     ending.hidden = visit.refusal.value

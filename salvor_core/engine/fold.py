@@ -102,8 +102,10 @@ def _join(
     if _may_go_on(winner, latest):
         visit.approved = winner.approved
         return visit
-    refusal = visit.refusal = winner.refusal or latest
+    refusal = winner.refusal or latest
     assert refusal is not None
+    is_shown = winner.value == refusal.value or find_no(winner.value)
+    visit.refusal = refusal._replace(value=visit.value) if is_shown else refusal
     if not ctx.before_upgrade and (winner.exit is None or refusal.worded):
         visit.exit = refusal.outcome
         if no := find_no(visit.value):

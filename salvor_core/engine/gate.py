@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..context import Expired, RunCtx
-from ..graph import EXPIRED, REJECTED, Step, find_no, plain_no
+from ..graph import EXPIRED, REJECTED, Step, find_no, is_yes, plain_no
 from ..values import Json
 from .readers import ignored_edit, is_referenced
 from .routing import Refusal, Visit
@@ -23,7 +23,7 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     no = plain_no(answer) if ctx.before_upgrade else find_no(answer)
     if no is None:
         visit = Visit(answer)
-        visit.approved = True
+        visit.approved = is_yes(answer)
         return visit
     visit = Visit.refused(Refusal(REJECTED, answer, worded=not no.plain))
     visit.verdict = no.path
@@ -38,7 +38,7 @@ async def _ask(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Json:
     schema, timeout = step.spec["approval_schema"], step.spec.get("timeout_seconds")
     while True:
         answer = await ctx.ask(question, schema, value=value, timeout=timeout, node=step.id)
-        if not isinstance(answer, dict) or answer.get("approved") is not True or len(answer) == 1:
+        if not isinstance(answer, dict) or len(answer) < 2 or find_no(answer) or not is_yes(answer):
             return answer
         problem = await ctx.objection("answer", partial(ignored_edit, walk, step, value, answer))
         if problem is None:

@@ -100,9 +100,9 @@ class Walk:
             arrive(plan.steps, step, self.visits) if step.inbound else (self.bindings.item, 0, 0)
         )
         # In a format-1 log, a branch that routed a refusal blocked nothing.
-        if value is MISSING or (
-            blocked and (blocked & ~self._branch_bits or not ctx.before_upgrade)
-        ):
+        if blocked and value is not MISSING and ctx.before_upgrade:
+            blocked &= ~self._branch_bits
+        if blocked or value is MISSING:
             await ctx.node_skipped(step.id, SKIP_REASON, self.scope)
             self.visits[step.id] = visit = Visit(MISSING)
             visit.blocked = blocked

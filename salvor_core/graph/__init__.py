@@ -11,7 +11,7 @@ from .normalise import MAX_NODES
 from .paths import MISSING, ExpressionError, Path, parse_reference
 from .plan import ERROR, EXPIRED, REJECTED, Edge, Plan, Step
 from .references import Bindings, MissingReference
-from .verdicts import answer_violations, find_no, plain_no
+from .verdicts import answer_violations, find_no, is_yes, plain_no
 
 __all__ = [
     "ERROR",
@@ -42,6 +42,7 @@ __all__ = [
     "find_no",
     "graph_hash",
     "graph_schema",
+    "is_yes",
     "mismatch",
     "parse_expression",
     "parse_reference",

@@ -79,6 +79,16 @@ def find_no(answer: Json) -> No | None:
     return None
 
 
+def is_yes(answer: Json) -> bool:
+    """Whether an answer in which `find_no` finds nothing is an approval, and not only data."""
+    if not isinstance(answer, dict):
+        return _says_yes(answer)
+    return any(
+        _spells_approved(key) or (_DECIDING_KEYS.fullmatch(bare(key)) and _says_yes(value))
+        for key, value in answer.items()
+    )
+
+
 def _question_violations(answer: Json, asked: AnswerSchema) -> list[Violation]:
     """For `ctx.ask` and `Suspend`, where it is code that reads the answer."""
     if APPROVED not in asked.keys or asked.types_otherwise(APPROVED):
@@ -103,12 +113,14 @@ def _gate_violations(answer: Json, asked: AnswerSchema, key: str | None) -> list
         for name in answer
         if name != APPROVED and name not in asked.keys and _spells_approved(name)
     ]
+    if APPROVED in answer and key not in answer:  # It serves for the schema's own spelling too.
+        key = None
     if key and not (asked.types_otherwise(key) and _is_clear(answer, key)):
         found += _boolean_violations(answer, key)
     if key != APPROVED and APPROVED in answer:
         found += _boolean_violations(answer, APPROVED)
     edits = isinstance(answer.get("input"), dict) and "input" not in asked.keys
-    if key and edits and not find_no(answer):
+    if APPROVED in asked.keys and edits and not find_no(answer):
         advice = "a gate cannot change what it guards; approve it as it is, or refuse it"
         found.append(Violation("$.input", advice))
     return found
@@ -139,6 +151,10 @@ def _is_clear(answer: dict[str, Json], key: str) -> bool:
     if isinstance(value, str):
         return bool(_YES.fullmatch(value) or _NO.fullmatch(value) or _AMOUNT.fullmatch(value))
     return value is not None
+
+
+def _says_yes(value: Json) -> bool:
+    return value is True or (isinstance(value, str) and bool(_YES.fullmatch(value)))
 
 
 def _says_no(value: Json) -> bool:
