@@ -50,8 +50,7 @@ class Walk:
         self._bits = self._branch_bits = 0
 
     async def run(self, ctx: RunCtx, plan: Plan, value: Json, outer: Bindings | None) -> Ending:
-        in_flow = outer is None and self.scope is not None
-        if in_flow and not ctx.replaying:
+        if outer is None and not ctx.replaying:
             try:
                 tool.check_arguments(plan, self.tools)
             except InvalidValue as error:  # The tools' code is not recorded, so nor is this.
@@ -69,7 +68,7 @@ class Walk:
             for step in plan.walk:
                 await self._visit(ctx, plan, step)
         ending = Ending.of_walk(plan, self.visits, value)
-        if in_flow and not ctx.before_upgrade:
+        if outer is None and self.scope is not None and not ctx.before_upgrade:  # Run by a flow.
             ending.value = ending.reported
         return ending
 

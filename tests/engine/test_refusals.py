@@ -15,10 +15,10 @@ DECIDE = branch("b", {"yes": "approved", "no": "true"})
 
 async def answered(world, run, *answers):
     """Answer each wait in turn, repeating the last answer."""
-    for answer in itertools.chain(answers, itertools.repeat(answers[-1])):
-        if not run.waits:
-            return run
-        run = await world.answer(run, answer)
+    given = itertools.chain(answers, itertools.repeat(answers[-1]))
+    while run.waits:
+        run = await world.answer(run, next(given))
+    return run
 
 
 GUARDED = document(gate("ok"), KEEP, edges="ok>keep")
