@@ -2,12 +2,24 @@
 
 import enum
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from inspect import Parameter
 from typing import Annotated, Any
 
 from ..specs import ToolCall
-from ..values import InvalidValue, Json, Typed, TypedFields, check_names, to_json
+from ..values import (
+    Form,
+    InvalidValue,
+    Json,
+    Typed,
+    TypedFields,
+    TypedOutput,
+    check_intact,
+    is_plain,
+    spell_out,
+    to_json,
+)
 from .functions import Function
 
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -67,18 +79,36 @@ class Arguments:
 
     def check_names(self, input: Json, exact: bool) -> None:
         """See `Tool.check_names`."""
-        if not self.rest:
-            check_names(input, self._typed.schema, exact, self.subject)
+        names = self._simple_names
+        if names is None or not (isinstance(input, dict) and input.keys() <= names):
+            self._typed.check_names(input, exact, self.subject, self._form)
+
+    def check_values(self, given: object, input: Json) -> None:
+        """See `Tool.check_values`."""
+        if not is_plain(given, input) and (self.whole or self.keywords or self.rest):
+            values = self.parse(input)
+            parsed = values[self.whole] if self.whole else values
+            check_intact(given, input, self.subject, self._form, parsed)
 
     def shown(self, input: Json) -> Json:
         """See `Tool.arguments`."""
         values = self.parse(input)
-        return to_json(values[self.whole] if self.whole else self.defaults() | values)
+        if self.whole:
+            shown = spell_out(values[self.whole], self._form, input)
+        else:
+            values = dict.fromkeys(self.keywords) | self.defaults() | values
+            shown = spell_out(values, self._form, input)
+        return to_json(shown)
 
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """The input for a call written in Python. The `ToolCall` is not the caller's to give."""
-        names = [self.whole] if self.whole else self.function.named(Parameter.POSITIONAL_OR_KEYWORD)
-        names = [name for name in names if name not in self.calls]
+        if withheld := self.output.withheld:  # Said now, while nothing has been done.
+            raise InvalidValue(
+                f"ctx.call cannot rebuild the output of {self.function.title}: its field"
+                f" `{withheld[0]}` is excluded, so it is not recorded. Remove `exclude` from the"
+                " field, or use ctx.tool_call, which gives the rest as JSON."
+            )
+        names = [self.whole] if self.whole else self._by_position
         if len(args) > len(names) or (self.whole and kwargs):
             listed = ", ".join(names) or "none"
             raise InvalidValue(f"{self.function.title} was given too many arguments ({listed})")
@@ -87,12 +117,22 @@ class Arguments:
         given = dict(zip(names, args, strict=False))
         if twice := given.keys() & kwargs.keys():
             raise InvalidValue(f"{self.function.title} was given `{min(twice)}` twice")
-        return {**given, **kwargs}
+        given |= kwargs
+        if not (aliases := self._aliases):
+            return given
+        if twice := {name for name in aliases if name in given and aliases[name] in given} - {
+            *aliases.values()
+        }:
+            raise InvalidValue(f"{self.function.title} was given `{min(twice)}` twice")
+        return {aliases.get(name, name): value for name, value in given.items()}
 
     def parse_output(self, output: Json) -> Any:
         """A recorded output as the type that the function is declared to return."""
-        typed = self._typed_output
-        return typed.parse(output, f"the output of {self.function.title}") if typed else output
+        return self.output.build(output, f"the output of {self.function.title}")
+
+    @cached_property
+    def output(self) -> TypedOutput[Any]:
+        return TypedOutput(self.function.return_hint())
 
     def spread(self, values: dict[str, Any], call: ToolCall) -> tuple[list[Any], dict[str, Any]]:
         kwargs = values | dict.fromkeys(self.calls, call)
@@ -103,6 +143,7 @@ class Arguments:
         return {n: parameters[n].default for n in self.keywords if not self.function.is_required(n)}
 
     def schema(self, descriptions: dict[str, str]) -> Json:
+        self._refuse_secrets()
         schema = to_json(self._typed.schema)
         defaults = self.defaults()
         for name, part in [(self.whole, schema)] if self.whole else schema["properties"].items():
@@ -128,9 +169,35 @@ class Arguments:
         return TypedFields(fields, optional, f"a parameter of {self.function.title}")
 
     @cached_property
-    def _typed_output(self) -> Typed[Any] | None:
-        hint = self.function.return_hint()
-        return None if hint in (Any, object) else Typed(hint)
+    def _form(self) -> Form:
+        self._refuse_secrets()
+        if not self.rest or self.whole:
+            return self._typed.form
+        (named,) = self._typed.form.members
+        return replace(named, rest=self._typed_rest.form.members[0].rest, reserved=self._reserved)
+
+    @cached_property
+    def _simple_names(self) -> set[str] | None:
+        """The parameters, if they have no aliases and no fields: most calls need no closer look."""
+        form = self._form
+        if self.whole or self._aliases or any(each.fields for each in form.within[1:]):
+            return None
+        return set(self.keywords)
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        """The key for each parameter that input does not spell by its name."""
+        fields = () if self.whole else self._form.members[0].fields or ()
+        return {
+            each.name: each.spellings[0] if len(each.reads[0]) == 1 else each.writes[0]
+            for each in fields
+            if (each.name,) not in each.reads
+        }
+
+    @cached_property
+    def _by_position(self) -> list[str]:
+        names = self.function.named(Parameter.POSITIONAL_OR_KEYWORD)
+        return [name for name in names if name not in self.calls]
 
     @cached_property
     def _typed_rest(self) -> Typed[dict[str, Any]]:
@@ -139,8 +206,18 @@ class Arguments:
 
     @cached_property
     def _reserved(self) -> set[str]:
-        aliases = self._typed.schema["properties"]
+        fields = self._typed.form.members[0].fields or ()
+        aliases = (key for each in fields for key in each.spellings)
         return {*aliases, *self.keywords, *self.calls, *self.function.fixed}
+
+    def _refuse_secrets(self) -> None:
+        title = self.function.title
+        self._typed.refuse_secrets(
+            f"the input of {title}" if self.whole else f"a parameter of {title}"
+        )
+        if self.rest:
+            self._typed_rest.refuse_secrets(f"**{self.rest} of {title}")
+        self.output.refuse_secrets(f"the output of {title}")
 
     def _hint(self, name: str) -> Any:
         hint, default = self.function.hint(name), self.function.parameters[name].default

@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any, TypeVar, get_type_hints, overload
 
 from ..runtime import Flow
-from ..values import InvalidValue, Typed
+from ..values import InvalidValue, Typed, TypedOutput
 from .functions import Function, name_of
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def flow(function: Any = None, /, *, name: str | None = None) -> Any:
 
     @cache
     def input_type() -> Typed[Any] | None:
-        hint = described.hint(names[1])
+        hint = described.hint(names[1]) if len(names) > 1 else Any
         return None if hint in (Any, object) else Typed(hint)
 
     @cache
@@ -41,7 +41,7 @@ def flow(function: Any = None, /, *, name: str | None = None) -> Any:
             hint = get_type_hints(function, include_extras=True).get("return", Any)
         except Exception:  # The output is still there as JSON.
             return None
-        return None if hint in (Any, object) else Typed(hint)
+        return None if hint in (Any, object) else TypedOutput(hint)
 
     takes_input = len(names) > 1
     return Flow(

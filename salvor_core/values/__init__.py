@@ -20,9 +20,11 @@ from .canonical import (
 )
 from .display import brief, brief_json, printable, short_hash
 from .errors import InvalidValue, LimitExceeded, SalvorError, describe_exception
+from .forms import Form
 from .labels import InvalidLabels, validate_labels
-from .names import check_names
+from .names import check_names, check_withheld
 from .near_miss import is_near_miss
+from .outputs import FieldNotRecorded, TypedOutput, parse_as
 from .schema import (
     SchemaViolation,
     Violation,
@@ -34,14 +36,17 @@ from .schema import (
     validate_answer,
 )
 from .shapes import clean_text
+from .shown import spell_out
 from .text import parse_json
 from .toml import parse_toml
-from .typed import Typed, TypedFields
+from .typed import Typed, TypedFields, check_intact, is_plain, to_input
 
 __all__ = [
     "MAX_DEPTH",
     "MAX_VALUE_BYTES",
     "MAX_WRAPPED_DEPTH",
+    "FieldNotRecorded",
+    "Form",
     "InvalidLabels",
     "InvalidValue",
     "Json",
@@ -50,12 +55,15 @@ __all__ = [
     "SchemaViolation",
     "Typed",
     "TypedFields",
+    "TypedOutput",
     "Violation",
     "as_text",
     "brief",
     "brief_json",
     "canonical_json",
+    "check_intact",
     "check_names",
+    "check_withheld",
     "clean_text",
     "clone",
     "decode",
@@ -64,9 +72,11 @@ __all__ = [
     "hash_value",
     "in_bulk",
     "is_near_miss",
+    "is_plain",
     "join_violations",
     "json_path",
     "ordered_json",
+    "parse_as",
     "parse_json",
     "parse_toml",
     "printable",
@@ -76,6 +86,8 @@ __all__ = [
     "serialize",
     "short_hash",
     "sort_keys",
+    "spell_out",
+    "to_input",
     "to_json",
     "validate_against_schema",
     "validate_answer",

@@ -17,6 +17,7 @@ import orjson
 import pydantic_core
 
 from .errors import InvalidValue, LimitExceeded, describe_exception
+from .secrets import SecretRefused, refusal_of, secrets_in
 
 Json: TypeAlias = Any
 
@@ -51,6 +52,8 @@ def encode(value: object) -> bytes:
 def _dump_rewritten(value: object, options: int) -> bytes:
     try:
         return orjson.dumps(_rewrite(value, 0), None, options)
+    except SecretRefused:
+        raise refusal_of(value) from None
     except InvalidValue:
         raise
     except Exception as error:
@@ -140,6 +143,8 @@ def _simplify(value: object) -> object:
         return dict(value)
     if isinstance(value, Iterator):
         raise TypeError("it can be read only once, so it is left to the pass that is not redone")
+    if any(secrets_in(value)):
+        raise SecretRefused
     simple = pydantic_core.to_jsonable_python(value)
     _sort_sets(simple, value)
     return simple
@@ -207,6 +212,8 @@ def _digits(number: int) -> str:
 def _key(key: object) -> str:
     if isinstance(key, str):
         return _whole_characters(key)
+    if any(secrets_in(key)):
+        raise SecretRefused
     return str(next(iter(pydantic_core.to_jsonable_python({key: None}))))
 
 

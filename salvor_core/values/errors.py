@@ -19,8 +19,12 @@ class LimitExceeded(InvalidValue):
     code = "limit_exceeded"
 
 
-def describe_exception(error: BaseException) -> str:
-    """The error and its causes as one line of plain data."""
+_TRACEBACK = "Traceback (most recent call last)"
+_MAX_INNER_ERRORS = 5
+
+
+def describe_exception(error: BaseException, depth: int = 0) -> str:
+    """The error, its causes and its inner errors as plain data. A model may see this."""
     parts: list[str] = []
     current: BaseException | None = error
     for _ in range(8):  # Causes may form a ring.
@@ -30,6 +34,13 @@ def describe_exception(error: BaseException) -> str:
             text = str(current)
         except Exception:
             text = ""
+        if _TRACEBACK in text:  # A process pool makes the worker's traceback the cause.
+            if parts:
+                break
+            text = text.partition(_TRACEBACK)[0].rstrip()
+        if isinstance(current, BaseExceptionGroup) and depth < 3:
+            inner = current.exceptions[:_MAX_INNER_ERRORS]
+            text += f" [{'; '.join(describe_exception(each, depth + 1)[:500] for each in inner)}]"
         name = type(current).__name__
         if not isinstance(current, SalvorError) or not text:
             text = f"{name}: {text}" if text else name

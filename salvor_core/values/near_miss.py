@@ -5,6 +5,7 @@ the fingers counts only where it seldom makes another ordinary name.
 """
 
 import re
+from functools import lru_cache
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z]+")
 _KEYBOARD = "qwertyuiop asdfghjkl zxcvbnm"
@@ -19,8 +20,11 @@ _BOTH_WORDS = [
 
 def is_near_miss(given: str, wanted: str) -> bool:
     """Whether `given` is `wanted` in another case, with other separators, or with one slip."""
-    if given == wanted or max(len(given), len(wanted)) > 200:
-        return False
+    return given != wanted and max(len(given), len(wanted)) <= 200 and _are_alike(given, wanted)
+
+
+@lru_cache(maxsize=4096)
+def _are_alike(given: str, wanted: str) -> bool:
     typed, meant = _words(given), _words(wanted)
     whole_typed, whole_meant = "".join(typed), "".join(meant)
     if whole_typed == whole_meant:

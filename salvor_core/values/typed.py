@@ -3,16 +3,21 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Generic, NotRequired, TypeVar
 
 from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
 from typing_extensions import TypedDict
 
-from .canonical import Json, serialize, to_json
+from .canonical import Json, clone, decode, serialize, to_json
 from .display import brief, brief_json
 from .errors import InvalidValue
+from .form_readers import form_of_type
+from .forms import ABSENT, UNTYPED, Form, Path, value_at
+from .intact import Comparison
+from .names import refuse, stray_keys
 from .schema import MAX_VIOLATIONS, SchemaViolation, Violation, json_path
+from .secrets import refuse_secret_type
 from .shapes import Plain, plain_type, pydantic_schema, reshape
 
 T = TypeVar("T")
@@ -22,20 +27,51 @@ class Typed(Generic[T]):
     """Any type that pydantic can validate. Nothing is built until it is needed.
 
     A value must be of the JSON type that the schema names: `5.0` is an integer, while `true` and
-    `"5"` are not.
+    `"5"` are not. What an instance writes is read back, even where that is not what the schema
+    describes: serialization aliases are followed, and computed fields are dropped.
     """
+
+    _written = False  # Whether values are known to come from an instance.
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
 
     @cached_property
     def schema(self) -> Json:
+        self.refuse_secrets(self._title)
         with self._explained():
             generated = self._plain.schema if self._plain else pydantic_schema(self._adapter)
             return to_json(reshape(generated))
 
+    @cached_property
+    def form(self) -> Form:
+        return form_of_type(self._plain.core if self._plain else self._adapter.core_schema)
+
+    def refuse_secrets(self, subject: str) -> None:
+        refuse_secret_type(self.annotation, subject)
+
+    def check_names(self, value: Json, exact: bool, subject: str, form: Form | None = None) -> None:
+        """Raise `SchemaViolation` for near misses, and with `exact` for all ignored keys."""
+        form = form or self.form
+        found = stray_keys(value, form, exact)
+        refuse(subject, (each for each in found if not self._reads_anyway(value, each[0])))
+
+    def accept(self, given: object, subject: str) -> Json:
+        """The JSON to record for a whole input, which must come out of it as it went in."""
+        self.refuse_secrets(subject)
+        value = to_json(given)
+        self.check_names(value, False, subject)
+        check_intact(given, value, subject, self.form, self.parse(value, subject))
+        return value
+
     def parse(self, value: Json, subject: str = "the value") -> T:
         """Build a fresh instance of the type from recorded JSON, or raise `SchemaViolation`."""
+        if self._plain is None and self.form.writes_otherwise:
+            self.form.respell(value := decode(serialize(value)), self._written)
+        return self.parse_literally(value, subject)
+
+    def parse_literally(self, value: Json, subject: str = "the value") -> T:
+        """Like `parse`, but with only the keys that validation itself looks for."""
         data = serialize(value)
         parsed: T
         try:
@@ -54,6 +90,24 @@ class Typed(Generic[T]):
             for path in _booleans_made_numbers(value, parsed):
                 raise SchemaViolation(subject, [Violation(path, "Input should not be a boolean")])
         return parsed
+
+    def _reads_anyway(self, value: Json, path: Path) -> bool:
+        """A `before` validator may take any key. If it does, nonsense there makes a difference."""
+        if not any(form.custom for form in self.form.within):
+            return False
+        try:
+            parsed = self.parse(value)
+        except InvalidValue:
+            return False
+        spoilt = clone(value)
+        for nonsense in (None, [["?"]]):
+            value_at(spoilt, path[:-1])[path[-1]] = nonsense
+            try:
+                if self.parse(spoilt) != parsed:
+                    return True
+            except Exception:
+                return True
+        return False
 
     @cached_property
     def _plain(self) -> Plain | None:
@@ -112,9 +166,54 @@ class TypedFields(Typed[dict[str, Any]]):
         schema = {"type": "object", "properties": properties, "required": required}
         return Plain({"type": "typed-dict", "fields": fields}, schema)
 
+    def refuse_secrets(self, subject: str) -> None:
+        for name, hint in self._fields.items():
+            refuse_secret_type(hint, f"{subject}, `{name}`,")
+
     @property
     def _title(self) -> str:
         return self._name
+
+
+def to_input(given: object, subject: str) -> Json:
+    """Like `to_json`, for a value that code will act on, so that none of it may be lost."""
+    value = to_json(given)
+    check_intact(given, value, subject)
+    return value
+
+
+def check_intact(
+    given: object, value: Json, subject: str, form: Form = UNTYPED, parsed: Any = ABSENT
+) -> None:
+    """Raise `SchemaViolation`, naming each part of `given` that its JSON, `value`, has changed.
+
+    `parsed` is what a reader of this form made of the JSON. Without it, the reader takes JSON.
+    """
+    if not is_plain(given, value):
+        comparison = Comparison(_rebuild, python=parsed is not ABSENT)
+        refuse(subject, comparison.changes(given, value if parsed is ABSENT else parsed, form))
+
+
+def is_plain(given: object, value: Json) -> bool:
+    """Whether `given` was JSON already, so that there is nothing to lose."""
+    try:
+        return given is value or bool(given == value)
+    except Exception:
+        return False
+
+
+def _rebuild(instance: Any) -> Any:
+    try:
+        return _typed_class(type(instance)).parse(to_json(instance))
+    except Exception:
+        return ABSENT
+
+
+@lru_cache(maxsize=1024)
+def _typed_class(cls: Any) -> Typed[Any]:
+    typed: Typed[Any] = Typed(cls)
+    typed._written = True
+    return typed
 
 
 def _is_whole_float(error: ErrorDetails) -> bool:

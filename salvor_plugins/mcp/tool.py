@@ -73,6 +73,11 @@ class McpTool(Tool):
         path = self._settings.idempotency_keys.get(self.name)
         return None if path is None else key_at_path(self.name, path, input)
 
+    def check_names(self, input: Json, exact: bool) -> None:
+        """The server gets every key, so only its own schema can say that one is unknown."""
+        closed = self.input_schema.get("additionalProperties") is False
+        super().check_names(input, exact and closed)
+
     def bind(self, input: Json) -> Attempt:
         if input is None or isinstance(input, dict):
             violations = self._violations(input or {}, self.input_schema)

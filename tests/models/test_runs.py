@@ -116,11 +116,12 @@ async def test_a_conversation_stopped_in_mid_turn_gives_each_call_one_true_resul
             first = await runtime.start(payer(vendor.model), "Pay.")
             assert first.state == "needs_reconciliation"
             await runtime.abandon(first.id)
+            await runtime.resolve(first.id, "paid lost")
             second = await runtime.start(payer(vendor.model), "Where are we?", after=first.id)
-            done, unknown, not_run, question = (await runtime.messages(second.id))[2]["content"]
+            done, settled, not_run, question = (await runtime.messages(second.id))[2]["content"]
     assert (second.output, server.rejections) == ("Understood.", [])
     assert (done["content"], question["text"]) == ("paid ann", "Where are we?")
-    assert "unknown" in unknown["content"] and "not run" in not_run["content"]
+    assert settled["content"] == "paid lost" and "not run" in not_run["content"]
     assert ledger(tmp_path) == ["ann", "lost"]
 
 

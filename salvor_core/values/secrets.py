@@ -1,0 +1,105 @@
+"""Pydantic's secret types, which have no place in a log.
+
+Written as they are by default, they would reach a tool as asterisks. Written in full, they would
+be in the log for anyone who can read it.
+"""
+
+import dataclasses
+import sys
+import typing
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import pydantic_core
+from typing_extensions import is_typeddict
+
+from .errors import InvalidValue
+from .instances import COLLECTIONS, SCALARS, fields_of, is_excluded
+
+_ADVICE = (
+    "Secrets are refused, since the run's log would hold them. Give them to tools through `deps`:"
+    " pass `deps=` when you open the runtime, and read `call.deps` in the tool"
+)
+_MAX_DEPTH = 200  # A deeper value, or a ring, is refused when it is written.
+
+
+class SecretRefused(InvalidValue):
+    """A value or a type holds a secret."""
+
+
+def secrets_in(value: object, path: str = "$", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each secret that serializing the value would meet, and where."""
+    kinds = _secret_types()
+    if not kinds or depth > _MAX_DEPTH:
+        return
+    if isinstance(value, kinds):
+        yield path, value
+        return
+    parts: Any = enumerate(value) if isinstance(value, COLLECTIONS) else None
+    if parts is None:
+        parts = (value if isinstance(value, Mapping) else fields_of(value) or {}).items()
+    for key, part in parts:
+        if isinstance(key, kinds):
+            yield path, key
+        elif type(part) not in SCALARS and not is_excluded(type(value), key):
+            step = f"[{key}]" if isinstance(key, int) else f".{key}"
+            yield from secrets_in(part, path + step, depth + 1)
+
+
+def refusal_of(value: object) -> SecretRefused:
+    """The error for a value with secrets. It shows the rest, which may be a write's receipt."""
+    found = list(secrets_in(value))
+    where = f" at {found[0][0]} ({type(found[0][1]).__name__})" if found else ""
+    rest = ""
+    with suppress(Exception):
+        masked = pydantic_core.to_json(value)
+        # A serializer of the model's own may write a secret out.
+        texts = [pydantic_core.to_json(each.get_secret_value()).strip(b'"') for _, each in found]
+        if found and found[0][0] != "$" and not any(text and text in masked for text in texts):
+            rest = f". Without its secrets, the value is {masked.decode()[:4000]}"
+    return SecretRefused(f"the value holds a secret{where}. {_ADVICE}{rest}")
+
+
+def refuse_secret_type(hint: Any, subject: str, output: bool = False) -> None:
+    """An output's excluded fields are never written, so they may be secrets."""
+    if _secret_types():
+        for name, kind in _secret_fields(hint, "", set(), output):
+            where = f" in `{name}`" if name else ""
+            raise SecretRefused(f"{subject} has a {kind.__name__}{where}. {_ADVICE}")
+
+
+def _secret_types() -> tuple[type, ...]:
+    module = sys.modules.get("pydantic.types")  # Nobody has a secret before that is imported.
+    names = ("SecretStr", "SecretBytes", "Secret") if module else ()
+    return tuple(getattr(module, name) for name in names if hasattr(module, name))
+
+
+def _secret_fields(
+    hint: Any, name: str, seen: set[int], output: bool
+) -> Iterator[tuple[str, type]]:
+    origin = typing.get_origin(hint) or hint
+    if isinstance(origin, type) and issubclass(origin, _secret_types()):
+        yield name, origin
+    arguments = typing.get_args(hint)
+    for argument in arguments[:1] if origin is typing.Annotated else arguments:
+        yield from _secret_fields(argument, name, seen, output)
+    if id(origin) not in seen:
+        seen.add(id(origin))
+        for key, inner in _inner_hints(origin).items():
+            if not (output and is_excluded(origin, key)):
+                yield from _secret_fields(inner, f"{name}.{key}".strip("."), seen, output)
+
+
+def _inner_hints(hint: Any) -> dict[str, Any]:
+    """The types of a class's fields, or under no name, what an alias stands for."""
+    with suppress(Exception):  # A name that cannot be resolved is reported where it is needed.
+        if not isinstance(hint, type):
+            return {"": getattr(hint, "__supertype__", None) or hint.__value__}
+        if (fields := getattr(hint, "__pydantic_fields__", None)) is not None:
+            computed = getattr(hint, "__pydantic_computed_fields__", {})
+            hints = {name: field.annotation for name, field in fields.items()}
+            return hints | {name: field.return_type for name, field in computed.items()}
+        if dataclasses.is_dataclass(hint) or is_typeddict(hint) or issubclass(hint, tuple):
+            return typing.get_type_hints(hint)
+    return {}
