@@ -23,7 +23,7 @@ from ..context.tasks import end_tasks, start_task
 from ..context.writer import Writer
 from ..log import COPY, Event, RunState, State, present
 from ..specs import RunExists, RunQuery, StoreError
-from ..values import Json, SalvorError, brief, decode, describe_exception, encode
+from ..values import Json, SalvorError, brief, decode, describe_exception, serialize
 from .follow_ups import FollowUps
 from .following import Followers
 from .programs import Program, Programs
@@ -337,7 +337,7 @@ class Drives:
         if not messages:
             return
         for message in messages:
-            await self._store.post(run_id, encode(message))
+            await self._store.post(run_id, serialize(message))
         give_up_at = monotonic() + _MAIL_PATIENCE
         with self._followers.follow(run_id) as follower:
             while (row := await find_row(self._store, run_id)).unread and monotonic() < give_up_at:

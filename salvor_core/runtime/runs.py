@@ -24,7 +24,7 @@ from ..log import (
     to_datetime,
     wait_kind,
 )
-from ..values import InvalidValue, Json, Typed, brief, brief_json, clone, to_json
+from ..values import FieldNotRecorded, InvalidValue, Json, Typed, brief, brief_json, clone, to_json
 
 T = TypeVar("T", default=Any, covariant=True)
 
@@ -216,7 +216,9 @@ class Run(RunInfo, Generic[T]):
         output: T = self.status.get("output")  # type: ignore[assignment]
         if self._output_type is not None and self.state is State.COMPLETED:
             try:
-                output = self._output_type.parse(output)
+                output = self._output_type.parse(output, f"the output of run {self.id}")
+            except FieldNotRecorded:
+                raise
             except InvalidValue:  # The type has changed since; the record is still the truth.
                 return output
         return output

@@ -19,11 +19,11 @@ from ..values import (
     SalvorError,
     brief_json,
     same_json,
-    to_json,
     validate_labels,
 )
 from .drives import Drives
 from .follow_ups import follow_up_key
+from .inputs import accept_input
 from .programs import Program, Programs
 from .reading import Reader
 from .replacing import replacement_of
@@ -75,7 +75,7 @@ class Starts:
         previous = None if after is None else await self._check_previous(after, program)
         if previous is not None:
             labels = _follow_up_labels(previous, validate_labels(labels or {})) or None
-        fields = {**program.fields, "input": to_json(input)} | present(
+        fields = {**program.fields, "input": accept_input(program.target, input)} | present(
             labels=None if labels is None else validate_labels(labels),
             budgets=budgets and budgets.to_dict(),
             after=after,

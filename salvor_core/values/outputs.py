@@ -39,7 +39,7 @@ class TypedOutput(Typed[T]):
                 if each.excluded and each not in found:
                     problem = (
                         "this field is excluded, so its value was not recorded. Remove `exclude`"
-                        " from the field, or read the output as JSON"
+                        ' from the field, or read the rest as JSON, as in `run.status["output"]`'
                     )
                     place = json_path((*path, each.name))
                     raise FieldNotRecorded(subject, [Violation(place, problem)])
