@@ -210,8 +210,9 @@ class ModelCall:
     def _most_it_costs(self) -> float | None:
         """The worst case without a cost limit, where a price that is missing stops nothing."""
         try:
-            prices = self._prices(limit=False)
-            return prices and prices.worst_case(self.request.token_bound, self.request.max_tokens)
+            if (prices := self._prices(limit=False)) is None:
+                return None
+            return prices.worst_case(self.request.token_bound, self.request.max_tokens)
         except Exception:
             return None
 

@@ -60,8 +60,9 @@ class WriteHazard:
 
 class Relative(NamedTuple):
     run_id: str
-    events: Sequence[Event]  # Empty if its log is gone or damaged.
+    events: Sequence[Event]  # Empty if its log is deleted, damaged or in another store.
     ancestor: bool = False
+    deleted: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class RunHazard:
     """Another run that has done, or may yet do, what the fork would."""
 
     run_id: str
-    state: str  # `unknown` if its log is gone or damaged.
+    state: str  # `unknown` if its log cannot be read here.
     may_act: bool  # Whether it has not ended, or has a write with no outcome.
     writes: list[WriteHazard]
 
@@ -280,9 +281,9 @@ def _other_runs(
     copied = {write.idempotency_key for write in _writes_made(prefix)}
     listed = {write.idempotency_key for write in _writes_made(origin)}
     found = []
-    for run_id, events, ancestor in relatives:
+    for run_id, events, ancestor, deleted in relatives:
         if not events:
-            found.append(RunHazard(run_id, "unknown", False, []))
+            found.append(RunHazard(run_id, "unknown", not deleted, []))
             continue
         state, known = RunState(events), (listed if ancestor else copied) - {None}
         # A fork that an earlier release made does not say how many events it copied.

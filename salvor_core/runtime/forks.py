@@ -107,7 +107,7 @@ class Fork:
         family = await self._family_of(events[0])
         plan = self._plan_from(events, relatives=family.relatives)
         replacement = replacement_of(events)
-        if replacement is not None:
+        if replacement and all(relative.run_id != replacement for relative in family.relatives):
             with suppress(RunIdTaken, RunDeleted):
                 await self._require_unused(replacement)
                 plan = replace(plan, new_id=replacement)
@@ -179,7 +179,8 @@ class Fork:
                 if each not in logs:
                     logs[each] = await self._log_of(each)
                     members.append(each)
-                    family.relatives.append(Relative(each, logs[each]))
+                    deleted = not logs[each] and bool(await self._store.claim(deletion_key(each)))
+                    family.relatives.append(Relative(each, logs[each], deleted=deleted))
         return family
 
     async def _unlisted_forks(self) -> dict[str, list[str]]:

@@ -13,9 +13,9 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as ge
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 from opentelemetry.trace import SpanKind, StatusCode
 from sweep_cases import YES, Bank, agent, clerk, every_node
-from world import Crash
+from world import Crash, until
 
-from salvor_core import Agent, CallFailed, ModelError, Runtime, flow, tool
+from salvor_core import Agent, CallFailed, ModelError, Pricing, Runtime, flow, tool
 from salvor_core.specs import Tenure
 from salvor_core.testing import ManualClock, ScriptedModel
 
@@ -162,6 +162,35 @@ async def test_replays_imports_and_a_forks_copied_events_emit_nothing(traced):
     assert look.name == "execute_tool look" and look.parent.span_id == root.context.span_id
     assert root.start_time == traced.clock.now() and root.context.trace_id != origin.trace_id
     assert root.links[0].context.span_id == origin.span_id
+
+
+async def test_a_call_that_was_cut_off_costs_its_worst_case_in_the_origins_trace_only(traced):
+    asked, answer = asyncio.Event(), asyncio.Event()
+
+    async def slowly(_):
+        asked.set()
+        return await answer.wait() and "Done."
+
+    model = ScriptedModel(slowly, usage={"output_tokens": 1})
+    agent = Agent("m", client=model, pricing=Pricing(0, 1_000_000), max_response_tokens=10)
+
+    @flow
+    async def both(ctx):
+        async def pay(lane):
+            await asked.wait()
+            await lane.call(traced.bank.pay, "a")
+
+        await ctx.gather(lambda lane: lane.run(agent, "Go."), pay)
+
+    async with traced.open() as runtime:
+        driving = asyncio.create_task(runtime.start(both, run_id="r"))
+        await until(lambda: traced.named("execute_tool pay"))
+        [paid] = traced.named("execute_tool pay")
+        await runtime.abandon("r")
+        await driving
+        answer.set()
+        await runtime.fork("r", paid.attributes["salvor.seq"], acknowledge_writes="all")
+    assert [span.attributes["salvor.cost_usd"] for span in traced.named("chat m")] == [10, 1]
 
 
 async def test_a_lost_driver_leaves_nothing_open_and_nothing_in_memory(traced):

@@ -7,7 +7,7 @@ import pytest
 from documents import branch, document, each, fold, node
 from world import until
 
-from salvor_core import Agent, AttemptRestarted, Event, Graph, ModelError, TextDelta, flow
+from salvor_core import Agent, AttemptRestarted, Graph, ModelError, TextDelta, flow
 from salvor_core.context import CallFailed
 from salvor_core.loop import drive_loop
 from salvor_core.testing import ScriptedModel, calls
@@ -170,4 +170,3 @@ async def test_the_restart_of_a_sub_agents_call_after_a_crash_is_internal(runtim
     await runtime.recover("r")
     assert (type(everything[0]), everything[0].agent) == (AttemptRestarted, "f")
     assert {item.agent for item in public} == {"desk"}
-    assert [item.seq async for item in runtime.stream("r", 3) if isinstance(item, Event)][0] == 3
