@@ -228,9 +228,11 @@ class RunCtx(Asking):
         with lane:
             if not lane.batched:
                 await self._admit_caller()
-            if not isinstance(request, ModelRequest):
-                request = ModelRequest(request)
-            return await ModelCall(lane, request, client, pricing, on_text, record_prompt).run()
+            built = request if isinstance(request, ModelRequest) else ModelRequest(request)
+            options = pricing, on_text, record_prompt
+            return await ModelCall(
+                lane, built, client, *options, own_wording=built is request
+            ).run()
 
     model_call_streaming = model_call
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ..log import Event
 from ..specs import Clock, RunQuery, Store
+from .custody import load_to_drive
 from .direct_calls import flow_code
 from .errors import RunBusy
 from .journal import Journal
@@ -31,7 +32,7 @@ async def open_context(
     services.random = random or services.random
     events: list[Event] = []
     if row := await store.acquire(run_id):
-        journal, events = await Journal.load(writer, services, row)
+        journal, events = await load_to_drive(writer, services, row)
     elif await store.runs(RunQuery(run_id=run_id)):
         raise RunBusy(f"Run {run_id} has a driver already.")
     else:

@@ -73,7 +73,7 @@ class FollowUps:
             f"run {row.run_id} was abandoned with {what} open, and this run goes on once that is"
             " settled. Unless the write finishes or reconcile finds out, resolve it in that run"
         )
-        soon = row.driven or not writes
+        soon = row.driven or not (writes or Summary.of(row).custody)
         return Holdup(row.run_id, reason, _LOOK_AGAIN_SOON if soon else min(pauses))
 
     async def wake_after(self, state: RunState) -> None:

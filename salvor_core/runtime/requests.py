@@ -163,6 +163,8 @@ def _records(event: Event, message: Message) -> bool:
 
 
 def _supersedes(event: Event, message: Message) -> bool:
+    if event.kind == "RunMoved":
+        return True
     if message["verb"] == "resolve":
         same = ("output" in event.payload, event.payload.get("output"))
         return _records(event, message) and same != ("output" in message, message.get("output"))

@@ -174,7 +174,9 @@ class Worker:
                 await self._drives.hold(run_id, reason)
             else:
                 await self._drives.take_up(run_id, lambda _: [])
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             cause = printable(describe_exception(error))
             logger.warning("Run %s stopped: %s", run_id, cause, exc_info=_is_bug(error))
             brief_trouble = isinstance(error, StoreError | OwnershipLost)
@@ -207,4 +209,5 @@ def _deaths(row: RunRow) -> int:
 
 
 def _is_bug(error: BaseException) -> bool:
-    return not isinstance(error, SalvorError)
+    """Whether to log a traceback. What a tool raised has been logged already."""
+    return isinstance(error, Exception | SystemExit) and not isinstance(error, SalvorError)
