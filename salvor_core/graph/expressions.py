@@ -10,11 +10,10 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..values import InvalidValue, Json, brief_json
+from ..values import InvalidValue, Json, brief_json, is_near_miss
 from .comparisons import COMPARISONS, ORDERINGS, compare, is_scalar, mismatch, spells_scalar
 from .findings import quote
 from .paths import KEYWORDS, MISSING, Path, Tokens
-from .spelling import is_slip
 
 _BINDING = {"(": 0, "||": 1, "&&": 2, "!": 3}
 
@@ -168,7 +167,7 @@ def _meant(path: Path, value: Json) -> str | None:
         return str(wrapped)
     for depth, segment in enumerate(path.segments):
         if isinstance(value, dict) and isinstance(segment, str) and segment not in value:
-            if key := min((key for key in value if is_slip(segment, key)), default=None):
+            if key := min((key for key in value if is_near_miss(segment, key)), default=None):
                 segments = (*path.segments[:depth], key, *path.segments[depth + 1 :])
                 return str(path._replace(segments=segments))
             break

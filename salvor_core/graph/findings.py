@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import TypeAlias
 
 from ..values import InvalidValue, Json, brief, printable
-from .spelling import edit_distance
 
 Finding: TypeAlias = dict[str, Json]
 
@@ -47,7 +46,7 @@ class Report:
         self._effort_left -= (len(word) + 4) * sum(len(name) + 1 for name in known)
         if self._effort_left < 0:
             return None
-        distance, nearest = min((edit_distance(word, name.encode()), name) for name in known)
+        distance, nearest = min((_edit_distance(word, name.encode()), name) for name in known)
         return nearest if distance <= max(1, max(len(word), len(nearest.encode())) // 3) else None
 
     def _finding(self, code: str, message: str, details: dict[str, Json]) -> Finding:
@@ -67,3 +66,12 @@ def quote(name: str) -> str:
 
 def did_you_mean(suggestion: str | None) -> str:
     return "" if suggestion is None else f"; did you mean {quote(suggestion)}?"
+
+
+def _edit_distance(left: bytes, right: bytes) -> int:
+    row = list(range(len(right) + 1))
+    for i, a in enumerate(left, 1):
+        above, row = row, [i]
+        for j, b in enumerate(right):
+            row.append(min(above[j] + (a != b), above[j + 1] + 1, row[j] + 1))
+    return row[-1]

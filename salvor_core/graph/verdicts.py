@@ -7,9 +7,8 @@ the schema asked for is accepted, and if it says no in the schema's own words, t
 import re
 from typing import NamedTuple
 
-from ..values import Json, Violation, brief, brief_json, validate_answer
+from ..values import Json, Violation, brief, brief_json, is_near_miss, validate_answer
 from .answer_schemas import AnswerSchema
-from .spelling import bare, is_slip
 
 APPROVED = "approved"
 
@@ -72,8 +71,8 @@ def find_no(answer: Json) -> No | None:
         if _says_no(answer[key]) or _is_nothing(answer[key]):
             return No((key,))
     for key in () if verdicts else sorted(answer):
-        if (_DECIDING_KEYS.fullmatch(bare(key)) and _says_no(answer[key])) or (
-            _REFUSING_KEYS.fullmatch(bare(key)) and answer[key] is True
+        if (_DECIDING_KEYS.fullmatch(_bare(key)) and _says_no(answer[key])) or (
+            _REFUSING_KEYS.fullmatch(_bare(key)) and answer[key] is True
         ):
             return No((key,), certain=False)
     return None
@@ -84,7 +83,7 @@ def is_yes(answer: Json) -> bool:
     if not isinstance(answer, dict):
         return _says_yes(answer)
     return any(
-        _spells_approved(key) or (_DECIDING_KEYS.fullmatch(bare(key)) and _says_yes(value))
+        _spells_approved(key) or (_DECIDING_KEYS.fullmatch(_bare(key)) and _says_yes(value))
         for key, value in answer.items()
     )
 
@@ -141,8 +140,12 @@ def _verdict_key(asked: AnswerSchema) -> str | None:
 
 
 def _spells_approved(key: str) -> bool:
-    word = bare(key).removeprefix("is")
-    return word == APPROVED or (word != "approver" and is_slip(word, APPROVED))
+    word = _bare(key).removeprefix("is")
+    return any(word == each or is_near_miss(word, each) for each in (APPROVED, "approve"))
+
+
+def _bare(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.casefold())
 
 
 def _is_clear(answer: dict[str, Json], key: str) -> bool:
