@@ -171,9 +171,17 @@ class Store(ABC):
         """Whether a driver that this run was taken from may still be running.
 
         Only a store that takes runs from slow or frozen drivers needs to answer. Such a driver
-        calls `release` with its stale epoch once it has stopped.
+        calls `release` with its stale epoch once it has stopped. Silence, or a lost
+        connection, does not show that it has.
         """
         return False
+
+    async def lingering_at(self, run_id: str, seq: int) -> bool:
+        """`lingering`, counting only drivers that lost the run after event `seq` was committed.
+
+        Optional. It keeps a driver that is never heard of again from holding up later writes.
+        """
+        return await self.lingering(run_id)
 
     @abstractmethod
     async def post(self, run_id: str, message: bytes) -> bool:

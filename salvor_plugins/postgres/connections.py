@@ -16,6 +16,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from salvor_core.specs import ConfigError, StoreError, StoreUnavailable
 
+from .forks import keep_from_children
+
 T = TypeVar("T")
 Connection = psycopg.AsyncConnection[Any]
 
@@ -55,9 +57,11 @@ class Address:
         return self._shown
 
     async def connect(self) -> Connection:
-        return await psycopg.AsyncConnection.connect(
+        connection = await psycopg.AsyncConnection.connect(
             self.conninfo, autocommit=True, prepare_threshold=None
         )
+        keep_from_children(connection)
+        return connection
 
     def failure(self, error: psycopg.Error) -> StoreError:
         detail = " ".join((error.diag.message_primary or str(error)).split())

@@ -19,6 +19,8 @@ from .heartbeat import Heartbeat
 from .neighbours import Neighbours
 
 _LEAVING_PATIENCE = 2.0  # Seconds. A driver that cannot say goodbye counts as one that crashed.
+_LAPSED = """SELECT id, process FROM salvor.drivers
+    WHERE id = ANY ((SELECT salvor.lapsed($1))::bigint[]) AND process IS NOT NULL"""
 
 
 def new_ticket() -> int:
@@ -39,8 +41,9 @@ class Driver:
         self._connections = connections
         presumption = None if presume_dead_after is None else timedelta(seconds=presume_dead_after)
         name = f"{socket.gethostname()}:{os.getpid()}"
-        self._terms = (self.id, name, timedelta(seconds=lease), presumption)
         self._neighbours = Neighbours(store_identity, self.id)
+        process = self._neighbours.describe_process()
+        self._terms = (self.id, name, process, timedelta(seconds=lease), presumption)
         self._heartbeat = Heartbeat(direct, self._terms, lease, self._neighbours)
         self._generation, self._fenced = 1, 0  # The first write joins, so a reader never does.
         self._fencing = asyncio.Lock()
@@ -65,9 +68,11 @@ class Driver:
 
     async def bury_all_known_dead(self) -> None:
         await self.bury_neighbours()
-        if seconds := await self._sweep():
-            await asyncio.sleep(seconds)
-            await self._sweep()
+        for driver, process in await self._connections.fetch(_LAPSED, (self.id,)):
+            if self._neighbours.has_ended(process):
+                await self._bury(driver)
+        running, _ = self._neighbours.census()
+        await self._connections.fetch("SELECT salvor.sweep($1, $2::bigint[])", (self.id, running))
 
     async def leave(self) -> None:
         if self._heartbeat.ident is None:
@@ -93,15 +98,9 @@ class Driver:
             if self._heartbeat.ident is None:
                 self._neighbours.join()
                 self._heartbeat.start()
-            fence = "SELECT salvor.fence($1, $2, $3, $4, $5)"
+            fence = "SELECT salvor.fence($1, $2, $3, $4, $5, $6)"
             await self._connections.fetch(fence, (*self._terms, generation))
             self._fenced = generation
-
-    async def _sweep(self) -> float | None:
-        running, _ = self._neighbours.census()
-        sweep = "SELECT salvor.sweep($1, $2::bigint[])"
-        seconds: float | None = (await self._connections.fetch(sweep, (self.id, running)))[0][0]
-        return seconds
 
     async def _bury(self, driver: int) -> None:
         await self._connections.fetch("SELECT salvor.bury($1)", (driver,))

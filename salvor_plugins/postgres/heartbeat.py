@@ -1,7 +1,6 @@
 """Renewing a driver's lease, on a thread and a connection of its own.
 
-So the lease depends neither on the event loop being free nor on a connection being spare, and the
-connection shows the server that the process still exists.
+So the lease depends neither on the event loop being free nor on a connection being spare.
 """
 
 import logging
@@ -12,10 +11,11 @@ from time import monotonic
 import psycopg
 
 from .connections import Address
+from .forks import keep_from_children
 from .neighbours import Neighbours
 
 _BEATS_PER_LEASE = 5
-_BEAT = "SELECT salvor.beat(%s, %s, %s, %s, %s, %s::bigint[])"
+_BEAT = "SELECT salvor.heartbeat(%s, %s, %s, %s, %s, %s::bigint[])"
 
 logger = logging.getLogger("salvor")
 
@@ -36,6 +36,7 @@ class Heartbeat(threading.Thread):
                 with psycopg.connect(
                     self._address.conninfo, autocommit=True, prepare_threshold=None
                 ) as connection:
+                    keep_from_children(connection)
                     self._beat_on(connection)
             except psycopg.Error as error:
                 if not self._failing:
@@ -46,7 +47,8 @@ class Heartbeat(threading.Thread):
     def _beat_on(self, connection: psycopg.Connection[object]) -> None:
         while not self.stopping.is_set():
             next_beat = monotonic() + self._period
+            self._neighbours.join()
             running, _ = self._neighbours.census()
-            connection.execute(_BEAT, (*self._driver, connection.info.backend_pid, running))
+            connection.execute(_BEAT, (*self._driver, running))
             self._failing = False
             self.stopping.wait(next_beat - monotonic())

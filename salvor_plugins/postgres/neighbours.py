@@ -6,31 +6,64 @@ pooler nor a restart of Postgres affects that. A file that is missing proves not
 
 import fcntl
 import os
+import socket
 import stat
 import tempfile
 from contextlib import suppress
+from hashlib import sha256
+from io import FileIO
 from pathlib import Path
+
+from .forks import files, no_fork
 
 
 class Neighbours:
     def __init__(self, store_identity: str, me: int) -> None:
         self._prefix, self._me = f"{store_identity}-", me
         self._folder = _private_folder()
-        self._lock: int | None = None
+        self._lock: FileIO | None = None
+        self._left = False
 
     def join(self) -> None:
-        if self._folder is None or self._lock is not None:
-            return
-        with suppress(OSError):  # Without the file, the others go by the lease.
-            self._lock, unnamed = tempfile.mkstemp(dir=self._folder)
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-            os.rename(unnamed, self._file(self._me))  # So it is never seen before it is locked.
+        """Lock this driver's file, or a new one if a cleaner has removed it."""
+        with no_fork, suppress(OSError):  # Without the file, the others go by the lease.
+            if self._left or self._folder is None:
+                return
+            if self._lock is not None and os.path.exists(self._file(self._me)):
+                return
+            if _private_folder() == self._folder:
+                descriptor, unnamed = tempfile.mkstemp(dir=self._folder)
+                if self._lock is not None:
+                    self._lock.close()
+                self._lock = FileIO(descriptor)
+                files.add(self._lock)
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                os.rename(unnamed, self._file(self._me))  # So it is never seen unlocked.
 
     def leave(self) -> None:
         """The file stays until `forget`, in case the server could not be told."""
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        with no_fork:
+            self._left = True
+            if self._lock is not None:
+                self._lock.close()
+
+    def describe_process(self) -> str | None:
+        """This process, in terms that `has_ended` can check without a lock file. Linux only."""
+        with suppress(OSError):
+            return f"{os.getpid()} {_start_time(os.getpid())} {self._place()}"
+        return None
+
+    def has_ended(self, process: str) -> bool:
+        """True only if that process ran here, where its id meant what it does now, and is gone."""
+        pid, started, place = process.split(" ", 2)
+        with suppress(OSError):
+            if place == self._place():
+                try:
+                    os.kill(int(pid), 0)
+                except ProcessLookupError:
+                    return True
+                return _start_time(int(pid)) != started  # The id has been given out again.
+        return False
 
     def forget(self, driver: int) -> None:
         with suppress(OSError):
@@ -48,6 +81,14 @@ class Neighbours:
                         (running if self._is_locked(driver) else ended).append(driver)
         return running, ended
 
+    def _place(self) -> str:
+        """This boot of this machine, and the namespace in which process ids are given out."""
+        if os.readlink("/proc/self") != str(os.getpid()):
+            raise OSError("/proc shows the processes of another namespace")
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        place = (boot, os.readlink("/proc/self/ns/pid"), socket.gethostname(), str(self._folder))
+        return sha256(ascii(place).encode()).hexdigest()[:32]
+
     def _is_locked(self, driver: int) -> bool:
         file = os.open(self._file(driver), os.O_RDONLY)
         try:
@@ -60,6 +101,10 @@ class Neighbours:
 
     def _file(self, driver: int) -> str:
         return f"{self._folder}/{self._prefix}{driver}"
+
+
+def _start_time(pid: int) -> str:
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
 
 
 def _private_folder() -> Path | None:

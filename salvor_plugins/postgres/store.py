@@ -6,6 +6,7 @@ landed. Every other method is safe to repeat, and repeats itself until the outag
 
 import asyncio
 import math
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -25,7 +26,7 @@ _APPEND = "SELECT salvor.append($1, $2, $3::jsonb, $4, $5::integer[])"
 _ACQUIRE = f"SELECT {COLUMNS}, true FROM salvor.acquire($1, $2, $3, $4)"
 _RELEASE = "SELECT salvor.release($1, $2, $3, $4)"
 _LINGERING = f"""SELECT FROM salvor.lingerers JOIN salvor.drivers ON id = driver
-    WHERE run = {_KEY} LIMIT 1"""
+    WHERE run = {_KEY} AND (next_seq IS NULL OR next_seq > $2) LIMIT 1"""
 _PUT = """WITH kept AS (
     INSERT INTO salvor.documents SELECT * FROM unnest($1::bytea[], $2::bytea[])
     ON CONFLICT DO NOTHING
@@ -53,12 +54,13 @@ class PostgresStore(Store):
         self.lease_seconds, self._presumption = lease_seconds, presume_dead_after_seconds
         self._open: tuple[Connections, Driver] | None = None
         self._errands: set[asyncio.Task[None]] = set()
+        self._opened_by = 0  # A process id.
 
     async def exists(self) -> bool:
         return bool(await identify(self.address))
 
     async def open(self) -> None:
-        if self._open is not None:
+        if self._is_open_here:
             return
         connections = Connections(self.address, self._size)
         try:
@@ -71,12 +73,12 @@ class PostgresStore(Store):
         driver = Driver(
             connections, self.direct_address, identity, self.lease_seconds, self._presumption
         )
-        self._open = connections, driver
+        self._open, self._opened_by, self._errands = (connections, driver), os.getpid(), set()
 
     async def close(self) -> None:
-        if self._open is None:
+        if not self._is_open_here:
             return
-        (connections, driver), self._open = self._open, None
+        (connections, driver), self._open = self._opened, None
         try:
             for errand in self._errands:
                 errand.cancel()
@@ -123,7 +125,7 @@ class PostgresStore(Store):
         try:
             return await patiently(take, self._patience)
         except BaseException:
-            if self._open is not None:  # The run may be this driver's now, with nobody aware.
+            if self._is_open_here:  # The run may be this driver's now, with nobody aware.
                 errand = asyncio.create_task(_give_back(driver, run_id, ticket))
                 self._errands.add(errand)
                 errand.add_done_callback(self._errands.discard)
@@ -133,10 +135,13 @@ class PostgresStore(Store):
         await self._write(_RELEASE, run_id, epoch)
 
     async def lingering(self, run_id: str) -> bool:
-        if not await self._fetch(_LINGERING, run_id):
+        return await self.lingering_at(run_id, -1)
+
+    async def lingering_at(self, run_id: str, seq: int) -> bool:
+        if not await self._fetch(_LINGERING, run_id, seq):
             return False
         await patiently(self._driver.bury_all_known_dead, self._patience)
-        return bool(await self._fetch(_LINGERING, run_id))
+        return bool(await self._fetch(_LINGERING, run_id, seq))
 
     async def post(self, run_id: str, message: bytes) -> bool:
         rows = await self._fetch("SELECT salvor.post($1, $2, $3)", run_id, message, new_ticket())
@@ -181,7 +186,16 @@ class PostgresStore(Store):
     def _opened(self) -> tuple[Connections, Driver]:
         if self._open is None:
             raise StoreError(f"The store at {self.address} is not open. Await its open() first.")
+        if not self._is_open_here:
+            raise StoreError(
+                f"The store at {self.address} was opened before this process was forked, and"
+                " belongs to the parent. Open it again in this process."
+            )
         return self._open
+
+    @property
+    def _is_open_here(self) -> bool:
+        return self._open is not None and self._opened_by == os.getpid()
 
     async def _fetch(self, query: str, *values: object) -> list[Any]:
         return await patiently(lambda: self.connections.fetch(query, values), self._patience)

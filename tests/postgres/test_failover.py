@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 
 import postgres_worker
 import pytest
@@ -148,12 +150,58 @@ async def test_a_write_that_a_frozen_driver_made_is_found_without_it(scene):
     assert scene.ledger == "1a 2a 3b 4b 5b"
 
 
-async def test_a_driver_killed_on_another_machine_is_replaced(scene):
+@pytest.mark.parametrize("way_on", ["resolve", "bury"])
+async def test_a_write_whose_driver_vanished_waits_for_a_person(scene, way_on):
     await scene.start_a("before-2")
     scene.kill_a()
     await scene.start_b()
+    await scene.stays_in_doubt()
+    if way_on == "resolve":
+        await scene.b.resolve("r", performed=False)
+    else:
+        bury = "SELECT salvor.bury(id) FROM salvor.drivers WHERE name LIKE %s"
+        execute(scene.url, bury, f"%:{scene.a.pid}")
     await scene.finished()
     assert scene.ledger == "1a 2b 3b 4b 5b"
+
+
+@pytest.mark.parametrize("hold", ["between-3", "after-2"])
+async def test_a_driver_killed_on_another_machine_is_replaced(scene, hold):
+    await scene.start_a(hold)
+    scene.kill_a()
+    await scene.start_b()
+    await scene.finished()
+    assert scene.ledger == "1a 2a 3b 4b 5b"
+
+
+async def test_a_driver_that_is_cut_off_is_not_taken_for_dead(scene, proxy):
+    scene.url = proxy.url
+    await scene.start_a("before-2")
+    proxy.down = True
+    proxy.cut()
+    scene.url = scene.admin_url
+    await scene.start_b()
+    await scene.stays_in_doubt()
+    (scene.folder / "hold-before-2").unlink()
+    await until(lambda: "2a" in scene.ledger)
+    await scene.finished()
+    assert scene.ledger == "1a 2a 3b 4b 5b"
+
+
+async def test_a_lock_file_that_is_removed_proves_nothing_and_blocks_nothing(scene, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(scene.folder))  # So `b` is on `a`'s machine.
+    await scene.start_a("before-2")
+    (folder,) = scene.folder.glob("salvor-drivers-*")
+    shutil.rmtree(folder)
+    await until(lambda: any(folder.glob("*-*")))
+    scene.freeze_a()
+    shutil.rmtree(folder)
+    await scene.start_b()
+    await scene.stays_in_doubt()
+    if sys.platform == "linux":
+        scene.kill_a()
+        await scene.finished()
+        assert scene.ledger == "1a 2b 3b 4b 5b"
 
 
 @pytest.mark.parametrize("through_pooler", [False, True])
@@ -206,28 +254,8 @@ async def test_a_neighbour_sees_a_frozen_driver_whose_connection_is_gone(scene):
     await scene.stays_in_doubt()
 
 
-async def test_behind_a_pooler_a_silent_driver_is_not_presumed_dead(scene, pooled):
-    scene.url = pooled(scene.url)
-    await scene.start_a("before-2")
-    scene.kill_a()
-    await scene.start_b()
-    await scene.stays_in_doubt()
-    execute(
-        scene.url,
-        "SELECT salvor.bury(id) FROM salvor.drivers WHERE name LIKE %s",
-        f"%:{scene.a.pid}",
-    )
-    await scene.finished()
-    assert scene.ledger == "1a 2b 3b 4b 5b"
-
-
-@pytest.mark.parametrize(
-    "remedy", [{"direct_url_env": "DIRECT_URL"}, {"presume_dead_after_seconds": 1.2}], ids=str
-)
-async def test_behind_a_pooler_a_setting_restores_failover(scene, pooled, remedy, monkeypatch):
-    monkeypatch.setenv("DIRECT_URL", scene.url)
-    scene.url = pooled(scene.url)
-    scene.settings |= remedy
+async def test_a_setting_makes_a_long_silence_count_as_death(scene):
+    scene.settings["presume_dead_after_seconds"] = 1.2
     await scene.start_a("before-2")
     scene.kill_a()
     await scene.start_b()

@@ -16,13 +16,13 @@ async def test_many_drivers_can_create_the_store_at_once(open_store, postgres_ur
     stores = await asyncio.gather(*(open_store() for _ in range(16)))
     await asyncio.gather(*(accept(store, creation(f"run {n}")) for n, store in enumerate(stores)))
     assert len(await ids(stores[0])) == 16
-    assert execute(postgres_url, "SELECT version FROM salvor.format") == [(1,)]
+    assert execute(postgres_url, "SELECT version FROM salvor.format") == [(2,)]
 
 
 async def test_a_newer_format_is_refused_by_name(open_store, postgres_url):
     await open_store()
     execute(postgres_url, "UPDATE salvor.format SET version = 7")
-    with pytest.raises(StoreError, match=r"has format 7.*up to 1\. Upgrade"):
+    with pytest.raises(StoreError, match=r"has format 7.*up to 2\. Upgrade"):
         await open_store()
 
 

@@ -47,6 +47,7 @@ class Records(Fixtures):
             expected = ("r", found.position, 1, 3, True, 0, listing, {"desk": "eu"}, b"summary 0")
             assert found == expected
             assert await driver.lingering("r") is False
+            assert await driver.lingering_at("r", 0) is False
 
     async def test_records_are_read_in_order_from_any_position(self, store: Store) -> None:
         await accept(store, creation(next_seq=5), creation("another"))
