@@ -1,5 +1,6 @@
 """The `Form` of a Python type, and that of a JSON Schema."""
 
+import dataclasses
 from enum import Enum
 from functools import lru_cache
 from typing import Any
@@ -44,6 +45,7 @@ class _CoreReader:
                 for member in form.members:
                     if member.fields is not None:
                         member.cls = schema["cls"]
+                        member.derived |= _set_after_init(member.cls)
                         member.custom = bool(schema.get("custom_init"))
                 return form
             case "model-fields" | "typed-dict" | "dataclass-args":
@@ -103,10 +105,16 @@ class _CoreReader:
         return form
 
 
+def _set_after_init(cls: Any) -> set[str]:
+    """The schema lists such a field only if it has a default."""
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return {field.name for field in fields if not field.init}
+
+
 def _reads(name: str, alias: Any, config: Any) -> list[Path]:
     if alias is None or config.get("validate_by_alias") is False:
         return [(name,)]
-    choices = [[alias]] if isinstance(alias, str) else alias
+    choices: Any = [[alias]] if isinstance(alias, str) else alias
     paths = [tuple(path) for path in (choices if isinstance(choices[0], list) else [choices])]
     return [*paths, (name,)] if config.get("validate_by_name") else paths
 

@@ -87,8 +87,8 @@ class Comparison:
         for key, part in (getattr(given, "__pydantic_private__", None) or {}).items():
             # A lock or a client that each instance makes for itself has no value to compare.
             twin = private.get(key, ABSENT)
-            alike = type(part) is type(twin) and type(part).__eq__ is object.__eq__
-            if not (_same(part, twin) or (alike and not isinstance(part, Enum))):
+            alike = type(part) is type(twin) and _has_no_value(part)
+            if not (_same(part, twin) or alike):
                 yield (*path, key), "a private attribute is not recorded. Make it a field"
 
     def _mapping(
@@ -169,6 +169,12 @@ def _same(given: Any, arrived: Any) -> bool:
         return bool(given is arrived or given == arrived or (given != given and arrived != arrived))
     except Exception:  # An array, for one, has no single answer.
         return False
+
+
+def _has_no_value(thing: object) -> bool:
+    """Whether it is equal only to itself, without being one of a fixed set."""
+    compares = any("__eq__" in vars(cls) for cls in type(thing).__mro__[:-1])
+    return not (compares or callable(thing) or isinstance(thing, Enum))
 
 
 def _same_class(given: type, arrived: type) -> bool:

@@ -64,6 +64,14 @@ class Typed(Generic[T]):
         check_intact(given, value, subject, self.form, self.parse(value, subject))
         return value
 
+    def dump(self, instance: T) -> Json:
+        """JSON with fields sorted, since no hash covers their order. Mappings keep theirs."""
+        value = to_json(instance)
+        for _, _, keys, _ in self.form.objects(value, written=True):
+            for key in sorted(keys):
+                keys[key] = keys.pop(key)
+        return value
+
     def parse(self, value: Json, subject: str = "the value") -> T:
         """Build a fresh instance of the type from recorded JSON, or raise `SchemaViolation`."""
         if self._plain is None and self.form.writes_otherwise:
@@ -203,8 +211,9 @@ def is_plain(given: object, value: Json) -> bool:
 
 
 def _rebuild(instance: Any) -> Any:
+    cls: Any = type(instance)
     try:
-        return _typed_class(type(instance)).parse(to_json(instance))
+        return _typed_class(cls).parse(to_json(instance))
     except Exception:
         return ABSENT
 
