@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from ..graph import Graph
+from ..graph import Graph, quote
 from ..specs import Agent, Tool
+from ..values import InvalidValue
 from .errors import AgentHashMismatch, UnknownAgent, UnknownTool
 
 T = TypeVar("T")
@@ -17,48 +18,88 @@ def resolve_graph(
 ) -> tuple[Graph, dict[str, Agent[Any]], dict[str, Tool]]:
     """The graph with its agents' names pinned, its agents by hash, and its tools by name.
 
-    What a resolver does not have may still be attached to the graph.
+    What a resolver does not have may still be attached to the graph. If one hash would stand for
+    agents with different code, no name is pinned, and the named agents come by name.
     """
-    known = attached_agents(graph)
-    if isinstance(agents, Mapping):
-        known |= _by_name_and_hash(agents.values()) | dict(agents)
+    found = find_agents(graph, agents)
+    if (by_hash := agents_by_hash(found)) is None:
+        return graph, found, find_tools(graph, tools)
+    return graph.pin(lambda name: found[name].hash), by_hash, find_tools(graph, tools)
 
-    def find_agent(key: str) -> Agent[Any]:
-        agent = (agents(key) if callable(agents) else None) or known.get(key)
-        if agent is None:
-            raise UnknownAgent(key, known.values())
-        return agent
 
-    by_name = {name: find_agent(name) for name in graph.agent_names}
-    by_hash = {agent.hash: agent for agent in by_name.values()}
+def find_agents(graph: Graph, agents: Resolver[Agent[Any]] | None) -> dict[str, Agent[Any]]:
+    """The agent for each name and each hash that the graph mentions."""
+    given = dict(agents) if isinstance(agents, Mapping) else {}
+    among_given, among_attached = _among(given.values()), attached_agents(graph)
+    found: dict[str, Agent[Any]] = {}
+    for key in (*graph.agent_names, *graph.agent_hashes):
+        agent = agents(key) if callable(agents) else given.get(key) or among_given(key)
+        if (agent := agent or among_attached(key) or _among(found.values())(key)) is None:
+            attached = (each for each in graph.attached if isinstance(each, Agent))
+            raise UnknownAgent(key, (*given.values(), *attached))
+        found[key] = agent
     for wanted in graph.agent_hashes:
-        by_hash[wanted] = agent = by_hash.get(wanted) or find_agent(wanted)
-        if agent.hash != wanted:
-            raise AgentHashMismatch(wanted, agent)
-    return graph.pin(lambda name: by_name[name].hash), by_hash, _find_tools(graph, tools)
+        if found[wanted].hash != wanted:
+            raise AgentHashMismatch(wanted, found[wanted])
+    return found
 
 
-def attached_agents(graph: Graph) -> dict[str, Agent[Any]]:
-    return _by_name_and_hash(each for each in graph.attached if isinstance(each, Agent))
+def agents_by_hash(found: Mapping[str, Agent[Any]]) -> dict[str, Agent[Any]] | None:
+    """None if two of these agents have one hash and different code."""
+    by_hash: dict[str, Agent[Any]] = {}
+    for agent in found.values():
+        if not by_hash.setdefault(agent.hash, agent).runs_like(agent):
+            return None
+    return by_hash
 
 
-def attached_tools(graph: Graph) -> dict[str, Tool]:
-    return {each.name: each for each in graph.attached if isinstance(each, Tool)}
-
-
-def _by_name_and_hash(agents: Iterable[Agent[Any]]) -> dict[str, Agent[Any]]:
-    return {key: agent for agent in agents for key in (agent.name, agent.hash) if key}
-
-
-def _find_tools(graph: Graph, tools: Resolver[Tool] | None) -> dict[str, Tool]:
-    known = attached_tools(graph) | (dict(tools) if isinstance(tools, Mapping) else {})
-    found = {}
+def find_tools(graph: Graph, tools: Resolver[Tool] | None) -> dict[str, Tool]:
+    given = dict(tools) if isinstance(tools, Mapping) else {}
+    attached, found = attached_tools(graph), {}
     for name in graph.tool_names:
-        if (tool := (tools(name) if callable(tools) else None) or known.get(name)) is None:
-            raise UnknownTool(name, known)
+        tool = tools(name) if callable(tools) else given.get(name)
+        if (tool := tool or attached.get(name)) is None:
+            raise UnknownTool(name, attached | given)
         found[name] = tool
     return found
 
 
-def either(first: Mapping[str, T], then: Callable[[str], T]) -> Resolver[T]:
-    return lambda key: first.get(key) or then(key)
+def attached_agents(graph: Graph) -> Callable[[str], Agent[Any] | None]:
+    return _among(each for each in graph.attached if isinstance(each, Agent))
+
+
+def attached_tools(graph: Graph) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for each in graph.attached:
+        if isinstance(each, Tool) and tools.setdefault(each.name, each) is not each:
+            raise InvalidValue(
+                f"The graph has two different tools named {quote(each.name)}. Rename one."
+            )
+    return tools
+
+
+def either(first: Callable[[str], T | None], then: Callable[[str], T]) -> Resolver[T]:
+    return lambda key: first(key) or then(key)
+
+
+def _among(agents: Iterable[Agent[Any]]) -> Callable[[str], Agent[Any] | None]:
+    """A lookup by name or hash, which refuses to choose between agents that differ."""
+    index: dict[str | None, list[Agent[Any]]] = {}
+    for agent in agents:
+        for key in (agent.name, agent.hash):
+            index.setdefault(key, []).append(agent)
+
+    def lookup(key: str) -> Agent[Any] | None:
+        if key not in index:
+            return None
+        first, *others = index[key]
+        for other in others:
+            if not first.runs_like(other):
+                raise InvalidValue(
+                    f"The graph's agent {quote(key)} could be {first!r} or {other!r}, which differ"
+                    " in their definition, tools or client. Give each a name of its own, and have"
+                    " its nodes use that name."
+                )
+        return first
+
+    return lookup

@@ -25,10 +25,10 @@ _MAX_LANE_DEPTH = 512  # The fold recurses over a lane's ancestors.
 # `name?` is left out when unset. docs/log.md says what each field means.
 _KINDS = {
     "RunStarted": "agent_def_hash input labels? forked_from? name? definition? budgets? after?"
-    " after_events? lineage? format?",
+    " after_events? lineage? format? code?",
     "GraphRunStarted": "graph_hash input labels? forked_from? unpinned? definitions? budgets?"
-    " lineage? format?",
-    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format?",
+    " lineage? format? approvals? code?",
+    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format? code?",
     "FormatChanged": "format",
     "ModelCallRequested": "seq request_hash request_body? model? reserved_usd? worst_case_usd?",
     "ModelCallCompleted": "seq response usage cost_usd? redone?",
@@ -54,7 +54,7 @@ _KINDS = {
     "LaneStarted": "",
     "LaneFinished": "failure? raised? traceback?",
     "LaneFailed": "error",
-    "ChildStarted": "program input hash? definition? definitions?",
+    "ChildStarted": "program input hash? definition? definitions? approvals?",
     "ChildFinished": "program",
     "RunCompleted": "output",
     "RunFailed": "error",

@@ -35,7 +35,7 @@ def resume_sync(
     resume = _take(options, "wait", "by")
 
     async def go_on(runtime: Runtime) -> Run[Any]:
-        runtime.catalog.add(*(program.attached if isinstance(program, Graph) else [program]))
+        await runtime.lend(run_id, program)
         return await runtime.resume(run_id, input, **resume)
 
     return _drive(go_on, run_id, options)

@@ -1,13 +1,20 @@
-"""Agent definitions in the store, so that an open run finishes on the prompt it started with."""
+"""Agent definitions in the store, so that an open run finishes on the prompt it started with.
+
+A definition also says which tools asked for approval. That is outside the agent's hash, and it
+outlasts the code: a tool that needed approval when the run began still does.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ..log import present
 from ..specs import Agent, Attempt, Budgets, Pricing, Tool, ToolCall
 from ..values import InvalidValue, Json, SalvorError, hash_value
+
+_ALWAYS, _CONDITIONAL = "always", "conditional"
 
 _described: WeakKeyDictionary[Agent[Any], tuple[str, Json]] = WeakKeyDictionary()
 
@@ -29,9 +36,46 @@ def describe_agent(agent: Agent[Any]) -> tuple[str, Json]:
             "record_prompts": agent.record_prompts,
             "own_client": agent.client is not None,
             "agents": {n: describe_agent(t.agent)[1] for n, t in agent.tools.items() if t.agent},
+            **present(approvals=approvals_of(agent.tools)),
         }
         _described[agent] = f"agent:{agent.hash}:{hash_value(document)[-16:]}", document
     return _described[agent]
+
+
+def approvals_of(tools: Mapping[str, Tool]) -> dict[str, str] | None:
+    """Which of these tools ask for approval: `always`, or `conditional` on a predicate."""
+    return {name: rule for name, tool in tools.items() if (rule := _rule_of(tool))} or None
+
+
+def with_approvals(tools: Mapping[str, Tool], recorded: Mapping[str, str]) -> dict[str, Tool]:
+    """Today's tools, each asking for approval if the record says so."""
+    return {
+        name: _StoredTool(tool.definition(), tool, None, recorded[name])
+        if _has_weakened(recorded.get(name), _rule_of(tool))
+        else tool
+        for name, tool in tools.items()
+    }
+
+
+def could_succeed(agent: Agent[Any], document: Json) -> bool:
+    """Whether this may be a newer version of the stored agent.
+
+    With no name to go by, it must have the same model and the stored tools, and a client of its
+    own only if the stored one had.
+    """
+    if agent.name is not None or document["name"] is not None:
+        return bool(agent.name == document["name"])
+    definition = document["definition"]
+    return (
+        agent.model == definition["model"]
+        and (agent.client is not None) == document["own_client"]
+        and all(tool["name"] in agent.tools for tool in definition["tools"])
+    )
+
+
+def code_of(tool: Tool) -> Tool:
+    """The tool that does the work of this one."""
+    return code_of(tool.code) if isinstance(tool, _StoredTool) and tool.code else tool
 
 
 def restore_agent(
@@ -40,9 +84,9 @@ def restore_agent(
     """The stored agent, with today's code bound to its tools by name.
 
     `successor` lends its client, tools and output type. Without `find_tool`, missing code is left
-    missing, which is enough to replay.
+    missing, which is enough to replay, and only output types are lent.
     """
-    if successor is not None and describe_agent(successor)[1] == document:
+    if find_tool and successor is not None and describe_agent(successor)[1] == document:
         return successor
     definition = document["definition"]
     lent = successor.tools if successor else {}
@@ -55,7 +99,14 @@ def restore_agent(
                 f"Agent {document['name'] or hash_value(definition)} cannot go on with its stored"
                 f" definition: tool `{name}` {misfit}. Install the old tool, or abandon the run."
             )
-        tools.append(_StoredTool(stored, code, document["agents"].get(name)))
+        sub_agent, sub_document = code.agent if code else None, document["agents"].get(name)
+        if sub_document is not None and sub_agent is not None:
+            sub_agent = _under_rules_of(sub_document, sub_agent)
+        elif sub_document is not None and code is None:
+            sub_agent = restore_agent(
+                sub_document, lent[name].agent if name in lent else None, None
+            )
+        tools.append(_StoredTool(stored, code, sub_agent, document.get("approvals", {}).get(name)))
     agent: Agent[Any] = Agent(
         definition["model"],
         definition["system_prompt"],
@@ -63,7 +114,7 @@ def restore_agent(
         budgets=Budgets(**definition["budgets"]),
         name=document["name"],
         pricing=definition["pricing"] and Pricing(**definition["pricing"]),
-        client=successor.client if successor else None,
+        client=successor.client if successor and find_tool else None,
         max_response_tokens=document["max_response_tokens"],
         output_schema=definition.get("output_schema"),
         settings=document["settings"],
@@ -72,6 +123,40 @@ def restore_agent(
     if successor is not None and successor.output_schema == agent.output_schema:
         agent.output = successor.output
     return agent
+
+
+def _rule_of(tool: Tool) -> str | None:
+    if not tool.asks_approval:
+        return None
+    if isinstance(tool, _StoredTool):
+        return _ALWAYS if tool.always_asks or tool.code is None else _rule_of(tool.code)
+    # A function tool has one method for both rules, and keeps its predicate among its companions.
+    if (companions := getattr(tool, "_companions", None)) is not None:
+        return _CONDITIONAL if "approval" in companions else _ALWAYS
+    return _ALWAYS if type(tool).needs_approval is Tool.needs_approval else _CONDITIONAL
+
+
+def _has_weakened(recorded: str | None, today: str | None) -> bool:
+    """If so, every call asks. A predicate is code, so today's stands in for the one before."""
+    return recorded is not None and today not in (recorded, _ALWAYS)
+
+
+def _under_rules_of(stored: Json, agent: Agent[Any]) -> Agent[Any]:
+    """A sub-agent starts on today's definition, with the approvals that its run began with."""
+    document = _keeping_approvals(stored, describe_agent(agent)[1])
+    return restore_agent(document, agent, agent.tools.__getitem__)
+
+
+def _keeping_approvals(stored: Json, today: Json) -> Json:
+    rules, before = dict(today.get("approvals", {})), stored.get("approvals", {})
+    for tool in today["definition"]["tools"]:
+        if _has_weakened(before.get(tool["name"]), rules.get(tool["name"])):
+            rules[tool["name"]] = _ALWAYS
+    agents = {
+        name: _keeping_approvals(stored["agents"].get(name, document), document)
+        for name, document in today["agents"].items()
+    }
+    return {**today, "agents": agents, **present(approvals=rules or None)}
 
 
 def _misfit(stored: Json, code: Tool) -> str | None:
@@ -103,18 +188,20 @@ def _types(schema: Json) -> set[str]:
 
 
 class _StoredTool(Tool):
-    """Shows the model the stored definition, and runs today's code."""
+    """Shows the model the stored definition, keeps its approval rule, and runs today's code."""
 
-    def __init__(self, stored: Json, code: Tool | None, agent: Json | None) -> None:
+    def __init__(
+        self, stored: Json, code: Tool | None, agent: Agent[Any] | None, rule: str | None
+    ) -> None:
         self.name, self.effect = stored["name"], stored["effect"]
-        self._stored, self._code = stored, code
+        self._stored, self.code = stored, code
         if code is not None:
             self.timeout, self.retries = code.timeout, code.retries
             self.settle_after, self.threaded = code.settle_after, code.threaded
-            self.asks_approval, self.agent = code.asks_approval, code.agent
             self.editable = code.editable
-        elif agent is not None:
-            self.agent = restore_agent(agent, None, None)
+        self.agent = agent or (code.agent if code else None)
+        self.always_asks = _has_weakened(rule, _rule_of(code) if code else None)
+        self.asks_approval = self.always_asks or (code is not None and code.asks_approval)
 
     def definition(self) -> dict[str, Json]:
         return dict(self._stored)
@@ -128,11 +215,15 @@ class _StoredTool(Tool):
         return self._stored["input_schema"]
 
     @property
+    def output_schema(self) -> Json | None:
+        return self._stored.get("output_schema")
+
+    @property
     def reconciles(self) -> bool:
-        return self._code is not None and self._code.reconciles
+        return self.code is not None and self.code.reconciles
 
     def declared_key(self, input: Json) -> str | None:
-        return self._code.declared_key(input) if self._code else None
+        return self.code.declared_key(input) if self.code else None
 
     def check_output(self, output: Json) -> None:
         self._bound().check_output(output)
@@ -143,16 +234,22 @@ class _StoredTool(Tool):
     def arguments(self, input: Json) -> Json:
         return self._bound().arguments(input)
 
+    def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        return self._bound().input_of(args, kwargs)
+
+    def parse_output(self, output: Json) -> Any:
+        return self._bound().parse_output(output)
+
     def bind(self, input: Json) -> Attempt:
         return self._bound().bind(input)
 
     async def needs_approval(self, input: Json, call: ToolCall) -> bool:
-        return await self._bound().needs_approval(input, call)
+        return self.always_asks or await self._bound().needs_approval(input, call)
 
     async def probe(self, input: Json, call: ToolCall) -> object:
         return await self._bound().probe(input, call)
 
     def _bound(self) -> Tool:
-        if self._code is None:
+        if self.code is None:
             raise InvalidValue(f"the code of tool `{self.name}` is not installed")
-        return self._code
+        return self.code

@@ -90,14 +90,10 @@ class Drives:
             journal = Journal(self._writer, self._services, run_id)
             begin(journal)
             journal.owes = journal.runnable = True
-            head = journal.buffer[0]
-            try:
+            with self._programs.loans.starting(run_id, program.lent, lambda: journal.epoch):
                 if detach:
                     return await self._release(journal, program)
                 return await self._drive(drive, journal, list(journal.buffer), program, [])
-            finally:
-                if journal.epoch:
-                    self._programs.remember(head, program)
 
         return await self._own(run_id, work)
 
@@ -253,7 +249,6 @@ class Drives:
         except SalvorError as error:
             journal.held = brief(str(error), 600) if journal.runnable else journal.held
             raise
-        self._programs.remember(head, program)
         return program
 
     async def _drive(
@@ -298,13 +293,13 @@ class Drives:
             self._announce(journal)
         await self.follow_ups.wake_after(journal.state)
         if dialogue is not None and journal.state.status() is State.COMPLETED:
+            dialogue.agent = self._programs.outline(dialogue.agent)  # It outlives the loan.
             self._replays.keep(head.run_id, journal.state.next_seq, dialogue)
         if (
             journal.runnable
             and drive.spare is None
             and not (session.stopped or journal.state.terminal)
         ):
-            self._programs.remember(head, program)
             # Something came for a lane that had already stopped, and only a replay reaches it.
             if again := await self._take_up(drive, head.run_id, lambda _: [], None, True):
                 return again
@@ -327,7 +322,11 @@ class Drives:
         assert state.head is not None
         summary = Summary.from_state(state, journal.epoch, b"", journal.held)
         output_type = program.output_type if program else self._programs.output_type(state.head)
-        return Run(state, summary, False, output_type)
+        run: Run[Any] = Run(state, summary, False, output_type)
+        self._programs.loans.release_if_over(run.id, summary)
+        if program is not None and run.state.terminal:
+            self._programs.loans.keep_with(run, program.lent)
+        return run
 
     def _stamp(self, messages: list[Message], by: Json) -> list[Message]:
         now = self._services.clock.now()

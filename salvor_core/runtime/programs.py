@@ -1,65 +1,79 @@
-"""Programs: an agent, a graph or a flow, with all that it needs found before its first event."""
+"""Programs: an agent, a graph or a flow, with all that it needs found before its first event.
+
+A run's code comes from one of two places. What its caller passed is lent to that run alone (see
+`loans`). Otherwise it is the catalog's, by the name and the hash that the run recorded. Either way
+the run keeps its stored definitions and approval rules (see `definitions`).
+"""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any
 
 from ..context import CallFailed, RunCtx
 from ..context.summary import program_of
-from ..engine import EngineError, resolve_graph, run_graph
-from ..engine.resolve import attached_agents, attached_tools
+from ..engine import EngineError, UnknownTool, check_arguments
+from ..engine.resolve import (
+    agents_by_hash,
+    attached_agents,
+    attached_tools,
+    either,
+    find_agents,
+    find_tools,
+)
+from ..engine.run import walk_graph
 from ..graph import Graph
 from ..log import Event, pack, present, unpack
 from ..loop import AgentStopped, Dialogue, drive_loop
 from ..specs import Agent, Budgets, Store, StoreError, Tool
-from ..values import InvalidValue, Json, LimitExceeded, SalvorError, Typed, to_json
-from .catalog import Catalog
-from .definitions import AgentUnavailable, describe_agent, restore_agent
+from ..values import InvalidValue, Json, LimitExceeded, SalvorError, Typed, clone, to_json
+from .catalog import Catalog, one_agent
+from .definitions import (
+    AgentUnavailable,
+    approvals_of,
+    could_succeed,
+    describe_agent,
+    restore_agent,
+    with_approvals,
+)
 from .flows import Flow
+from .loans import Loans, Target, output_type_of
+from .plugins import Plugin
+from .recent import Recent
+from .traits import Part, distinguish, require_same_code
 
-V = TypeVar("V")
-
-
-class Recent(Generic[V]):
-    """A mapping that forgets its oldest entries."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._items: OrderedDict[object, V] = OrderedDict()
-
-    def get(self, key: object) -> V | None:
-        return self._items.get(key)
-
-    def put(self, key: object, value: V) -> V:
-        self._items[key] = value
-        self._items.move_to_end(key)
-        if len(self._items) > self._size:
-            self._items.popitem(last=False)
-        return value
+_ATTACHED = Plugin("the graph")
+_CHILD_DEFINITION = ("hash", "definition", "definitions", "approvals")
 
 
 @dataclass
 class Program:
-    target: Agent[Any] | Graph | Flow[Any]
+    target: Target
     head_kind: str
     fields: dict[str, Json]  # What its head, or `ChildStarted`, says about it.
     documents: dict[str, Json] = field(default_factory=dict)
-    agents: Mapping[str, Agent[Any]] = field(default_factory=dict)  # By hash.
+    agents: Mapping[str, Agent[Any]] = field(default_factory=dict)  # As its nodes name them.
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    source: object = None  # What the caller passed, kept alive because its id is a cache key.
+    lent: Target | None = None  # What a caller passed, unless the catalog has just that.
 
     @property
     def output_type(self) -> Typed[Any] | None:
-        if isinstance(self.target, Flow):
-            return self.target.output_type()
-        return self.target.output if isinstance(self.target, Agent) else None
+        return output_type_of(self.target)
+
+    def parts(self) -> Iterator[Part]:
+        """Its code, piece by piece."""
+        if isinstance(self.target, Graph):
+            yield from ((f"agent {a.name or key}", a) for key, a in self.agents.items())
+            yield from ((f"tool {name}", tool) for name, tool in self.tools.items())
+        else:
+            yield "flow" if isinstance(self.target, Flow) else "agent", self.target
 
     def check_input(self, input: Json) -> None:
         if isinstance(self.target, Graph):
             self.target.check_input(input)
+            check_arguments(self.target.plan, self.tools)
         elif isinstance(self.target, Flow):
             self.target.arguments(input)
 
@@ -72,7 +86,7 @@ class Program:
             return
         try:
             if isinstance(target, Graph):
-                await run_graph(ctx, target, input, agents=self.agents, tools=self.tools)
+                await walk_graph(ctx, target, target.hash, input, self.agents, self.tools)
                 return
             async with ctx.batch():
                 input = await ctx.begin(target.hash, input)
@@ -92,40 +106,80 @@ class Program:
 
 class Programs:
     def __init__(self, catalog: Catalog, store: Store) -> None:
+        self.loans = Loans(store)
         self._catalog = catalog
         self._store = store
-        self._prepared: Recent[Program] = Recent(1024)  # By the id of what was passed.
-        self._known: Recent[Program] = Recent(100_000)  # By run id, and by hash or flow name.
+        # None of these caches holds a tool or a client.
         self._stored: Recent[Json] = Recent(1024)  # Documents known to be in the store.
+        self._graphs: Recent[Graph] = Recent(256)  # By hash, and by what they were pinned from.
+        self._outlines: Recent[Agent[Any]] = Recent(256)
 
     def prepare(self, target: object) -> Program:
         """A program for something passed by the caller, which needs no registering."""
+        catalog = self._catalog
         if isinstance(target, str):
-            known = any(flow.name == target for _, flow in self._catalog.flows())
-            target = (self._catalog.find_flow if known else self._catalog.find_agent)(target)
-        if program := self._prepared.get(id(target)):
+            program = self.prepare(catalog.find_program(target))
+            program.lent = None
             return program
         if isinstance(target, Agent):
             program = _agent_program(target)
+            registered = catalog.known_agent(target.name, target.hash) is target
         elif isinstance(target, Graph):
-            program = self._graph_program(target, {})
+            program, registered = self._graph_program(target), not target.attached
         elif isinstance(target, Flow):
-            program = Program(target, "FlowRunStarted", {"flow": target.name})
+            program = _flow_program(target)
+            registered = catalog.known_flow(target.name) is target
         else:
             raise InvalidValue(
                 f"{type(target).__name__} cannot be run; pass an Agent, a Graph (from Graph.parse)"
                 " or a function decorated with @flow"
             )
-        program.source = target
-        return self._prepared.put(id(target), program)
+        program.lent = None if registered else target
+        return program
 
-    def remember(self, head: Event, program: Program) -> None:
-        self._known.put(head.run_id, program)
-        self.offer(head, program)
+    def head_fields(self, program: Program) -> dict[str, Json]:
+        """What a new run records, with how its code differs from any registered in its place."""
+        if program.lent is None:
+            return program.fields
+        return program.fields | present(code=distinguish(program.parts(), self._rivals))
 
-    def offer(self, head: Event, program: Program) -> None:
-        """Let a program stand in for the recorded one, which it may be a newer version of."""
-        self._known.put(program_of(head), program)
+    def lend(self, head: Event, target: object, *, replace: bool) -> None:
+        """Have a recorded run go on with this code, which may be a newer version of its own."""
+        if not isinstance(target, Agent | Graph | Flow):
+            raise InvalidValue(f"{target!r} is not an agent, a graph or a flow")
+        kind, key = program_of(head)
+        name = key if kind == "flow" else head.payload.get("name")
+        wanted = {"agent": Agent, "graph": Graph, "flow": Flow}[kind]
+        by_hand = kind == "agent" and "definition" not in head.payload  # No name was recorded.
+        if not isinstance(target, wanted) or (
+            getattr(target, "name", None) != name and not by_hand
+        ):
+            own = f"the {kind} `{name}`" if name else f"an unnamed {kind}"
+            raise InvalidValue(
+                f"Run {head.run_id} is a run of {own}, not of {target!r}. Pass that."
+            )
+        self.loans.lend(head.run_id, target, replace=replace)
+
+    async def is_same(self, head: Event, program: Program) -> bool:
+        """Whether a run is of this program. A deploy may have changed a named agent's prompt."""
+        recorded, fields = head.payload, program.fields
+        if head.kind != program.head_kind:
+            return False
+        if isinstance(program.target, Agent):
+            name = program.target.name
+            same_hash = recorded["agent_def_hash"] == program.target.hash
+            if "definition" not in recorded:  # Begun by hand, so no name was recorded.
+                return same_hash
+            return recorded.get("name") == name and (name is not None or same_hash)
+        if isinstance(program.target, Flow):
+            return bool(recorded["flow"] == fields["flow"])
+        hashes = {recorded["graph_hash"], recorded.get("unpinned")}
+        if not (fields["graph_hash"] in hashes or fields.get("unpinned", "") in hashes):
+            return False
+        names = {(await self._require(k))["name"] for k in recorded.get("definitions", {}).values()}
+        attached = program.lent.attached if isinstance(program.lent, Graph) else ()
+        agents = (*program.agents.values(), *(a for a in attached if isinstance(a, Agent)))
+        return names <= {agent.name for agent in agents}
 
     def preflight(self, program: Program, budgets: Budgets | None = None) -> None:
         """Refuse now what would otherwise stop the run half way: a missing key, price or pool."""
@@ -149,27 +203,39 @@ class Programs:
     async def load(self, head: Event, *, with_code: bool = True) -> Program:
         """The program of a recorded run. Without code, an agent's can still be replayed."""
         kind, name = program_of(head)
-        if known := self._known.get(head.run_id):
-            return known
-        like = self._known.get((kind, name))
+        lent = self.loans.get(head.run_id, whole=with_code)
         if kind == "flow":
-            return like or self.prepare(self._catalog.find_flow(name))
-        return await self._restore(name, head.payload, like, with_code)
+            program = _flow_program(
+                lent if isinstance(lent, Flow) else self._catalog.find_flow(name)
+            )
+        else:
+            program = await self._restore(name, head.payload, lent, with_code)
+        if lent is None and with_code and "code" in head.payload:
+            require_same_code(head, program.parts())
+        program.lent = lent
+        return program
 
     def output_type(self, head: Event) -> Typed[Any] | None:
-        kind, name = program_of(head)
-        if program := self._known.get(head.run_id) or self._known.get((kind, name)):
-            return program.output_type
+        if self.loans.knows(head.run_id):
+            return self.loans.output_type(head.run_id)
+        kind, key = program_of(head)
         if kind == "flow":
-            flow = self._catalog.given_flow(name)
-            return flow.output_type() if flow else None
-        agent = self._catalog.given_agent(name) if kind == "agent" else None
-        return agent.output if agent else None
+            return output_type_of(self._catalog.known_flow(key))
+        return output_type_of(self._catalog.known_agent(head.payload.get("name"), key))
+
+    def outline(self, agent: Agent[Any]) -> Agent[Any]:
+        """The agent without its tools' code and its client, for whatever outlives its run."""
+        key, document = describe_agent(agent)
+        return self._outlines.get(key) or self._outlines.put(
+            key, restore_agent(document, None, None)
+        )
 
     async def run_child(self, ctx: RunCtx, target: object, input: object, live: bool) -> Any:
         """`ctx.run`. A child that has started goes on with the definition that was recorded."""
         input = to_json(input)
         try:
+            if isinstance(target, str) and ctx.before_upgrade and self._catalog.flows_named(target):
+                target = self._catalog.find_flow(target)  # Format 1 preferred it to an agent.
             program = self.prepare(target)
             if live:
                 await self.save(program.documents)
@@ -177,9 +243,11 @@ class Programs:
             raise ctx.stop(error) from None
         label, fields = _child_label(program)
         recorded = await ctx.child_started(label, input, **fields)
+        input = clone(recorded["input"])  # It is equal, but its keys may be in another order.
         try:
-            if any(recorded.get(name) != value for name, value in fields.items()):
-                program = await self._restore(recorded["hash"], recorded, program, live)
+            if any(recorded.get(name) != fields.get(name) for name in _CHILD_DEFINITION):
+                own = program.lent or program.target
+                program = await self._restore(recorded["hash"], recorded, own, live)
             if live and not ctx.replaying:
                 self.preflight(program)
         except SalvorError as error:
@@ -190,91 +258,113 @@ class Programs:
                     output = await drive_loop(ctx, agent, input)
                 case Graph() as graph:
                     agents, tools = program.agents, program.tools
-                    output = (await run_graph(ctx, graph, input, agents=agents, tools=tools)).output
+                    output = (await walk_graph(ctx, graph, graph.hash, input, agents, tools)).output
                 case flow:
                     output = await flow(ctx, *flow.arguments(input))
         await ctx.child_finished(label)
         return output
 
     async def _restore(
-        self, digest: str, recorded: Mapping[str, Json], like: Program | None, with_code: bool
+        self, digest: str, recorded: Mapping[str, Json], own: Target | None, with_code: bool
     ) -> Program:
+        """The recorded program with today's code: that of `own`, or else the catalog's."""
         if key := recorded.get("definition"):
-            own = like.target if like and isinstance(like.target, Agent) else None
-            return _agent_program(await self._restore_agent(digest, key, own, with_code))
+            document, agent = await self._require(key), own if isinstance(own, Agent) else None
+            agent = self._restore_agent(digest, document, agent, with_code)
+            return Program(agent, "RunStarted", {}, agents={digest: agent})
         if "agent_def_hash" in recorded:  # Begun by hand, with no stored definition.
+            if isinstance(own, Agent) and own.hash == digest:
+                return _agent_program(own)
             return _agent_program(self._catalog.find_agent(digest))
-        wanted = digest, recorded.get("definitions")
-        if like and (like.fields.get("graph_hash"), like.fields.get("definitions")) == wanted:
-            return like
-        graph = Graph.load(await self._require(f"graph:{digest}"))
-        graph.attached = like.target.attached if like and isinstance(like.target, Graph) else ()
-        agents = {}
-        for agent_hash, key in recorded.get("definitions", {}).items():
-            name = (await self._require(key))["name"]
-            peers = like.agents.values() if like else ()
-            own = next(
-                (a for a in peers if a.hash == agent_hash or (name and a.name == name)), None
-            )
-            agents[agent_hash] = await self._restore_agent(agent_hash, key, own, with_code)
-        return self._graph_program(graph, agents)
+        own = own if isinstance(own, Graph) else None
+        graph = own if own and own.hash == digest else await self._stored_graph(digest)
+        own, agents = own or graph, {}
+        for reference, key in recorded.get("definitions", {}).items():
+            document = await self._require(key)
+            agent_hash = key.removeprefix("agent:").rpartition(":")[0]
+            agent = _attached_successor(own, agent_hash, document)
+            agents[reference] = self._restore_agent(agent_hash, document, agent, with_code)
+        if not agents:  # It has none, or was begun by hand.
+            agents = find_agents(graph, either(attached_agents(own), self._catalog.find_agent))
+        tools = find_tools(graph, either(attached_tools(own).get, self._catalog.find_tool))
+        tools = with_approvals(tools, recorded.get("approvals", {}))
+        return Program(graph, "GraphRunStarted", {}, agents=agents, tools=tools)
 
-    async def _restore_agent(
-        self, agent_hash: str, key: str, own: Agent[Any] | None, with_code: bool
+    def _restore_agent(
+        self, agent_hash: str, document: Json, own: Agent[Any] | None, with_code: bool
     ) -> Agent[Any]:
-        document = await self._require(key)
+        catalog, name = self._catalog, document["name"]
         if not with_code:
-            return restore_agent(document, own, None)
-        successor = own or self._successor(agent_hash, document)
-        if successor is None and document["own_client"] and self._catalog.client is None:
+            return restore_agent(document, own or catalog.known_agent(name, agent_hash), None)
+        successor = own or catalog.successor(agent_hash, document)
+        agent = f"Agent {name} ({agent_hash})" if name else f"Agent {agent_hash}"
+        remedy = (
+            "Give the runtime that agent, or a newer one of the same name; on the command line,"
+            " with --agent. For this run alone, pass it to runtime.lend."
+        )
+        if successor is None and document["own_client"] and catalog.client is None:
             # Its own client may point anywhere, so its prompts must not go to a default provider.
             raise AgentUnavailable(
-                f"Agent {document['name'] or ''} ({agent_hash}) has a client of its own, or an"
-                " [llm] table, which is not stored. Give the runtime that agent, or a newer one of"
-                " the same name; on the command line, with --agent."
-                + self._catalog.plugins.trouble()
+                f"{agent} has a client of its own, or an [llm] table, which is not stored."
+                f" {remedy}{catalog.plugins.trouble()}"
             )
-        return restore_agent(document, successor, self._catalog.find_tool)
+        try:
+            return restore_agent(document, successor, partial(catalog.find_tool_for, name))
+        except UnknownTool as error:
+            if successor is None:
+                error.args = (f"{agent} is not known here. {remedy} {error}",)
+            raise
 
-    def _successor(self, agent_hash: str, document: Json) -> Agent[Any] | None:
-        catalog, definition = self._catalog, document["definition"]
-        if agent := catalog.lookup_agent(agent_hash):
-            return agent
-        if document["name"] is not None:
-            return catalog.lookup_agent(document["name"])
-        tools = {tool["name"] for tool in definition["tools"]}
-        alike = [
-            agent
-            for _, agent in catalog.agents()
-            if agent.name is None
-            and agent.model == definition["model"]
-            and tools <= set(agent.tools)
-        ]
-        return alike[0] if len(alike) == 1 else None
+    def _rivals(self, code: object) -> list[object]:
+        """The registered code that a run would get in place of this, once its loan was gone."""
+        catalog = self._catalog
+        if isinstance(code, Flow):
+            return [*catalog.flows_named(code.name)]
+        if isinstance(code, Tool):
+            return [*catalog.known_tools(code.name)]
+        assert isinstance(code, Agent)
+        if agents := catalog.known_successors(code.hash, describe_agent(code)[1]):
+            return [*agents]
+        # With no successor, its tools are found by name.
+        return [{name: tool} for name in code.tools for tool in catalog.known_tools(name, code)]
 
     async def _require(self, key: str) -> Json:
         if (document := await self.document(key)) is None:
             raise StoreError(f"The store does not hold {key}, which this run needs.")
         return document
 
-    def _graph_program(self, graph: Graph, stored: Mapping[str, Agent[Any]]) -> Program:
-        catalog = self._catalog
-        own_agents, own_tools = attached_agents(graph), attached_tools(graph)
-        pinned, agents, tools = resolve_graph(
-            graph,
-            lambda key: stored.get(key) or own_agents.get(key) or catalog.find_agent(key),
-            lambda name: own_tools.get(name) or catalog.find_tool(name),
+    async def _stored_graph(self, digest: str) -> Graph:
+        return self._graphs.get(digest) or self._graphs.put(
+            digest, Graph.load(await self._require(f"graph:{digest}"))
         )
-        described = {agent_hash: describe_agent(agent) for agent_hash, agent in agents.items()}
+
+    def _graph_program(self, graph: Graph) -> Program:
+        catalog, pinned = self._catalog, graph
+        agents = find_agents(graph, either(attached_agents(graph), catalog.find_agent))
+        tools = find_tools(graph, either(attached_tools(graph).get, catalog.find_tool))
+        # Where one hash stands for agents that differ, only their names tell them apart.
+        if graph.agent_names and (by_hash := agents_by_hash(agents)):
+            pinned, agents = self._pin(graph, agents), by_hash
+        if not pinned.attached:
+            self._graphs.put(pinned.hash, pinned)
+        described = {reference: describe_agent(agent) for reference, agent in agents.items()}
         fields = present(
             graph_hash=pinned.hash,
-            definitions={agent_hash: key for agent_hash, (key, _) in described.items()} or None,
+            definitions={reference: key for reference, (key, _) in described.items()} or None,
             unpinned=None if pinned is graph else graph.hash,
+            approvals=approvals_of(tools),
         )
         documents = dict(described.values())
         if self._stored.get(key := f"graph:{pinned.hash}") is None:
             documents[key] = pinned.to_dict()
         return Program(pinned, "GraphRunStarted", fields, documents, agents, tools)
+
+    def _pin(self, graph: Graph, agents: Mapping[str, Agent[Any]]) -> Graph:
+        key = graph.hash, *(agents[name].hash for name in graph.agent_names)
+        if (pinned := self._graphs.get(key)) is None:
+            pinned = self._graphs.put(key, graph.pin(lambda name: agents[name].hash))
+            pinned.attached = ()
+        return pinned
 
     def _check_agent(self, agent: Agent[Any], costed: bool) -> None:
         costed = costed or agent.budgets.max_cost_usd is not None
@@ -294,6 +384,19 @@ def _agent_program(agent: Agent[Any]) -> Program:
     return Program(agent, "RunStarted", fields, {key: document}, {agent.hash: agent})
 
 
+def _flow_program(flow: Flow[Any]) -> Program:
+    return Program(flow, "FlowRunStarted", {"flow": flow.name})
+
+
+def _attached_successor(graph: Graph, agent_hash: str, document: Json) -> Agent[Any] | None:
+    agents = [each for each in graph.attached if isinstance(each, Agent)]
+    found = [a for a in agents if a.hash == agent_hash and a.name == document["name"]]
+    found = found or [agent for agent in agents if could_succeed(agent, document)]
+    if len(found) > 1 and not (document["own_client"] or document["definition"]["tools"]):
+        return None  # It needs no code.
+    return one_agent([(_ATTACHED, agent) for agent in found], document["name"] or agent_hash)
+
+
 def _child_label(program: Program) -> tuple[str, dict[str, Json]]:
     """What a replay compares, and the definition, which a deploy may change."""
     fields = program.fields
@@ -303,6 +406,6 @@ def _child_label(program: Program) -> tuple[str, dict[str, Json]]:
             return f"agent {agent.name}" if agent.name else "agent", recorded
         case Graph() as graph:
             recorded = {"hash": graph.hash, "definitions": fields.get("definitions", {})}
-            return "graph", recorded
+            return "graph", recorded | present(approvals=fields.get("approvals"))
         case flow:
             return f"flow {flow.name}", {}

@@ -63,8 +63,9 @@ class Reader:
         return self.run_of(*await self.log(run_id))
 
     def run_of(self, row: RunRow, events: Sequence[Event]) -> Run[Any]:
-        output_type = self._programs.output_type(events[0])
-        return Run(RunState(events), Summary.of(row), row.driven, output_type)
+        summary, output_type = Summary.of(row), self._programs.output_type(events[0])
+        self._programs.loans.release_if_over(row.run_id, summary)
+        return Run(RunState(events), summary, row.driven, output_type)
 
     async def list(
         self,

@@ -122,6 +122,7 @@ class Runtime(Inspection, Maintenance):
                 stack.callback(self.observe(observer))
             active: dict[str, Drive] = {}
             programs = Programs(catalog, store)
+            stack.push_async_callback(programs.loans.close)
             services.run_child = partial(programs.run_child, live=True)
             services.on_events, services.on_text = followers.on_events, followers.on_text
             followers.load_document = programs.document
@@ -223,6 +224,14 @@ class Runtime(Inspection, Maintenance):
         """
         request = requests.answer(input, wait)
         return await self._parts.drives.send(run_uuid(run_id), request, to_json(by), not detach)
+
+    async def lend(self, run_id: str, program: Agent[Any] | Flow[Any] | Graph) -> None:
+        """Give one run its code, as `start` did: after a restart, say. This drives nothing.
+
+        It may be a newer version, of the same name. It serves that run alone, until the run ends.
+        """
+        head = (await self.history(run_id))[0]
+        self._parts.programs.lend(head, program, replace=True)
 
     async def recover(self, run_id: str, *, detach: bool = False) -> Run[Any]:
         """Replay a run and go on from where its log ends. A parked run stays parked."""

@@ -11,6 +11,7 @@ from ..context import WrongState
 from ..context.accounts import budgets_of
 from ..context.custody import away_key, not_ours, require_ours
 from ..context.journal import Journal
+from ..context.summary import Summary
 from ..log import Event, RunState, State, present
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery, Store
 from ..values import (
@@ -75,7 +76,10 @@ class Starts:
         previous = None if after is None else await self._check_previous(after, program)
         if previous is not None:
             labels = _follow_up_labels(previous, validate_labels(labels or {})) or None
-        fields = {**program.fields, "input": accept_input(program.target, input)} | present(
+        fields = {
+            **self._programs.head_fields(program),
+            "input": accept_input(program.target, input),
+        } | present(
             labels=None if labels is None else validate_labels(labels),
             budgets=budgets and budgets.to_dict(),
             after=after,
@@ -104,11 +108,13 @@ class Starts:
             raise WrongState(
                 f"Run {after} has been followed up already, by run {winner}. {way_on}."
             ) from None
-        head = (await self._reader.log(run_id))[1][0]
+        row, (head, *_) = await self._reader.log(run_id)
         inherited = previous.labels if previous else {}
-        if difference := _difference(head, program.head_kind, fields, inherited):
+        is_same = await self._programs.is_same(head, program)
+        if difference := _difference(head, fields, inherited) if is_same else "another program":
             raise RunIdTaken(f"Run {run_id} exists already, with {difference}. Choose another id.")
-        self._programs.offer(head, program)
+        if program.lent is not None:  # The code that it has stays, unless that could not go on.
+            self._programs.lend(head, program.lent, replace=Summary.of(row).held is not None)
         return await (self._reader.get(run_id) if detach else self._drives.see_through(run_id))
 
     async def program_of_fork(self, head: Event, detach: bool) -> Program:
@@ -209,12 +215,10 @@ def _follow_up_labels(previous: RunInfo, given: Mapping[str, str]) -> dict[str, 
 
 
 def _difference(
-    head: Event, kind: str, fields: Mapping[str, Json], inherited: Mapping[str, str]
+    head: Event, fields: Mapping[str, Json], inherited: Mapping[str, str]
 ) -> str | None:
     """How a recorded start differs from the one asked for."""
     recorded = head.payload
-    if head.kind != kind or not _same_program(recorded, fields):
-        return "another program"
     if not same_json(recorded["input"], fields["input"]):
         return "other input"
     if recorded.get("after") != fields.get("after"):
@@ -225,11 +229,3 @@ def _difference(
     if "budgets" in fields and Budgets(**fields["budgets"]) != (budgets_of(head) or Budgets()):
         return "other budgets"
     return None
-
-
-def _same_program(recorded: Mapping[str, Json], fields: Mapping[str, Json]) -> bool:
-    """A deploy may have changed a prompt, so an agent that has a name is known by that alone."""
-    if "name" in recorded or "name" in fields:
-        return bool(recorded.get("name") == fields.get("name"))
-    names = ("agent_def_hash", "graph_hash", "flow", "unpinned")
-    return any(name in fields and recorded.get(name) == fields[name] for name in names)

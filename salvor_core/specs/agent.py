@@ -96,6 +96,20 @@ class Agent(Generic[Output]):
     def hash(self) -> str:
         return hash_value(self.definition)
 
+    def runs_like(self, other: Agent[Any]) -> bool:
+        """Whether either could run in the other's place. Only their names may differ.
+
+        One hash is not enough: it covers neither a tool's code or approval rule, nor the client.
+        """
+        return self is other or (
+            self.hash == other.hash
+            and self.client is other.client
+            and self.settings == other.settings
+            and self.max_response_tokens == other.max_response_tokens
+            and self.record_prompts == other.record_prompts
+            and all(_same_tool(tool, other.tools[name]) for name, tool in self.tools.items())
+        )
+
     def run_sync(self, input: object = None, **options: Any) -> Run[Output]:
         """Run to the end or to a wait, from a script or a notebook, and return the run.
 
@@ -141,6 +155,12 @@ class _AgentTool(Tool):
 
     def bind(self, input: Json) -> Attempt:
         raise InvalidValue(f"`{self.name}` is an agent, and runs only inside a run")
+
+
+def _same_tool(one: Tool, other: Tool) -> bool:
+    if isinstance(one, _AgentTool) and isinstance(other, _AgentTool) and one.agent and other.agent:
+        return one.asks_approval == other.asks_approval and one.agent.runs_like(other.agent)
+    return one is other
 
 
 def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:

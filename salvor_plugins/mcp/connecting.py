@@ -4,11 +4,16 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
+from weakref import WeakValueDictionary
 
 from salvor_core.specs import ConfigError, Tool
+from salvor_core.values import serialize
 
 from ..tables import checked
 from .settings import SERVER_SHAPE, ServerOptions, ServerSettings
+
+# A tool is told from its namesakes by identity, so equal tools of one server must be one object.
+_tools: WeakValueDictionary[object, Tool] = WeakValueDictionary()
 
 
 def mcp_tools(**options: Unpack[ServerOptions]) -> list[Tool]:
@@ -38,7 +43,21 @@ def tools_of(servers: Sequence[ServerSettings]) -> list[Tool]:
         ) from None
     from .tool import connect
 
-    return connect(servers)
+    return [_tools.setdefault(_identity(tool), tool) for tool in connect(servers)]
+
+
+def _identity(tool: Tool) -> object:
+    """The server, what it says of the tool, and every setting that bears on a call."""
+    settings: ServerSettings = vars(tool)["_settings"]
+    return (
+        settings.target,
+        serialize(tool.definition()),
+        tool.asks_approval,
+        settings.idempotency_keys.get(tool.name),
+        settings.errors_final,
+        settings.timeout,
+        settings.startup_timeout,
+    )
 
 
 def stop_servers() -> None:

@@ -44,7 +44,7 @@ async def register_agent(server: Server, request: Request) -> Response:
 @router.get("/agents", response_model=replies.Agents)
 async def list_agents(server: Server) -> Response:
     await server.registry.refresh()
-    agents = {agent.hash: agent for _, agent in server.runtime.catalog.agents()}
+    agents = {(a.hash, a.name or ""): a for _, a in server.runtime.catalog.agents()}
     return reply({"agents": [_named(agents[key]) for key in sorted(agents)]})
 
 
@@ -53,7 +53,7 @@ async def get_agent(server: Server, agent: str) -> Response:
     """The text that was registered, or for an installed agent, what its hash covers."""
     found = await server.registry.find(agent)
     hashed = {"format": "json", "definition": canonical_json(found.definition)}
-    return reply(_named(found) | server.registry.texts.get(found.hash, hashed))
+    return reply(_named(found) | (server.registry.text_of(found) or hashed))
 
 
 @router.post("/graphs", status_code=201, response_model=replies.GraphSaved, openapi_extra=_DOCUMENT)

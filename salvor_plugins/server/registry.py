@@ -6,21 +6,24 @@ from typing import Any
 
 from salvor_core import Agent, Runtime, SalvorError
 from salvor_core.log import pack, unpack
-from salvor_core.values import Json, printable
+from salvor_core.values import Json, hash_value, printable
 
 from ..agent_files import parse_agent
 
-_PREFIX = "registered:"  # Then the agent's hash and the time: a stored document never changes.
+# Then the agent's hash, a digest of its name, and the time: a stored document never changes.
+_PREFIX = "registered:"
 
 logger = logging.getLogger("salvor")
 
 
 class Registry:
     def __init__(self, runtime: Runtime, trusted: bool) -> None:
-        self.texts: dict[str, dict[str, Json]] = {}  # `format` and `definition`, by hash.
         self._runtime, self._trusted = runtime, trusted
-        self._posted: dict[str, Agent[Any]] = {}
+        # Each agent with its `format` and `definition`, by name and hash.
+        self._posted: dict[tuple[str | None, str], tuple[Agent[Any], dict[str, Json]]] = {}
+        self._newest: dict[str | None, str] = {}  # The hash that each name stands for.
         self._seen: set[str] = set()
+        self._last_time = 0
         self._lock = asyncio.Lock()
 
     async def register(self, format: str, data: bytes) -> tuple[Agent[Any], bool]:
@@ -30,8 +33,11 @@ class Registry:
         await self.refresh()
         async with self._lock:
             is_new = all(known.hash != agent.hash for _, known in self._runtime.catalog.agents())
-            if self.texts.get(agent.hash) != text:
-                key = f"{_PREFIX}{agent.hash}:{self._runtime.clock.now():020}"
+            _, known_text = self._posted.get((agent.name, agent.hash), (None, None))
+            if known_text != text or (agent.name and self._newest[agent.name] != agent.hash):
+                # It must sort after all that it replaces, whatever their servers' clocks said.
+                self._last_time = time = max(self._runtime.clock.now(), self._last_time + 1)
+                key = f"{_PREFIX}{agent.hash}:{hash_value(agent.name)[-16:]}:{time:020}"
                 await self._runtime.store.put_documents({key: pack(text)})
                 self._seen.add(key)
                 self._adopt(agent, text)
@@ -41,18 +47,22 @@ class Registry:
         """Build what was registered before this server started, or with another server."""
         async with self._lock:
             stored = await self._runtime.store.documents(_PREFIX)
-            keys = sorted(stored, key=lambda key: key.rpartition(":")[2])
-            latest = {key.rpartition(":")[0]: key for key in keys}
-            for name, key in latest.items():
+            latest = {key.rpartition(":")[0]: key for key in sorted(stored, key=_time_of)}
+            for key in sorted(latest.values(), key=_time_of):
                 if key in self._seen:
                     continue
-                text = unpack(stored[key])
+                text, self._last_time = unpack(stored[key]), max(self._last_time, _time_of(key))
                 try:
                     self._adopt(await self._build(text["format"], text["definition"]), text)
                 except SalvorError as error:
-                    agent_hash = name.removeprefix(_PREFIX)
+                    agent_hash = ":".join(key.split(":")[1:3])
                     logger.warning("Agent %s is left out: %s", agent_hash, printable(str(error)))
                 self._seen.add(key)  # Not sooner, because the caller may be cancelled.
+
+    def text_of(self, agent: Agent[Any]) -> dict[str, Json] | None:
+        """What was posted for this agent. None for one of the operator's."""
+        posted, text = self._posted.get((agent.name, agent.hash), (None, None))
+        return text if posted is agent else None
 
     async def find(self, hash_or_name: str) -> Agent[Any]:
         if self._runtime.catalog.lookup_agent(hash_or_name) is None:
@@ -71,13 +81,10 @@ class Registry:
         )
 
     def _adopt(self, agent: Agent[Any], text: dict[str, Json]) -> None:
-        catalog = self._runtime.catalog
-        # The last one added wins, and a caller must not displace an agent of the operator's.
-        rivals = [
-            known
-            for _, known in catalog.agents()
-            if self._posted.get(known.hash) is not known
-            and (known.hash == agent.hash or (agent.name and known.name == agent.name))
-        ]
-        catalog.add(agent, *rivals)
-        self._posted[agent.hash], self.texts[agent.hash] = agent, text
+        self._runtime.catalog.add_posted(agent)
+        self._posted[agent.name, agent.hash] = agent, text
+        self._newest[agent.name] = agent.hash
+
+
+def _time_of(key: str) -> int:
+    return int(key.rpartition(":")[2])
