@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from hashlib import sha256
 
-from ..values import InvalidValue, Json, encode, to_json
+from ..values import InvalidValue, Json, encode, sort_keys, to_json
 
 _TOOL_PREAMBLE_TOKENS = 800  # Providers add their own instructions for using tools.
 _IMAGE_TOKENS = 6_000  # Providers scale images down to less than this.
@@ -44,6 +44,10 @@ class ModelRequest:
         twin = copy.copy(self)
         twin.messages, twin._digest = self.messages.copy(), self._digest.copy()
         return twin
+
+    def sort_fields(self) -> None:
+        """Send the schemas as 0.1.0 did. The reasoning that it recorded is signed against them."""
+        self._fields = sort_keys(self._fields)
 
     def measured(self, tokens: int) -> None:
         """Replace the bound on the messages so far with what the provider counted."""
