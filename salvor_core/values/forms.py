@@ -87,6 +87,11 @@ class Form:
         return found
 
     @cached_property
+    def opens_with_code(self) -> bool:
+        """Whether its author's code sees the outermost keys before validation does."""
+        return self.custom or any(option.opens_with_code for option in self.options)
+
+    @cached_property
     def read_keys(self) -> set[str]:
         return {str(path[0]) for each in self.fields or () for path in each.reads}
 

@@ -106,7 +106,8 @@ class Typed(Generic[T]):
         try:
             parsed = self.parse(value)
         except InvalidValue:
-            return False
+            # A graph has its names checked before there are values, and a real call fails anyway.
+            return len(path) == 1 and self.form.opens_with_code
         spoilt = clone(value)
         for nonsense in (None, [["?"]]):
             value_at(spoilt, path[:-1])[path[-1]] = nonsense

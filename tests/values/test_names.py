@@ -106,6 +106,10 @@ def test_what_a_type_does_read_is_not_unknown():
 
     for keys in ({"n": 2}, {"size": 2}, {"box": {"size": 2}}, {"note": 1}):
         assert complaint(use, {"loose": keys, "legacy": {"dryRun": False}}, True) is None
+
+    def use_whole(legacy: Legacy, /): ...
+
+    assert complaint(use_whole, {"dryRun": None}, True) is None  # As a graph asks, with no values.
     assert "$.legacy.dryrun" in complaint(use, {"legacy": {"dryrun": True}}, True)
 
 
