@@ -15,12 +15,14 @@ import time
 
 # The SDK closes the input, sends SIGTERM after 2 s, and would kill this process too after 4 s.
 _GRACE_SECONDS = 3.0
+_GRACE_AFTER_SIGTERM = 1.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(runtime: int, command: list[str]) -> None:
     _adopt_orphans()
-    signal.signal(signal.SIGTERM, lambda *_: None)  # Meant for the server, which shares the group.
+    terminated = threading.Event()  # The signal is meant for the server, which shares the group.
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     try:
         # Python ignores these, and children inherit that.
         restored = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -28,7 +30,7 @@ def main(runtime: int, command: list[str]) -> None:
     except OSError as error:
         sys.exit(f"the command cannot be run: {error.strerror}")
     ended = threading.Event()
-    threading.Thread(target=_watch, args=(runtime, ended), daemon=True).start()
+    threading.Thread(target=_watch, args=(runtime, terminated, ended), daemon=True).start()
     threading.Thread(target=_reap, args=(server, ended), daemon=True).start()
     try:
         ended.wait()
@@ -46,13 +48,18 @@ def _adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _watch(runtime: int, ended: threading.Event) -> None:
-    # The hang-up comes at once, unless a fork of the runtime holds the pipe; the parent id is sure.
-    hang_up = select.poll()
-    hang_up.register(0, select.POLLHUP)
-    while os.getppid() == runtime and not hang_up.poll(200):
+def _watch(runtime: int, terminated: threading.Event, ended: threading.Event) -> None:
+    # A fork of the runtime holds the pipe too, and then no hang-up comes. The runtime's end still
+    # shows in the parent id, and its wish to stop the server in the signal.
+    news = select.poll()
+    news.register(0, select.POLLHUP)
+    milliseconds = 20
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux can wait for another process.
+        news.register(os.pidfd_open(runtime), select.POLLIN)
+        milliseconds = 200
+    while os.getppid() == runtime and not terminated.is_set() and not news.poll(milliseconds):
         pass
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.monotonic() + (_GRACE_AFTER_SIGTERM if terminated.is_set() else _GRACE_SECONDS)
     while os.getppid() == runtime and time.monotonic() < deadline:
         time.sleep(0.002)
     ended.set()

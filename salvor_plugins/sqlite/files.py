@@ -14,6 +14,7 @@ import os
 import struct
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -161,8 +162,8 @@ class Files:
             raise InUse(
                 f"The store {self._path} is open in a process that keeps its latest commits in"
                 " other -wal and -shm files: the store was moved, linked or mounted without its"
-                " folder, or those files were removed. Stop that process first, or reach the store"
-                " by the same folder and name as it does."
+                " folder, those files were removed, or that process is on another machine. Stop it"
+                " first, or reach the store by the same machine, folder and name as it does."
             )
         with suppress(FileNotFoundError), closing(Handle(f"{self._path}-shm")) as index:
             if index.is_locked(_INDEX_IS_OURS):
@@ -174,7 +175,8 @@ class Files:
 
     def _side_files_byte(self) -> int:
         inodes = [os.stat(f"{self._path}-{side}").st_ino for side in ("wal", "shm")]
-        return _SIDE_FILES + int.from_bytes(blake2b(repr(inodes).encode(), digest_size=7).digest())
+        digest = blake2b(repr(inodes).encode() + _machine(), digest_size=7).digest()
+        return _SIDE_FILES + int.from_bytes(digest)
 
     def _connect(self) -> bool:
         """Returns whether the store is new."""
@@ -266,6 +268,14 @@ class Files:
             f"The store {self._path}, or its -wal file, was moved, removed or replaced while it was"
             " open, so nothing more is written to it. Close it, and open it where it is now."
         )
+
+
+@cache
+def _machine() -> bytes:
+    """The -shm file is shared memory, which two machines do not share even if they share a disk."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    return b""
 
 
 def _prepare(path: Path) -> None:

@@ -13,7 +13,7 @@ from stores.child import append, commit
 
 from salvor_core.specs import RunQuery, StoreError
 from salvor_core.testing import StoreContract
-from salvor_plugins.sqlite import SqliteStore, handles
+from salvor_plugins.sqlite import SqliteStore, files, handles
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1" / "store.db"
 
@@ -160,11 +160,20 @@ async def test_a_backup_is_not_mixed_with_the_log_of_a_crash(path, other, crash,
 async def test_a_second_name_is_refused_while_the_first_is_open(path, other, open_sqlite):
     first = await open_sqlite()
     os.link(path, other)
-    with pytest.raises(StoreError, match="Stop that process first"):
+    with pytest.raises(StoreError, match="Stop it first"):
         await open_sqlite(other, busy_timeout=0)
     assert await append(first, commit("r", 0)) == [None]
     await first.close()
     assert len(await (await open_sqlite(other)).read("r")) == 1
+
+
+async def test_a_second_machine_is_refused_while_the_first_is_open(open_sqlite, monkeypatch):
+    first = await open_sqlite()
+    monkeypatch.setattr(files, "_machine", lambda: b"another")
+    with pytest.raises(StoreError, match="on another machine"):
+        await open_sqlite(busy_timeout=0)
+    await first.close()
+    await open_sqlite()
 
 
 async def test_a_second_index_is_refused_while_the_first_is_in_use(path, open_sqlite):

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from salvor_core.specs import Commit, StoreError, Tables
 
-from .locks import private
+from .locks import is_locked
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Header(BaseModel):
@@ -44,8 +44,24 @@ class Log:
         self.path = path
         self.tables = Tables()
         self._file: BinaryIO | None = None
-        self._lines = 0
+        self._format, self._lines = FORMAT, 0
         self._deleted = (0, 0)  # Runs that are gone but still in the file, and their records' size.
+
+    def open(self) -> None:
+        """Make the file if there is none, and bring one of format 1 up to date."""
+        if not self.path.exists():
+            self._replace(Tables())
+        self.catch_up()
+        if self._format < FORMAT:
+            old_drivers = list(self.path.parent.glob("*.driver"))
+            if any(map(is_locked, old_drivers)):
+                raise StoreError(
+                    f"{self.path} has format 1 and is open in a process that runs an older"
+                    " salvor-jsonl-store. Stop that process, and open the store again."
+                )
+            self._replace(self.tables)
+            for file in (*old_drivers, self.path.with_name("lock")):
+                file.unlink(missing_ok=True)
 
     def catch_up(self) -> None:
         if self._file and not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
@@ -88,19 +104,17 @@ class Log:
             file.close()
 
     def _open(self) -> BinaryIO:
-        if not self.path.exists():
-            self._replace(Tables())
         self._file = file = open(self.path, "r+b")  # noqa: SIM115
         try:
             header = Header.model_validate_json(file.readline(1000))
         except ValidationError:
             raise StoreError(f"{self.path} is not a Salvor store. Name another folder.") from None
-        if header.format != FORMAT:
+        if not 1 <= header.format <= FORMAT:
             raise StoreError(
                 f"{self.path} has format {header.format}, and this version reads format {FORMAT}."
                 " Upgrade salvor-jsonl-store to open it."
             )
-        self._lines, self._deleted = 2, (0, 0)
+        self._format, self._lines, self._deleted = header.format, 2, (0, 0)
         if not self._replay(file.readline()):  # The snapshot is never torn: it arrives by renaming.
             raise self._damaged()
         return file
@@ -130,7 +144,7 @@ class Log:
 
     def _replace(self, tables: Tables) -> None:
         draft = self.path.with_suffix(".draft")
-        with open(draft, "wb", opener=private) as file:
+        with open(draft, "wb", opener=_private) as file:
             header = Header(store="salvor-jsonl", format=FORMAT)
             file.write(header.model_dump_json().encode() + b"\n" + Line(snapshot=tables).encode())
             file.flush()
@@ -142,3 +156,8 @@ class Log:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _private(path: str, flags: int) -> int:
+    """An `opener` that makes files for their owner alone."""
+    return os.open(path, flags, 0o600)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
 from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError, Tables
 
-from .locks import is_locked, lock
+from .locks import Folder
 from .log import Line, Log
 
 T = TypeVar("T")
@@ -22,34 +21,31 @@ T = TypeVar("T")
 class JsonlStore(Store):
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()
-        self._log = Log(self.folder / "log.jsonl")
-        self._thread = ThreadPoolExecutor(1)  # Off the event loop, and in order.
-        self._me = ""
-        self._presence: FileIO | None = None  # Locked for as long as this driver is alive.
+        self._start_afresh()
 
     async def exists(self) -> bool:
         return os.path.exists(self.folder)
 
     async def open(self) -> None:
-        def join(_: Tables) -> None:
-            for file in self.folder.glob("*.driver"):
-                if not is_locked(file):
-                    file.unlink(missing_ok=True)
-            if self._presence is None:
+        def join() -> None:
+            if self._hold is None:
+                self.folder.mkdir(mode=0o700, exist_ok=True)
                 self._me = uuid4().hex
-                self._presence = lock(self.folder / f"{self._me}.driver")
+                self._hold = Folder(self.folder, self._me)
+            try:
+                with self._hold.turn():
+                    self._log.open()
+            except BaseException:
+                self._leave()
+                raise
 
-        await self._use(join, create=True)
+        if self._process != os.getpid():
+            self._start_afresh()
+        await self._on_thread(join)
 
     async def close(self) -> None:
-        def leave() -> None:
-            self._log.close()
-            if self._presence is not None:
-                (self.folder / f"{self._me}.driver").unlink(missing_ok=True)
-                self._presence.close()
-                self._presence, self._me = None, ""
-
-        await asyncio.shield(asyncio.wrap_future(self._thread.submit(leave)))
+        if self._process == os.getpid():  # A forked child leaves its parent's store alone.
+            await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._leave)))
 
     async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
         def append(tables: Tables) -> list[Refusal | None]:
@@ -100,20 +96,30 @@ class JsonlStore(Store):
             await self._use(lambda _: self._log.compact())
         return deleted
 
-    def _alive(self, driver: str) -> bool:
-        return is_locked(self.folder / f"{driver}.driver")
+    def _start_afresh(self) -> None:
+        self._process = os.getpid()
+        self._log = Log(self.folder / "log.jsonl")
+        self._thread = ThreadPoolExecutor(1)  # Off the event loop, and in order.
+        self._me = ""
+        self._hold: Folder | None = None
 
-    async def _use(
-        self, call: Callable[[Tables], T], line: Line | None = None, *, create: bool = False
-    ) -> T:
+    def _leave(self) -> None:
+        self._log.close()
+        if self._hold is not None:
+            self._hold.close()
+            self._hold, self._me = None, ""
+
+    def _alive(self, driver: str) -> bool:
+        assert self._hold is not None
+        return self._hold.is_alive(driver)
+
+    async def _use(self, call: Callable[[Tables], T], line: Line | None = None) -> T:
         """Call on up-to-date tables, under the folder's lock. Write `line` if that succeeds."""
 
         def use() -> T:
-            if create:
-                self.folder.mkdir(mode=0o700, exist_ok=True)
-            elif self._presence is None:
+            if self._hold is None:
                 raise StoreError(f"The store {self.folder} is not open. Await its open() first.")
-            with lock(self.folder / "lock"):
+            with self._hold.turn():
                 try:
                     self._log.catch_up()
                     result = call(self._log.tables)
@@ -125,7 +131,15 @@ class JsonlStore(Store):
                         self._log.close()  # The tables may be ahead of the file, so read it afresh.
                     raise
 
+        return await self._on_thread(use)
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        if self._process != os.getpid():
+            raise StoreError(
+                f"The store {self.folder} belongs to the process that this one was forked from."
+                " Open it again in this process."
+            )
         try:
-            return await asyncio.wrap_future(self._thread.submit(use))
+            return await asyncio.wrap_future(self._thread.submit(work))
         except OSError as error:
             raise StoreError(f"The store {self.folder} cannot be used: {error}") from error

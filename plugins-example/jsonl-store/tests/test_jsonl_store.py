@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import subprocess
@@ -38,7 +39,7 @@ class TestJsonlStore(StoreContract):
 
     async def test_files_are_private(self, store):
         paths = [store.folder, *store.folder.iterdir()]
-        assert [path.stat().st_mode & 0o077 for path in paths] == [0, 0, 0, 0]
+        assert [path.stat().st_mode & 0o077 for path in paths] == [0, 0]
 
     async def test_a_torn_last_line_is_dropped(self, log, connect):
         log.write_bytes(log.read_bytes()[:-20])
@@ -56,9 +57,24 @@ class TestJsonlStore(StoreContract):
         assert log.read_bytes() == b"".join(lines)
 
     async def test_a_newer_format_is_refused(self, log, connect):
-        log.write_bytes(log.read_bytes().replace(b'"format":1', b'"format":2'))
-        with pytest.raises(StoreError, match="has format 2"):
+        log.write_bytes(log.read_bytes().replace(b'"format":2', b'"format":3'))
+        with pytest.raises(StoreError, match="has format 3"):
             await connect()
+
+    async def test_format_1_is_migrated_once_its_drivers_are_gone(self, log, connect):
+        log.write_bytes(log.read_bytes().replace(b'"format":2', b'"format":1'))
+        with open(log.with_name("old.driver"), "w") as old_driver:
+            fcntl.flock(old_driver, fcntl.LOCK_EX)
+            with pytest.raises(StoreError, match="Stop that process"):
+                await connect()
+        assert (await (await connect()).acquire("r")).next_seq == 3
+        assert b'"format":2' in log.read_bytes() and os.listdir(log.parent) == [log.name]
+
+    async def test_a_driver_whose_log_is_gone_starts_no_other(self, store):
+        (store.folder / "log.jsonl").unlink()
+        for _ in range(2):
+            with pytest.raises(StoreError, match="cannot be used"):
+                await store.append([commit("r", 0)])
 
     async def test_deletion_frees_space_and_keeps_the_rest(self, store, other, connect):
         await other.append([commit("kept", 0, b"\xff", claims=[ClaimChange("k", b"\xfe")])])
@@ -86,13 +102,18 @@ class TestJsonlStore(StoreContract):
 
 HOLD_A_RUN = """
 import asyncio, os, sys
+from salvor_core.specs import StoreError
 from salvor_jsonl_store.store import JsonlStore
 
 store = JsonlStore(sys.argv[1])
 asyncio.run(store.open())
 epoch = asyncio.run(store.acquire("r")).epoch
 if os.fork() == 0:  # This child outlives its parent, and must not keep the run.
-    os.write(1, b"%d\\n" % epoch)
+    try:
+        asyncio.run(store.read("r"))
+    except StoreError:
+        asyncio.run(store.close())  # Nor may it give the run up while its parent lives.
+        os.write(1, b"%d\\n" % epoch)
 sys.stdin.read()
 os._exit(0)
 """
