@@ -144,7 +144,8 @@ class Catalog:
 
     def known_successors(self, agent_hash: str, document: Json) -> list[Agent[Any]]:
         """What `successor` would choose among. Plugins are asked only about a name."""
-        name, found = document["name"], []
+        name = document["name"]
+        found: list[Agent[Any]] = []
         for offers in self._agent_sources() if name else [self._known_agents()]:
             if exact := [a for _, a in offers if a.name == name and a.hash == agent_hash]:
                 return exact

@@ -34,12 +34,17 @@ class Flow(Generic[T]):
     def __call__(self, ctx: RunCtx, *input: Any) -> Awaitable[T]:
         return self.function(ctx, *input)
 
-    def arguments(self, input: Json) -> tuple[Any, ...]:
-        """What follows the context in a call, built from recorded JSON."""
+    def arguments(self, input: Json, old: bool = False) -> tuple[Any, ...]:
+        """What follows the context in a call, built from recorded JSON.
+
+        An `old` input is one that 0.1.0 has acted on, which did not read serialization aliases.
+        """
         if not self._takes_input:
             return ()
-        typed = self.input_type()
-        return (typed.parse(input, f"the input of flow `{self.name}`") if typed else clone(input),)
+        if (typed := self.input_type()) is None:
+            return (clone(input),)
+        parse = typed.parse_literally if old else typed.parse
+        return (parse(input, f"the input of flow `{self.name}`"),)
 
     def __repr__(self) -> str:
         return f"<Flow {self.name}>"

@@ -39,6 +39,7 @@ from .definitions import (
     with_approvals,
 )
 from .flows import Flow
+from .inputs import accept_input
 from .loans import Loans, Target, output_type_of
 from .plugins import Plugin
 from .recent import Recent
@@ -82,7 +83,7 @@ class Program:
         target = self.target
         if isinstance(target, Flow):
             input = await ctx.begin_flow(target.name, input)
-            await ctx.complete_run(await target(ctx, *target.arguments(input)))
+            await ctx.complete_run(await target(ctx, *target.arguments(input, ctx.before_upgrade)))
             return
         try:
             if isinstance(target, Graph):
@@ -167,7 +168,7 @@ class Programs:
             return False
         if isinstance(program.target, Agent):
             name = program.target.name
-            same_hash = recorded["agent_def_hash"] == program.target.hash
+            same_hash = bool(recorded["agent_def_hash"] == program.target.hash)
             if "definition" not in recorded:  # Begun by hand, so no name was recorded.
                 return same_hash
             return recorded.get("name") == name and (name is not None or same_hash)
@@ -232,7 +233,6 @@ class Programs:
 
     async def run_child(self, ctx: RunCtx, target: object, input: object, live: bool) -> Any:
         """`ctx.run`. A child that has started goes on with the definition that was recorded."""
-        input = to_json(input)
         try:
             if isinstance(target, str) and ctx.before_upgrade and self._catalog.flows_named(target):
                 target = self._catalog.find_flow(target)  # Format 1 preferred it to an agent.
@@ -242,6 +242,8 @@ class Programs:
         except SalvorError as error:  # None of this is recorded, so a flow must not catch it.
             raise ctx.stop(error) from None
         label, fields = _child_label(program)
+        old = ctx.before_upgrade
+        input = to_json(input) if old else accept_input(program.target, input)
         recorded = await ctx.child_started(label, input, **fields)
         input = clone(recorded["input"])  # It is equal, but its keys may be in another order.
         try:
@@ -260,7 +262,7 @@ class Programs:
                     agents, tools = program.agents, program.tools
                     output = (await walk_graph(ctx, graph, graph.hash, input, agents, tools)).output
                 case flow:
-                    output = await flow(ctx, *flow.arguments(input))
+                    output = await flow(ctx, *flow.arguments(input, old))
         await ctx.child_finished(label)
         return output
 

@@ -110,6 +110,7 @@ def _importable_place(flow: Flow[Any]) -> str | None:
 
 
 def _of_part(label: str, code: object) -> Traits:
+    found: Traits
     if isinstance(code, Mapping):
         found = (t for name, tool in code.items() for t in _walk(f"{label} tool {name}", tool))
     else:
@@ -148,7 +149,7 @@ def _walk(name: str, value: object, depth: int = _DEPTH, fixed: bool = True) -> 
 def _inside(tool: Tool) -> object:
     if (code := code_of(tool)) is not tool:
         return code
-    return tool.agent or getattr(tool, "__wrapped__", tool)
+    return tool.agent if tool.agent is not None else getattr(tool, "__wrapped__", tool)
 
 
 def _contents(value: object) -> list[tuple[str, object]]:
