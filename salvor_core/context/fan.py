@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import heapq
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -56,7 +55,7 @@ class Fan:
         self._started = bytearray(count)
         self._unstarted = count
         self._slots_used = 0
-        self._waiting: deque[Lane] = deque()
+        self._waiting: list[tuple[int, Lane]] = []  # A heap, so that earlier items go first.
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._needs = [0] * count
         self._unlocks: dict[int, list[int]] = {}
@@ -104,7 +103,7 @@ class Fan:
     def fill(self) -> None:
         """Hand free slots to lanes that want to go on, and then to new items."""
         session = self._session
-        if not session.live or session.halted:
+        if not session.live or session.halted or session.settling:
             return
         if not self.parent.admitted:
             if self._waiting or self._can_start():
@@ -113,7 +112,7 @@ class Fan:
         while self._slots_used < self._limit and (self._waiting or self._can_start()):
             self._slots_used += 1
             if self._waiting:
-                self._grant(self._waiting.popleft())
+                self._grant(heapq.heappop(self._waiting)[1])
             else:
                 lane = self._start(heapq.heappop(self._ready))
                 lane.admitted = True
@@ -122,7 +121,7 @@ class Fan:
             self.parent.vacate()
 
     def enqueue(self, lane: Lane) -> None:
-        self._waiting.append(lane)
+        heapq.heappush(self._waiting, (int(lane.name.rpartition(".")[2]), lane))
         self.fill()
 
     def free_slot(self) -> None:
@@ -145,7 +144,7 @@ class Fan:
     def _can_start(self) -> bool:
         while self._ready and self._started[self._ready[0]]:
             heapq.heappop(self._ready)
-        if not self._ready or self.holds or self._errors or self._session.settling:
+        if not self._ready or self.holds or self._errors:
             return False
         # Lanes that wait for a budget leave their slots, but more of them would only wait too.
         return not (self._tasks and any(account.wait for account in self.parent.accounts))

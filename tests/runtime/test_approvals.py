@@ -218,3 +218,15 @@ async def test_timers_signals_and_extensions_need_no_wait_to_be_named(runtime):
     await runtime.signal(run.id, "go")
     await runtime.resume(run.id, True)
     assert (await runtime.resume(run.id, {"extend": {"steps": 1}})).output == "Hi."
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+async def test_calls_that_were_approved_together_are_made_in_the_models_order(runtime, order):
+    paid = []
+    turn = [call for name in "ABC" for call in calls("pay", invoice=name, cents=1)]
+    agent = Agent("m", tools=[paying(paid)], client=ScriptedModel([turn, "Done."]))
+    run = await runtime.start(agent, "Go.")
+    for index in order:
+        await runtime.resume(run.id, YES, wait=run.waits[index].id, detach=True)
+    await runtime.work(once=True)
+    assert [invoice for invoice, _ in paid] == ["A", "B", "C"]
