@@ -153,6 +153,13 @@ class FunctionTool(Tool, Generic[P, R]):
     def check_names(self, input: Json, exact: bool) -> None:
         self._arguments.check_names(input, exact)
 
+    def check_values(self, given: object, input: Json) -> None:
+        self._arguments.check_values(given, input)
+
+    @property
+    def withheld(self) -> Sequence[str]:
+        return self._arguments.output.withheld
+
     def arguments(self, input: Json) -> Json:
         return self._arguments.shown(input)
 

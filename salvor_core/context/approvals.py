@@ -4,6 +4,7 @@ They are shown the arguments as the tool will get them, and may change those tha
 editable. An edit that the tool would refuse is asked for again, with the reason.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..log import Event, Failure, present, wait_kind
@@ -36,13 +37,15 @@ class Approval:
         return {**(input or {}), **self.edits} if self.edits else input
 
 
-async def seek_approval(lane: Lane, tool: Tool, input: Json, exact: bool) -> Approval | None:
+async def seek_approval(
+    lane: Lane, tool: Tool, input: Json, exact: bool, check: Callable[[], None] = lambda: None
+) -> Approval | None:
     """None if the question never came up."""
     traceback, reason = None, f"approval required to call `{tool.name}`"
     if recorded := await lane.replayed():
         if not _is_approval(recorded):
             return None
-    elif not tool.asks_approval or _input_problem(tool, input, exact):
+    elif not tool.asks_approval or _input_problem(tool, input, exact, check):
         return None  # Nobody should be asked about a call that will be refused for its input.
     else:
         needed, error = await needs_approval(lane, tool, input)
@@ -128,9 +131,12 @@ def _answer_schema(tool: Tool) -> Json:
     return to_json({**schema, "properties": {**_ANSWER, "input": edits}, **definitions})
 
 
-def _input_problem(tool: Tool, input: Json, exact: bool) -> str | None:
+def _input_problem(
+    tool: Tool, input: Json, exact: bool, check: Callable[[], None] = lambda: None
+) -> str | None:
     try:
         if tool.agent is None:
+            check()
             tool.check_names(input, exact)
             tool.bind(input)
     except Exception as error:

@@ -171,6 +171,7 @@ class Asking(Markers):
 def typed_problem(typed: Typed[Any], value: Json) -> str | None:
     """Why `value` does not make the type, or None if it does."""
     try:
+        typed.check_names(value, False, "the answer")
         typed.parse(value)
     except SchemaViolation as error:
         return "; ".join(map(str, error.violations))

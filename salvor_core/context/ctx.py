@@ -427,7 +427,8 @@ class RunCtx(Asking):
                     lane.unexamined.append(refused)
                     return Result(error=refused)
         task = input["input"] if isinstance(input, dict) and set(input) == {"input"} else input
-        return Result(to_json(await self.run(agent, task)))
+        answer = await self.run(agent, task)
+        return Result(agent.output.dump(answer) if agent.output else to_json(answer))
 
     async def _observe(self, kind: str, field: str, read: Callable[[], Json]) -> Json:
         lane = self._lane

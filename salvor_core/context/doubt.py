@@ -23,6 +23,10 @@ from .threads import is_another_live_process, still_running, this_process
 from .tracebacks import report_error
 
 _CRASHED = "its driver stopped before the outcome was recorded"
+_STILL_GOING = (
+    "reconcile has not found it, but the first attempt may still be running. Once you know that"
+    " its process has ended, resolve it"
+)
 _THREAD_PATIENCE = 10.0  # Seconds to wait in place for a thread, if `settle_after` is short too.
 _LONGEST_PAUSE = 60.0  # Seconds between two questions.
 _LONGEST_PAUSE_AFTER_ERROR = 900.0
@@ -78,7 +82,7 @@ class Inquiry:
             found = {"output": recorded_output(self.tool, verdict), "settled_by": "reconcile"}
             self.record("ToolCallCompleted", found)
         elif stopped_at is None:
-            self._mark(finding="the first attempt may still be running")
+            self._mark(finding=_STILL_GOING)
             return self._pause(self.intent.at, _LONGEST_PAUSE)
         elif left > 0:
             due = format_time(-(-(stopped_at + int(settle_after * SECOND)) // SECOND) * SECOND)
@@ -107,7 +111,8 @@ class Inquiry:
         """When the attempt was first known to have stopped, or None if that is not known yet."""
         if recorded := self._marked().get("stopped_at"):
             return parse_time(recorded)
-        if self._running_in() or await self.journal.writer.store.lingering(self.intent.run_id):
+        store = self.journal.writer.store
+        if self._running_in() or await store.lingering_at(self.intent.run_id, self.intent.seq):
             return None
         return self._now()
 

@@ -39,7 +39,7 @@ from ..specs import (
     StoreUnavailable,
     Tenure,
 )
-from ..values import Json, decode, describe_exception, encode
+from ..values import Json, decode, describe_exception, serialize
 from .errors import OwnershipLost, Stop
 from .mail import Mailroom
 from .services import Services
@@ -148,7 +148,7 @@ class Journal:
         async def report() -> None:
             while still_running((run_id, intent.seq)):
                 await asyncio.sleep(0.05)
-            message = encode({"verb": "stopped", "at": now(), "write": intent.seq})
+            message = serialize({"verb": "stopped", "at": now(), "write": intent.seq})
             while True:
                 with suppress(StoreUnavailable):
                     await store.post(run_id, message)
@@ -395,7 +395,7 @@ class Journal:
             del self.writer.journals[self.run_id]
         if not self.released and (self.epoch or not isinstance(self.failure, Refusal)):
             results = [
-                encode(self.mailroom.late_result(event)) for event in self._unsaved_results()
+                serialize(self.mailroom.late_result(event)) for event in self._unsaved_results()
             ]
             writes = [intent.seq for intent in self.state.open_writes()]
             await self.writer.abandon_ownership(self.run_id, self.epoch or 1, results, writes)

@@ -5,7 +5,7 @@ from inspect import iscoroutinefunction
 from typing import Any, get_type_hints
 
 from ..specs import Attempt, Tool
-from ..values import InvalidValue, Json, Typed
+from ..values import InvalidValue, Json, parse_as
 
 
 class Read(Tool):
@@ -38,4 +38,4 @@ class Read(Tool):
             hint = get_type_hints(getattr(self._function, "func", self._function))["return"]
         except Exception:  # It has no hint, or one that cannot be resolved.
             return output
-        return Typed(hint).parse(output, f"the output of `{self.name}`")
+        return parse_as(hint, output, f"the output of `{self.name}`")

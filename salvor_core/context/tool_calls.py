@@ -9,8 +9,10 @@ from ..values import (
     Json,
     SchemaViolation,
     Violation,
+    check_withheld,
     clone,
     describe_exception,
+    is_plain,
     join_violations,
     same_json,
     to_json,
@@ -42,8 +44,8 @@ class RecordedCall:
     """With `exact`, an unknown argument fails the call. With `typed`, the output is parsed."""
 
     __slots__ = (
-        *("approval", "attempts", "exact", "granted", "input", "key", "lane", "position"),
-        *("schema", "tool", "typed"),
+        *("approval", "attempts", "exact", "given", "granted", "input", "key", "lane"),
+        *("position", "schema", "tool", "typed"),
     )
 
     def __init__(
@@ -56,11 +58,13 @@ class RecordedCall:
         exact: bool = False,
         typed: bool = False,
     ) -> None:
+        self.given: object = None  # The input as it was passed, if that was not plain JSON.
         recorded = lane.next_if(_INTENT)
         if recorded and same_json(input, recorded.payload["input"]):
             self.input = recorded.payload["input"]  # A replay needs no copy of its own.
         else:
             self.input = to_json(input)
+            self.given = None if is_plain(input, self.input) else input
         self.lane, self.tool, self.key = lane, tool, key and to_json(key)
         self.schema, self.exact, self.typed = output_schema, exact, typed
         self.position = lane.position.next_call()
@@ -89,7 +93,9 @@ class RecordedCall:
         lane = self.lane
         may_ask = self.tool.asks_approval if lane.session.live else not lane.next_if(_INTENT)
         if may_ask and self.approval != "granted":
-            approval = await seek_approval(lane, self.tool, self.input, self.exact)
+            approval = await seek_approval(
+                lane, self.tool, self.input, self.exact, self._check_values
+            )
             self.approval = approval.verdict if approval else None
             if self.approval == "refused":
                 return self._failed(refusal(lane, self.tool).failure)
@@ -110,6 +116,7 @@ class RecordedCall:
         return self._result(output)
 
     def _result(self, recorded: Json) -> Result:
+        self.lane.session.withheld.update(self.tool.withheld)
         problems = self.schema is not None and _mismatch(recorded, self.schema)
         if not problems:
             try:
@@ -174,11 +181,22 @@ class RecordedCall:
             key = to_json(self.tool.declared_key(self.input))
         return key
 
+    def _check_values(self) -> None:
+        """Refuse an input that has lost something on its way through JSON."""
+        tool = self.tool
+        if self.given is not None:
+            tool.check_values(self.given, self.input)
+        elif withheld := self.lane.session.withheld:
+            subject = f"input for tool `{tool.name}`"
+            check_withheld(self.input, tool.input_schema, withheld, self.exact, subject)
+
     async def _start(self) -> Event:
         lane, tool, journal = self.lane, self.tool, self.lane.session.journal
-        if self.granted is not None and not self.attempts:
-            self.input = self.granted.apply(tool, self.input)
         try:
+            if not self.attempts:
+                self._check_values()
+                if self.granted is not None:
+                    self.input = self.granted.apply(tool, self.input)
             tool.check_names(self.input, self.exact)
             attempt = tool.bind(self.input)
             declared = self._declared_key()

@@ -16,6 +16,7 @@ from ..values import (
     clone,
     join_violations,
     parse_json,
+    sort_keys,
     to_json,
     validate_against_schema,
 )
@@ -87,6 +88,9 @@ class Dialogue:
         budgets = self.agent.budgets
         if budgets == Budgets() and not ctx.limits_steps:
             budgets = replace(budgets, max_steps=DEFAULT_MAX_STEPS)
+        if ctx.before_upgrade:
+            input = sort_keys(input)
+            self._request.sort_fields()
         content = user_content(to_json(input))
         self._say(self._owed + as_blocks(content) if self._owed else content)
         self._owed = []
@@ -156,6 +160,8 @@ class Dialogue:
         except InvalidValue:
             self._say(_NO_CALL)
             return _NO_ANSWER
+        if ctx.before_upgrade:
+            answer = sort_keys(answer)  # As the code that followed it saw it.
         if problem := await ctx.objection(ANSWER_TOOL, lambda: self._problem(answer)):
             self._say(self._tracker.failure(ANSWER_TOOL, _BAD_TEXT.format(problem)))
             return _NO_ANSWER

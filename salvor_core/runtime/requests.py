@@ -11,7 +11,7 @@ from ..context.answers import QUESTIONS, answer_schema, check_answer
 from ..context.mail import Message
 from ..context.threads import still_running
 from ..log import CALL_NOTES, TERMINALS, Event, RunState, State, encode_output, present, wait_kind
-from ..values import InvalidValue, Json, brief, brief_json, to_json
+from ..values import InvalidValue, Json, brief, brief_json, to_input, to_json
 from .runs import doubts_of
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
@@ -48,7 +48,7 @@ def recovery(view: View) -> list[Message]:
 
 def answer(input: object, wait: int | None) -> Request:
     given = input is not UNSET
-    value = to_json(input) if given else None
+    value = to_input(input, "the answer") if given else None
 
     def request(view: View) -> list[Message]:
         waits, failures = view.state.waits, _retryable(view.state)
@@ -78,7 +78,11 @@ def answer(input: object, wait: int | None) -> Request:
 
 
 def signal(name: str, payload: object) -> Request:
-    message = {"verb": "signal", "name": to_json(str(name)), "payload": to_json(payload)}
+    message = {
+        "verb": "signal",
+        "name": to_json(str(name)),
+        "payload": to_input(payload, "the signal's payload"),
+    }
 
     def request(view: View) -> list[Message]:
         view.require_open()

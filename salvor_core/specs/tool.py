@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeAlias
 
 from typing_extensions import TypeVar
 
-from ..values import InvalidValue, Json, SalvorError, as_text, check_names
+from ..values import InvalidValue, Json, SalvorError, as_text, check_intact, check_names
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -108,6 +108,15 @@ class Tool(ABC):
         whole object was handed on, and only a near miss of an absent parameter is.
         """
         check_names(input, self.input_schema, exact, f"input for tool `{self.name}`")
+
+    def check_values(self, given: object, input: Json) -> None:
+        """Raise `InvalidValue` if `input`, the JSON of a Python value, has lost some of it."""
+        check_intact(given, input, f"input for tool `{self.name}`")
+
+    @property
+    def withheld(self) -> Sequence[str]:
+        """The fields that the type of its output excludes, and that the log therefore lacks."""
+        return ()
 
     def arguments(self, input: Json) -> Json:
         """A valid input as the tool will get it, defaults included. An approver is shown this."""
