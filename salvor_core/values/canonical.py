@@ -10,6 +10,7 @@ not text) is rewritten first.
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any, TypeAlias
 
@@ -17,7 +18,8 @@ import orjson
 import pydantic_core
 
 from .errors import InvalidValue, LimitExceeded, describe_exception
-from .secrets import SecretRefused, refusal_of, secrets_in
+from .instances import parts_of
+from .secrets import SecretRefused, holds_secret, refusal_of
 
 Json: TypeAlias = Any
 
@@ -57,7 +59,18 @@ def _dump_rewritten(value: object, options: int) -> bytes:
     except InvalidValue:
         raise
     except Exception as error:
-        raise InvalidValue(f"the value is not JSON: {describe_exception(error)}") from None
+        where = f", at ${place[:200]}" if (place := _unwritable_part(value)) else ""
+        raise InvalidValue(f"the value is not JSON: {describe_exception(error)}{where}") from None
+
+
+def _unwritable_part(value: object, depth: int = 0) -> str:
+    """The path to the first part of a value that has no JSON."""
+    for step, _, part in parts_of(value) if depth < MAX_DEPTH else ():
+        try:
+            _rewrite(part, 0)
+        except Exception:
+            return step + _unwritable_part(part, depth + 1)
+    return ""
 
 
 def decode(data: bytes) -> Json:
@@ -143,7 +156,7 @@ def _simplify(value: object) -> object:
         return dict(value)
     if isinstance(value, Iterator):
         raise TypeError("it can be read only once, so it is left to the pass that is not redone")
-    if any(secrets_in(value)):
+    if holds_secret(value):
         raise SecretRefused
     simple = pydantic_core.to_jsonable_python(value)
     _sort_sets(simple, value)
@@ -154,21 +167,28 @@ def _sort_sets(simple: Json, original: Any) -> None:
     """pydantic writes the sets inside a model in whatever order they have in this process."""
     if not isinstance(simple, dict | list):
         return
-    if getattr(type(original), "__pydantic_root_model__", False):
+    cls: Any = type(original)
+    if getattr(cls, "__pydantic_root_model__", False):
         _sort_sets(simple, original.root)
     elif isinstance(simple, list) and isinstance(original, list | tuple | set | frozenset):
         for item, source in zip(simple, original, strict=False):
-            _sort_sets(item, source)
+            if type(item) in (dict, list):
+                _sort_sets(item, source)
         if isinstance(original, set | frozenset):
             simple.sort(key=encode)
     elif isinstance(simple, dict) and isinstance(original, Mapping):
         _sort_sets(list(simple.values()), list(original.values()))
     elif isinstance(simple, dict):
         for key, item in simple.items():
-            if isinstance(item, dict | list):
-                fields = getattr(type(original), "__pydantic_fields__", {})
-                name = next((n for n in fields if fields[n].serialization_alias == key), key)
+            if type(item) in (dict, list):
+                name = _names_by_alias(cls).get(key) or str(key)
                 _sort_sets(item, getattr(original, name, None))
+
+
+@lru_cache(maxsize=1024)
+def _names_by_alias(cls: Any) -> dict[str, str]:
+    fields = getattr(cls, "__pydantic_fields__", {})
+    return {fields[name].serialization_alias: name for name in reversed(fields)}
 
 
 def _rewrite(value: object, depth: int) -> object:
@@ -212,7 +232,7 @@ def _digits(number: int) -> str:
 def _key(key: object) -> str:
     if isinstance(key, str):
         return _whole_characters(key)
-    if any(secrets_in(key)):
+    if holds_secret(key):
         raise SecretRefused
     return str(next(iter(pydantic_core.to_jsonable_python({key: None}))))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -18,6 +19,14 @@ def fields_of(value: Any) -> dict[str, Any] | None:
         names = (field.name for field in dataclasses.fields(cls))
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None
+
+
+def parts_of(value: Any) -> Iterator[tuple[str, Any, Any]]:
+    """What a collection, a mapping or an instance holds: the step of a path, the key, the part."""
+    if isinstance(value, COLLECTIONS):
+        return ((f"[{index}]", index, part) for index, part in enumerate(value))
+    parts = value if isinstance(value, Mapping) else fields_of(value) or {}
+    return ((f".{key}", key, part) for key, part in parts.items())
 
 
 def is_root_model(value: object) -> bool:

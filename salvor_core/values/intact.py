@@ -43,7 +43,7 @@ class Comparison:
             yield path, f"{given} is not a number that JSON can hold"
         elif type(given) not in SCALARS and (fields := fields_of(given)) is not None:
             yield from self._instance(given, fields, arrived, form, path)
-        elif isinstance(given, _NEED_A_TYPE) and self._lacks_type(given, arrived, form):
+        elif isinstance(given, _NEED_A_TYPE) and self._lacks_type(arrived, form):
             kind = type(given).__name__
             yield path, f"this {kind} would arrive as {_plain_kind(given)}. {_declare(kind)}"
         elif isinstance(given, Mapping):
@@ -135,9 +135,10 @@ class Comparison:
             if found and (built or not paired or fields_of(part) is None or part not in arrived):
                 yield from found
 
-    def _lacks_type(self, given: Any, arrived: Any, form: Form) -> bool:
-        untyped = any(member.untyped for member in form.members)
-        return self._python and untyped and isinstance(arrived, str | list)
+    def _lacks_type(self, arrived: Any, form: Form) -> bool:
+        """A place that is declared as text or as a list, and nothing else, asks for the change."""
+        undecided = len(form.members) > 1 or any(member.untyped for member in form.members)
+        return self._python and undecided and isinstance(arrived, str | list)
 
 
 _ALTERED = (

@@ -7,7 +7,7 @@ be in the log for anyone who can read it.
 import dataclasses
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ import pydantic_core
 from typing_extensions import is_typeddict
 
 from .errors import InvalidValue
-from .instances import COLLECTIONS, SCALARS, fields_of, is_excluded
+from .instances import SCALARS, is_excluded, parts_of
 
 _ADVICE = (
     "Secrets are refused, since the run's log would hold them. Give them to tools through `deps`:"
@@ -28,6 +28,26 @@ class SecretRefused(InvalidValue):
     """A value or a type holds a secret."""
 
 
+def holds_secret(value: object) -> bool:
+    """This is asked of every model that is written, so it first takes a quick, rough look."""
+    kinds, pending, seen = _secret_types(), [value], set()
+    while pending and kinds:
+        item: Any = pending.pop()
+        parts: Any = item
+        if type(item) is not list:
+            if isinstance(item, kinds):
+                return any(secrets_in(value))
+            if getattr(item, "__pydantic_extra__", True) is None:
+                parts = vars(item).values()
+            else:
+                parts = [each for _, *pair in parts_of(item) for each in pair]
+        for part in parts:
+            if type(part) not in SCALARS and id(part) not in seen:
+                seen.add(id(part))
+                pending.append(part)
+    return False
+
+
 def secrets_in(value: object, path: str = "$", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Each secret that serializing the value would meet, and where."""
     kinds = _secret_types()
@@ -36,14 +56,10 @@ def secrets_in(value: object, path: str = "$", depth: int = 0) -> Iterator[tuple
     if isinstance(value, kinds):
         yield path, value
         return
-    parts: Any = enumerate(value) if isinstance(value, COLLECTIONS) else None
-    if parts is None:
-        parts = (value if isinstance(value, Mapping) else fields_of(value) or {}).items()
-    for key, part in parts:
+    for step, key, part in parts_of(value):
         if isinstance(key, kinds):
             yield path, key
         elif type(part) not in SCALARS and not is_excluded(type(value), key):
-            step = f"[{key}]" if isinstance(key, int) else f".{key}"
             yield from secrets_in(part, path + step, depth + 1)
 
 
@@ -70,9 +86,11 @@ def refuse_secret_type(hint: Any, subject: str, output: bool = False) -> None:
 
 
 def _secret_types() -> tuple[type, ...]:
-    module = sys.modules.get("pydantic.types")  # Nobody has a secret before that is imported.
-    names = ("SecretStr", "SecretBytes", "Secret") if module else ()
-    return tuple(getattr(module, name) for name in names if hasattr(module, name))
+    module: Any = sys.modules.get("pydantic.types")
+    try:
+        return module.SecretStr, module.SecretBytes, module.Secret
+    except AttributeError:  # Nobody has a secret before that is imported.
+        return ()
 
 
 def _secret_fields(
