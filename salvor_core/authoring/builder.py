@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias
 
-from ..graph import ERROR, EXPIRED, REJECTED, Graph, Path, quote
+from ..graph import ERROR, EXPIRED, REJECTED, Graph, Path, Plan, quote
 from ..log import present
 from ..specs import Agent, Budgets, Tool
 from ..values import InvalidValue, Json, Typed
@@ -77,6 +77,7 @@ class Node(Ref):
 
 After: TypeAlias = Node | Exit | Iterable[Node | Exit]
 Arguments: TypeAlias = Mapping[str, Ref | str]
+_AgentNode: TypeAlias = tuple[dict[str, Json], Agent[Any]]  # A payload, and the agent that it runs.
 Body: TypeAlias = "Tool | Agent[Any] | GraphBuilder | Graph"
 
 
@@ -100,6 +101,7 @@ class GraphBuilder:
         self._edges: list[dict[str, Json]] = []
         self._subgraphs: dict[str, GraphBuilder] = {}
         self._attached: list[object] = []
+        self._agent_nodes: list[_AgentNode] = []
         self._ids: dict[str, int] = {}  # Each id in use, and the last suffix that was put on it.
 
     def tool(
@@ -136,7 +138,9 @@ class GraphBuilder:
         """Run an agent, given as an object or by its installed name or hash."""
         fields = self._agent_field(agent) | _data_fields(input, input_schema, output_schema)
         called = agent.name if isinstance(agent, Agent) else fields.get("agent")
-        return self._add("agent", id or self._free_id(called or "agent"), after, name, **fields)
+        node = self._add("agent", id or self._free_id(called or "agent"), after, name, **fields)
+        self._attach_agent(agent)
+        return node
 
     def chain(self, first: Tool | Agent[Any], *rest: Tool | Agent[Any], after: After = ()) -> Node:
         """Tools and agents, each given the output of the one before. Returns the last."""
@@ -185,7 +189,9 @@ class GraphBuilder:
             for case, text in expressions.items()
         ]
         fields = {} if agent is None else self._agent_field(agent)
-        return self._add("branch", id, after, name, cases=written, on=on and str(on), **fields)
+        node = self._add("branch", id, after, name, cases=written, on=on and str(on), **fields)
+        self._attach_agent(agent)
+        return node
 
     def map(
         self,
@@ -261,18 +267,23 @@ class GraphBuilder:
     def build(self) -> Graph:
         """The graph, with its agents and tools attached, or `InvalidGraph`."""
         attached: list[object] = []
-        document = self._document(attached)
+        agent_nodes: list[_AgentNode] = []
+        document = self._document(attached, agent_nodes)
+        _name_twins(agent_nodes)
         tools: dict[str, Tool] = {}
         for tool in attached:
             if isinstance(tool, Tool) and tools.setdefault(tool.name, tool) is not tool:
                 raise InvalidValue(f"the graph has two different tools named {quote(tool.name)}")
         return Graph.parse(document, attached={id(each): each for each in attached}.values())
 
-    def _document(self, attached: list[object]) -> dict[str, Json]:
+    def _document(self, attached: list[object], agent_nodes: list[_AgentNode]) -> dict[str, Json]:
         attached += self._attached
+        agent_nodes += self._agent_nodes
         for node in self._nodes:
             if inner := self._subgraphs.get(node["payload"]["id"]):
-                node["payload"]["body"] = _tagged("subgraph", inner._document(attached))
+                node["payload"]["body"] = _tagged(
+                    "subgraph", inner._document(attached, agent_nodes)
+                )
         document = {"schema_version": 1, "nodes": self._nodes, "edges": self._edges}
         return document | present(concurrency=self._concurrency)
 
@@ -305,6 +316,7 @@ class GraphBuilder:
         elif isinstance(body, Graph):
             payload["body"] = _tagged("subgraph", body.to_dict())
             self._attached += body.attached
+            self._agent_nodes += _agent_nodes_of(payload["body"]["value"], body.attached)
         elif body is self:
             raise InvalidValue(
                 f"the body of {quote(payload['id'])} is its own graph; use `subgraph()`"
@@ -317,8 +329,13 @@ class GraphBuilder:
             return {"agent_hash" if agent.startswith("sha256:") else "agent": agent}
         if not isinstance(agent, Agent):
             raise InvalidValue(f"{agent!r} is not an Agent, or the name or hash of one")
-        self._attached.append(agent)
         return {"agent_hash": agent.hash}
+
+    def _attach_agent(self, agent: Agent[Any] | str | None) -> None:
+        """Note the agent of the node that was added last."""
+        if isinstance(agent, Agent):
+            self._attached.append(agent)
+            self._agent_nodes.append((self._nodes[-1]["payload"], agent))
 
     def _free_id(self, wanted: str) -> str:
         id = wanted
@@ -326,6 +343,26 @@ class GraphBuilder:
             self._ids[wanted] += 1
             id = f"{wanted}_{self._ids[wanted]}"
         return id
+
+
+def _name_twins(nodes: list[_AgentNode]) -> None:
+    """Where one hash stands for agents with different tools or clients, write their names."""
+    first: dict[str, Agent[Any]] = {}
+    shared = {a.hash for _, a in nodes if not first.setdefault(a.hash, a).runs_like(a)}
+    for payload, agent in nodes:
+        payload.pop("agent_hash", None)
+        payload.pop("agent", None)
+        by_name = agent.hash in shared and agent.name
+        payload |= {"agent": agent.name} if by_name else {"agent_hash": agent.hash}
+
+
+def _agent_nodes_of(document: dict[str, Json], attached: Iterable[object]) -> Iterator[_AgentNode]:
+    """The nodes of a finished graph whose hash stands for just one of its attached agents."""
+    agents = [each for each in attached if isinstance(each, Agent)]
+    for step in Plan(document).all_steps() if agents else ():
+        meant = [agent for agent in agents if agent.hash == step.spec.get("agent_hash")]
+        if len(meant) == 1:
+            yield step.spec, meant[0]
 
 
 def _data_fields(input: Arguments | None, takes: Json, gives: Json) -> dict[str, Json]:
