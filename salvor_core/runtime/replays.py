@@ -15,8 +15,9 @@ from ..loop import Dialogue
 from ..specs import Agent
 from ..values import Json, clone
 from .follow_ups import Holdup
-from .programs import Program, Programs, Recent
+from .programs import Program, Programs
 from .reading import Reader
+from .recent import Recent
 from .unfinished_calls import result_of_unfinished
 
 
