@@ -109,7 +109,7 @@ def _reads(walk: Walk, step: Step, key: str) -> bool:
         schema = walk.tools[step.spec["tool"]].input_schema
         names = schema.get("properties")
         return names is None or key in names or bool(schema.get("additionalProperties"))
-    return step.kind in ("agent", "fold")
+    return step.kind in ("agent", "fold", "gate")
 
 
 def _is_argument(walk: Walk, key: str) -> bool:

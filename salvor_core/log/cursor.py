@@ -125,8 +125,10 @@ def _old_ends(events: Sequence[Event]) -> dict[str, int]:
     """Each lane's last event from before the run passed to today's format."""
     if not events or "format" in events[0].payload:
         return {}
-    old = takewhile(lambda event: event.kind != "FormatChanged", events)
-    return {event.lane: event.seq for event in old if event.kind not in _UNASKED}
+    old = list(takewhile(lambda event: event.kind != "FormatChanged", events))
+    # A lane's error may yet be mended, unless the run has failed for it.
+    passed_over = _UNASKED - {"LaneFailed"} if old[-1].kind == "RunFailed" else _UNASKED
+    return {event.lane: event.seq for event in old if event.kind not in passed_over}
 
 
 def _contrast(recorded: str, requested: str) -> tuple[str, str]:
