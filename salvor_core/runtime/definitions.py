@@ -231,6 +231,13 @@ class _StoredTool(Tool):
     def check_names(self, input: Json, exact: bool) -> None:
         self._bound().check_names(input, exact)
 
+    def check_values(self, given: object, input: Json) -> None:
+        self._bound().check_values(given, input)
+
+    @property
+    def withheld(self) -> Sequence[str]:
+        return self.code.withheld if self.code else ()
+
     def arguments(self, input: Json) -> Json:
         return self._bound().arguments(input)
 
