@@ -217,6 +217,18 @@ async def test_each_node_runs_its_own_of_two_agents_with_one_hash(reopen, tenant
     assert (run.output, tenants.ledger) == ("Done.", ["staging", "production"])
 
 
+async def test_the_builder_tells_twins_apart_and_no_other_agents(runtime, tenants):
+    staging, production = (tenants.agent(n, name=n) for n in ("staging", "production"))
+    builder = GraphBuilder()
+    first, inner = builder.agent(staging), builder.subgraph()
+    assert builder.build().agent_hashes == (staging.hash,)
+    inner.agent(production)
+    builder.map("each", inner, over=builder.input, after=first)
+    run = await runtime.start(builder.build(), ["go"])
+    run = await go_on(runtime, await go_on(runtime, run))
+    assert (run.output, tenants.ledger) == (["Done."], ["staging", "production"])
+
+
 async def test_a_graph_whose_twins_have_one_name_is_refused_unrecorded(runtime, tenants):
     builder = GraphBuilder()
     builder.chain(tenants.agent("a"), tenants.agent("b"))
