@@ -202,9 +202,13 @@ class FunctionTool(Tool, Generic[P, R]):
         return as_text(to_json(key))
 
     async def needs_approval(self, input: Json, call: ToolCall) -> bool:
-        if "approval" not in self._companions:
+        if not self.has_approval_rule:
             return self.asks_approval
         return bool(await self._ask("approval", input, call))
+
+    @property
+    def has_approval_rule(self) -> bool:
+        return "approval" in self._companions
 
     @property
     def reconciles(self) -> bool:

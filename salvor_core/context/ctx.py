@@ -184,7 +184,8 @@ class RunCtx(Asking):
 
         The arguments are not recorded. Raises `ToolFailed` once its retries are spent.
         """
-        return await self.call(Read(name, function, args, kwargs))
+        read: Any = Read(name, function, args, kwargs)
+        return await self.call(read)
 
     @must_be_awaited
     async def tool_call(
@@ -399,14 +400,19 @@ class RunCtx(Asking):
                     await lane.hand_over()
 
     def _tool(self, tool: object) -> Tool:
-        if isinstance(tool, Tool):
-            return tool
-        if not isinstance(tool, str):
+        """The tool to call, under the approval rule that it had when this run of a flow began."""
+        if isinstance(tool, str):
+            tool = self.find_tool(tool)
+        if not isinstance(tool, Tool):
             raise InvalidValue(
                 f"{tool!r} is not a tool. Decorate the function with @tool, or if it changes"
                 " nothing, use ctx.read"
             )
-        return self.find_tool(tool)
+        session = self._lane.session
+        rules = session.head and session.head.payload.get("approvals")
+        if rules and tool.name in rules and session.head and "flow" in session.head.payload:
+            return session.services.with_approvals({tool.name: tool}, rules)[tool.name]
+        return tool
 
     async def _admit_caller(self) -> None:
         """Yield once for a task of the flow's own, so that sharing a context always shows."""

@@ -23,12 +23,12 @@ class InCall(NamedTuple):
 
     name: str
     may_write: bool
-    has_approval_rule: bool
+    asks_approval: bool
 
     def check(self, tool: Tool) -> None:
         if tool.effect != "read" and not self.may_write:
             problem = "changes things, and its caller is a read that may be repeated"
-        elif tool.asks_approval and not self.has_approval_rule:
+        elif tool.asks_approval and not self.asks_approval:
             problem = "needs approval, which a plain call would skip"
         else:
             return

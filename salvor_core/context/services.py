@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -50,6 +50,10 @@ class Services:
     prices_for: Callable[[str], Prices | None] = lambda _: None
     find_tool: Callable[[str], Tool] = _needs_runtime
     find_agent: Callable[[str], Agent[Any]] = _needs_runtime
+    # Today's tools by name, each asking for approval if the record of a run's start says so.
+    with_approvals: Callable[[Mapping[str, Tool], Mapping[str, str]], Mapping[str, Tool]] = (
+        _needs_runtime
+    )
     run_child: Callable[[RunCtx, Any, Any], Awaitable[Any]] = _needs_runtime
     on_events: Observer = lambda _: None
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None

@@ -28,7 +28,7 @@ _KINDS = {
     " after_events? lineage? format? code?",
     "GraphRunStarted": "graph_hash input labels? forked_from? unpinned? definitions? budgets?"
     " lineage? format? approvals? code?",
-    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format? code?",
+    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format? code? approvals?",
     "FormatChanged": "format",
     "ModelCallRequested": "seq request_hash request_body? model? reserved_usd? worst_case_usd?",
     "ModelCallCompleted": "seq response usage cost_usd? redone?",

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ..context import refuse_in_flow
 from ..graph import Graph
 from ..specs import Agent
 from .flows import Flow
@@ -21,6 +22,7 @@ def run_sync(
     program: Agent[T] | Flow[T] | Graph | str, input: object = None, **options: Any
 ) -> Run[T]:
     """Open a runtime, start the program, and close it. Options are those of `open` and `start`."""
+    refuse_in_flow("run_sync", "ctx.run(program, input)")
     start = _take(options, "labels", "budgets", "after")
     run_id = str(uuid.uuid4()) if (chosen := options.pop("run_id", None)) is None else chosen
     return _drive(

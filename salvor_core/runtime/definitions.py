@@ -130,10 +130,7 @@ def _rule_of(tool: Tool) -> str | None:
         return None
     if isinstance(tool, _StoredTool):
         return _ALWAYS if tool.always_asks or tool.code is None else _rule_of(tool.code)
-    # A function tool has one method for both rules, and keeps its predicate among its companions.
-    if (companions := getattr(tool, "_companions", None)) is not None:
-        return _CONDITIONAL if "approval" in companions else _ALWAYS
-    return _ALWAYS if type(tool).needs_approval is Tool.needs_approval else _CONDITIONAL
+    return _CONDITIONAL if tool.has_approval_rule else _ALWAYS
 
 
 def _has_weakened(recorded: str | None, today: str | None) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..context import CallFailed, RunCtx
 from ..context.summary import program_of
-from ..engine import EngineError, UnknownTool, check_arguments
+from ..engine import EngineError, NodeError, UnknownTool, check_arguments
 from ..engine.resolve import (
     agents_by_hash,
     attached_agents,
@@ -38,6 +38,7 @@ from .definitions import (
     restore_agent,
     with_approvals,
 )
+from .flow_approvals import flow_approvals
 from .flows import Flow
 from .inputs import accept_input
 from .loans import Loans, Target, output_type_of
@@ -83,7 +84,11 @@ class Program:
         target = self.target
         if isinstance(target, Flow):
             input = await ctx.begin_flow(target.name, input)
-            await ctx.complete_run(await target(ctx, *target.arguments(input, ctx.before_upgrade)))
+            try:
+                output = await target(ctx, *target.arguments(input, ctx.before_upgrade))
+            except NodeError as error:  # From a graph that it ran, on values that are recorded.
+                await ctx.fail_run(str(error))
+            await ctx.complete_run(output)
             return
         try:
             if isinstance(target, Graph):
@@ -387,7 +392,7 @@ def _agent_program(agent: Agent[Any]) -> Program:
 
 
 def _flow_program(flow: Flow[Any]) -> Program:
-    return Program(flow, "FlowRunStarted", {"flow": flow.name})
+    return Program(flow, "FlowRunStarted", present(flow=flow.name, approvals=flow_approvals(flow)))
 
 
 def _attached_successor(graph: Graph, agent_hash: str, document: Json) -> Agent[Any] | None:

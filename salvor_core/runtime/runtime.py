@@ -22,6 +22,7 @@ from ..specs import Agent, Budgets, Clock, Config, ModelClient, Store, Tool
 from ..values import InvalidValue, SalvorError, to_json
 from . import requests
 from .catalog import Catalog
+from .definitions import with_approvals
 from .drives import LACKING, Drive, Drives
 from .flows import Flow
 from .following import Followers
@@ -101,6 +102,7 @@ class Runtime(Inspection, Maintenance):
             client_for=catalog.client_for,
             prices_for=catalog.prices_for,
             find_tool=catalog.find_tool,
+            with_approvals=with_approvals,
             find_agent=catalog.find_agent,
         )
         services.random = random or services.random

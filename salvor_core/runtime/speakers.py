@@ -80,7 +80,7 @@ class Speakers:
         step, definitions = self._step_at(place)
         if step is None:
             return Speaker(None, place.internal)
-        key = definitions.get(step.spec.get("agent_hash", ""))
+        key = definitions.get(step.spec.get("agent_hash") or step.spec.get("agent", ""))
         name = ((key and self._documents.get(key)) or {}).get("name")
         return Speaker(name, place.internal or step.kind == "branch")
 

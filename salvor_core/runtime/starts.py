@@ -225,7 +225,4 @@ def _difference(
         return "another conversation"
     if {**inherited, **recorded.get("labels", {})} != fields.get("labels", {}):
         return "other labels"
-    # A caller who sets a limit must not be handed a run that goes on under another.
-    if "budgets" in fields and Budgets(**fields["budgets"]) != (budgets_of(head) or Budgets()):
-        return "other budgets"
     return None

@@ -147,6 +147,11 @@ class Tool(ABC):
         return self.asks_approval
 
     @property
+    def has_approval_rule(self) -> bool:
+        """Whether `needs_approval` decides call by call."""
+        return type(self).needs_approval is not Tool.needs_approval
+
+    @property
     def reconciles(self) -> bool:
         """Whether `probe` can settle a write in doubt."""
         return False

@@ -93,7 +93,8 @@ def test_any_prefix_of_any_events_can_be_folded_and_projected(steps):
     for length, event in enumerate(events, 1):
         state.apply(event)
         assert state.to_dict()["next_seq"] == length
-        assert state.status().terminal == any(e.kind in TERMINALS for e in events[:length])
+        ended = any(e.kind in TERMINALS for e in events[:length])
+        assert state.status().terminal == (ended or state.custody == "moved")
         assert len(project_graph(events[:length])["nodes"]) <= 1
 
 

@@ -38,7 +38,7 @@ async def test_the_loop_records_the_hash_of_each_request_and_can_rebuild_it(runt
     requests = list(agent.client.requests)
     assert [e.payload["request_hash"] for e in intents] == list(map(hash_value, requests))
     assert [await runtime.request(run.id, e.seq) for e in intents] == requests
-    assert requests[0]["messages"] == [{"role": "user", "content": '{"a":2,"b":1}'}]
+    assert requests[0]["messages"] == [{"role": "user", "content": '{"b":1,"a":2}'}]
     assert (run.output, run.steps, run.usage["input_tokens"]) == ("done", 3, 30)
 
 

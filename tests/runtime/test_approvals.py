@@ -230,3 +230,31 @@ async def test_calls_that_were_approved_together_are_made_in_the_models_order(ru
         await runtime.resume(run.id, YES, wait=run.waits[index].id, detach=True)
     await runtime.work(once=True)
     assert [invoice for invoice, _ in paid] == ["A", "B", "C"]
+
+
+@pytest.mark.parametrize("way", ["call", "helper", "agent"])
+async def test_a_flows_tool_that_needed_approval_when_its_run_began_still_does(reopen, way):
+    paid = []
+
+    def version(approval):
+        pay = tool(lambda cents: paid.append(cents), name="pay", approval=approval)
+        clerk = Agent("m", tools=[pay], client=ScriptedModel([calls("pay", cents=5), "Done."]))
+
+        async def helper(ctx):
+            await ctx.call(pay, 5)
+
+        step = {"helper": helper, "agent": lambda ctx: ctx.run(clerk, "Go.")}.get(way)
+
+        async def main(ctx):
+            await ctx.sleep(60)
+            await (step(ctx) if step else ctx.call(direct, 5))
+
+        direct = None if step else pay
+        return flow(main)
+
+    async with reopen() as runtime:
+        run = await runtime.start(version(True))
+    async with reopen(flows=[version(False)]) as runtime:
+        runtime.clock.advance(60)
+        assert ((await runtime.recover(run.id)).waits[0].kind, paid) == ("approval", [])
+        assert ((await runtime.resume(run.id, YES)).state, paid) == ("completed", [5])

@@ -55,7 +55,10 @@ def generate(dice, concurrent, depth=0):
         elif kind == "gate":
             nodes.append(gate(name))
         elif kind == "branch":
-            nodes += [branch(name, {"low": "n != null && n < 50", "high": "true"}), call(f"{name}x", "write")]
+            nodes += [
+                branch(name, {"low": "n != null && n < 50", "high": "true"}),
+                call(f"{name}x", "write"),
+            ]
             edges.append(f"{name}>{name}x:low")
         elif kind == "caught":
             nodes += [call(name, "picky"), call(f"{name}x", "write")]

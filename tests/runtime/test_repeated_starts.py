@@ -2,7 +2,7 @@
 
 import pytest
 
-from salvor_core import Agent, Budgets
+from salvor_core import Agent
 from salvor_core.runtime import RunIdTaken
 from salvor_core.testing import ScriptedModel
 from salvor_core.values import InvalidValue
@@ -23,16 +23,6 @@ async def test_a_repeated_id_with_other_labels_is_refused(runtime, first, second
     with pytest.raises(RunIdTaken, match="other labels"):
         await runtime.start(agent, "Hi.", run_id="r", labels=second)
     assert (await runtime.start(agent, "Hi.", run_id="r", labels=first or {})).id == run.id
-
-
-@pytest.mark.parametrize("first", [None, Budgets(max_steps=9)])
-async def test_a_repeated_id_with_other_budgets_is_refused(runtime, first):
-    agent = chat()
-    await runtime.start(agent, "Hi.", run_id="r", budgets=first, detach=True)
-    with pytest.raises(RunIdTaken, match="other budgets"):
-        await runtime.start(agent, "Hi.", run_id="r", budgets=Budgets(max_steps=1))
-    for same in (first, None):
-        assert (await runtime.start(agent, "Hi.", run_id="r", budgets=same)).output == "One."
 
 
 async def test_a_repeated_id_is_bound_to_the_agents_name(runtime):

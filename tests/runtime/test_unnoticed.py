@@ -6,7 +6,17 @@ from decimal import Decimal
 
 import pytest
 
-from salvor_core import ContextError, Runtime, ToolCall, ToolError, ToolFailed, flow, tool
+from salvor_core import (
+    ContextError,
+    GraphBuilder,
+    Runtime,
+    ToolCall,
+    ToolError,
+    ToolFailed,
+    flow,
+    run_sync,
+    tool,
+)
 from salvor_core.context import deadlocks
 
 
@@ -299,3 +309,22 @@ async def test_catching_an_inner_maps_error_replays_in_the_same_order(runtime):
         return await ctx.ask("Publish?")
 
     assert (await runtime.resume((await runtime.start(main)).id, "yes")).output == "yes"
+
+
+async def test_run_sync_in_a_flow_is_refused_with_the_line_to_write(runtime, shop):
+    inner = flow(lambda ctx: ctx.call(shop.ship), name="inner")
+
+    @flow
+    async def main(ctx):
+        run_sync(inner, store="memory://")
+
+    with pytest.raises(ContextError, match=r"await ctx\.run"):
+        await runtime.start(main)
+    assert not shop.ledger
+
+
+async def test_a_node_error_that_a_flow_does_not_catch_ends_the_run(runtime):
+    g = GraphBuilder()
+    g.branch("size", {"large": "cents > 100"})
+    run = await runtime.start(flow(lambda ctx: ctx.run(g.build(), {"cents": "5"}), name="main"))
+    assert (run.state, "node `size`" in run.error) == ("failed", True)
