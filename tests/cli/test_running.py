@@ -179,7 +179,8 @@ def test_a_fork_is_refused_until_its_writes_are_acknowledged(salvor, ticket):
     assert [write["tool"] for write in plan["writes"]] == ["refund_item"] * 3
     refused = salvor(*fork, "--acknowledge-writes", plan["writes"][0]["seq"], code=1)
     assert len(salvor.json("list")) == 1 and len(salvor.lines("ledger.jsonl")) == 3
-    forked = salvor.paste(*printed_commands(refused.stdout))
+    replacing, _ = printed_commands(refused.stdout)
+    forked = salvor.paste(replacing)
     assert f"(forked from {run_uuid('ticket')} at node `refunds`)" in forked.stdout
     assert len(salvor.lines("ledger.jsonl")) == 6
 
