@@ -86,7 +86,11 @@ class Arguments:
     def check_values(self, given: object, input: Json) -> None:
         """See `Tool.check_values`."""
         if not is_plain(given, input) and (self.whole or self.keywords or self.rest):
-            values = self.parse(input)
+            try:
+                values = self.parse(input)
+            except InvalidValue:
+                self.check_names(input, False)  # A misspelt name says more than a missing one.
+                raise
             parsed = values[self.whole] if self.whole else values
             check_intact(given, input, self.subject, self._form, parsed)
 

@@ -93,13 +93,16 @@ class Function:
     async def run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Call it without blocking the event loop."""
         if self.is_async:
-            return await self.call(*args, **kwargs)
-        from anyio import CapacityLimiter, to_thread
+            result = self.call(*args, **kwargs)
+        else:
+            from anyio import CapacityLimiter, to_thread
 
-        # Threads that have been given up must not hold up a timeout, or use up anyio's places.
-        call, unlimited = functools.partial(self.call, *args, **kwargs), CapacityLimiter(math.inf)
-        result = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
-        return await result if inspect.isawaitable(result) else result
+            # Threads that have been given up must not hold up a timeout, or use up anyio's places.
+            call, limiter = functools.partial(self.call, *args, **kwargs), CapacityLimiter(math.inf)
+            result = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+        while inspect.isawaitable(result):
+            result = await result
+        return result
 
     def _resolve(self, annotation: Any) -> Any:
         if annotation is Parameter.empty:
@@ -139,6 +142,16 @@ def layers_of(call: Any) -> list[Any]:
     else:
         return [call]
     return [call, *layers_of(inner)]
+
+
+def fixed_arguments(call: Any) -> dict[str, Any]:
+    """The arguments that partials have fixed on the way down to the function, by name."""
+    fixed: dict[str, Any] = {}
+    for layer in reversed(layers_of(call)):
+        if isinstance(layer, functools.partial):
+            fixed |= dict(zip(inspect.signature(layer.func).parameters, layer.args, strict=False))
+            fixed |= layer.keywords
+    return fixed
 
 
 def name_of(call: Any) -> str:

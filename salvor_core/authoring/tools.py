@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import math
 import re
 import types
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import getitem
 from typing import (
     Any,
@@ -20,6 +19,7 @@ from typing import (
     TypeVar,
     Unpack,
     get_args,
+    get_origin,
     overload,
 )
 
@@ -36,7 +36,7 @@ from ..values import (
     validate_against_schema,
 )
 from .arguments import Arguments, Companion
-from .functions import Function, docstring_of, name_of, read_docstring
+from .functions import Function, docstring_of, fixed_arguments, layers_of, name_of, read_docstring
 
 P = ParamSpec("P")
 Bound = ParamSpec("Bound")
@@ -44,6 +44,7 @@ R = TypeVar("R", covariant=True)
 Probe = TypeVar("Probe", bound=Callable[..., object])
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")  # What every provider accepts.
+_PLAIN = (type(None), bool, int, str, list, tuple, dict)
 
 
 class ToolOptions(TypedDict, total=False):
@@ -61,16 +62,27 @@ class ToolOptions(TypedDict, total=False):
     output_schema: Json | None
 
 
+class _LabelsOnly(ToolCall):
+    """The `call` of a key function. Anything else in it would differ in a fork or on replay."""
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        self.labels = labels
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a key can depend on `call.labels`, but not on `call.{name}`")
+
+
 class FunctionTool(Tool, Generic[P, R]):
     """What `@tool` returns. Outside a flow, calling it calls the function, unchecked."""
 
     def __init__(self, function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> None:
-        if isinstance(function, FunctionTool):
-            function = function.__wrapped__
         if not callable(function) or isinstance(function, type):
             raise InvalidValue(
                 f'@tool decorates a function, not {function!r}; name its options: effect="read"'
             )
+        inner = next((f for f in layers_of(function) if isinstance(f, FunctionTool)), None)
+        if inner is function:
+            function = inner.__wrapped__
         self.__wrapped__: Callable[P, R] = function
         self.__name__ = name_of(function)
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
@@ -80,6 +92,11 @@ class FunctionTool(Tool, Generic[P, R]):
         self.name = given.get("name", self.__name__)
         self.effect = given.get("effect", "write")
         self._title = f"tool `{self.name}`"
+        guards = inner._guards(self.effect, fixed_arguments(function)) if inner else {}
+        reconcile = guards.pop("reconcile", None)
+        if given.get("approval") is False:
+            guards.pop("editable", None)
+        given = guards | given
         if problem := _option_problem(self.name, self.effect, given):
             raise InvalidValue(f"{self._title}: {problem}")
         self.timeout = given.get("timeout")
@@ -92,7 +109,8 @@ class FunctionTool(Tool, Generic[P, R]):
             require_schema(self._output_schema, f"the output_schema of {self._title}")
         key = given.get("idempotency_key")
         self._key_path = check_key_path(key) if isinstance(key, str) else None
-        self._attach(function, {"approval": given.get("approval"), "idempotency_key": key})
+        roles = {"approval": given.get("approval"), "idempotency_key": key, "reconcile": reconcile}
+        self._attach(function, roles)
         self.editable = tuple(given.get("editable", ()))
         for name in self.editable:
             if problem := self._why_not_editable(name):
@@ -181,7 +199,14 @@ class FunctionTool(Tool, Generic[P, R]):
 
         return attempt
 
+    @property
+    def declares_key(self) -> bool:
+        return self._key_path is not None or "idempotency_key" in self._companions
+
     def declared_key(self, input: Json) -> str | None:
+        return self.key_in_run(input, {})
+
+    def key_in_run(self, input: Json, labels: Mapping[str, str]) -> str | None:
         if self._key_path is not None:
             declared = key_at_path(self.name, self._key_path, input)
             # `5.0` is the same argument as `5`, so it must not slip past that claim.
@@ -189,7 +214,7 @@ class FunctionTool(Tool, Generic[P, R]):
             return declared.removesuffix(".0") if is_float else declared
         if (companion := self._companions.get("idempotency_key")) is None:
             return None
-        args, kwargs = companion.spread(input, ToolCall())
+        args, kwargs = companion.spread(input, _LabelsOnly(labels))
         try:
             key = companion.function.call(*args, **kwargs)
         except Exception as error:
@@ -204,7 +229,9 @@ class FunctionTool(Tool, Generic[P, R]):
     async def needs_approval(self, input: Json, call: ToolCall) -> bool:
         if not self.has_approval_rule:
             return self.asks_approval
-        return bool(await self._ask("approval", input, call))
+        if (verdict := await self._ask("approval", input, call)) is None:
+            raise InvalidValue("it returned None, which is neither True nor False")
+        return bool(verdict)
 
     @property
     def has_approval_rule(self) -> bool:
@@ -216,10 +243,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
     async def probe(self, input: Json, call: ToolCall) -> object:
         verdict = await self._ask("reconcile", input, call)
-        if (verdict is None or verdict is False) and not self._may_output(verdict):
+        if type(verdict) in _PLAIN and not verdict and not self._may_output(verdict):
             raise InvalidValue(
-                f"{verdict} could be the write's output, or mean that it was not found. Return"
-                " NOT_PERFORMED for that, or give the tool a return type that allows it"
+                f"{verdict!r} could be the write's output, or mean that it was not found. Return"
+                " NOT_PERFORMED for that, and an output that the tool's return type allows"
             )
         return verdict
 
@@ -229,9 +256,27 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def _may_output(self, value: object) -> bool:
         """`return ledger.get(key)` and `return key in ledger` must not pass for a write found."""
-        if (hint := self._function.return_hint()) is Any:
-            return self._companions["reconcile"].function.mentions("NOT_PERFORMED")
-        return type(value) in (hint, *get_args(hint))
+        hint = self._function.return_hint()
+        allowed = (get_origin(each) or each for each in (hint, *get_args(hint)))
+        can_say_no = self._companions["reconcile"].function.mentions("NOT_PERFORMED")
+        return can_say_no and (hint is Any or type(value) in allowed)
+
+    def _guards(self, effect: Effect, fixed: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that keep it safe, for a wrapper that has `fixed` some of its arguments."""
+        guards: dict[str, Any] = {"idempotency_key": self._key_path}
+        if self.asks_approval:
+            guards |= {"approval": True, "editable": [n for n in self.editable if n not in fixed]}
+        for role, companion in self._companions.items():
+            function = companion.function
+            named = {name: fixed[name] for name in function.parameters if name in fixed}
+            guards[role] = partial(function.call, **named) if named else function.call
+        if effect == "write":
+            guards["settle_after"] = self.settle_after
+        else:
+            guards["reconcile"] = None
+        if effect == "read":
+            guards["idempotency_key"] = None
+        return {option: value for option, value in guards.items() if value is not None}
 
     def _why_not_editable(self, name: str) -> str | None:
         arguments, key = self._arguments, self._companions.get("idempotency_key")
@@ -253,8 +298,8 @@ class FunctionTool(Tool, Generic[P, R]):
     def _add_companion(self, role: str, function: Callable[..., Any]) -> None:
         title = f"the {role} function of {self._title}"
         companion = Companion(Function(function, title), self._arguments)
-        if role == "idempotency_key" and (companion.calls or inspect.iscoroutinefunction(function)):
-            raise InvalidValue(f"{title} must be a plain function of the arguments alone")
+        if role == "idempotency_key" and companion.function.is_async:
+            raise InvalidValue(f"{title} must be a plain function of the arguments and labels")
         self._companions[role] = companion
 
     async def _ask(self, role: str, input: Json, call: ToolCall) -> object:

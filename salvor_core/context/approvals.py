@@ -4,7 +4,8 @@ They are shown the arguments as the tool will get them, and may change those tha
 editable. An edit that the tool would refuse is asked for again, with the reason.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..log import Event, Failure, present, wait_kind
@@ -26,28 +27,42 @@ class Approval:
 
     verdict: str
     shown: Json = None
+    whole: bool = True  # Whether defaults were shown too, which format 1 did not do.
     edits: dict[str, Json] = field(default_factory=dict)
 
     def apply(self, tool: Tool, input: Json) -> Json:
         """The input to run with: a default that has changed since it was shown is spelt out."""
-        try:
+        with suppress(Exception):  # The call reports that it no longer fits.
             input = _with_defaults(input, self.shown, tool.arguments(input))
-        except Exception:  # The call reports that it no longer fits.
-            return input
+        return self.edit(input)
+
+    def edit(self, input: Json) -> Json:
         return {**(input or {}), **self.edits} if self.edits else input
+
+    def unseen(self, tool: Tool, input: Json) -> str | None:
+        """An argument that the tool has gained, with a default, since the call was shown."""
+        with suppress(Exception):
+            return next(_new_names(self.shown, tool.arguments(input)), None) if self.whole else None
+        return None
 
 
 async def seek_approval(
-    lane: Lane, tool: Tool, input: Json, exact: bool, check: Callable[[], None] = lambda: None
+    lane: Lane,
+    tool: Tool,
+    input: Json,
+    exact: bool,
+    asked_before: bool,
+    check: Callable[[], None] = lambda: None,
 ) -> Approval | None:
-    """None if the question never came up."""
-    traceback, reason = None, f"approval required to call `{tool.name}`"
+    """None if the question never came up. Once a person has been asked, no rule overrules them."""
+    reason = question = f"approval required to call `{tool.name}`"
+    traceback = None
     if recorded := await lane.replayed():
         if not _is_approval(recorded):
             return None
-    elif not tool.asks_approval or _input_problem(tool, input, exact, check):
+    elif not (tool.asks_approval or asked_before) or _input_problem(tool, input, exact, check):
         return None  # Nobody should be asked about a call that will be refused for its input.
-    else:
+    elif not asked_before:
         needed, error = await needs_approval(lane, tool, input)
         if not needed:
             return Approval("not_required")
@@ -60,20 +75,19 @@ async def seek_approval(
         answer = (await await_answer(lane, wait)).payload["input"]
         if answer["approved"] is not True:
             return Approval("refused")
-        approval = Approval("granted", wait.payload["value"]["input"])
+        whole = wait.seq > lane.session.cursor.old_ends.get(lane.name, -1)
+        approval = Approval("granted", wait.payload["value"]["input"], whole)
         if not lane.before_upgrade:
             approval.edits = edits_in(answer, wait)
-        if not approval.edits:
-            return approval
         if recorded := await lane.replayed():
             if not _is_approval(recorded):
                 return approval
-        elif (problem := _edit_problem(tool, input, approval, exact)) is None:
-            return approval
+        elif name := approval.unseen(tool, input):
+            reason = f"{question} (it has a new argument since the last answer: `{name}`)"
+        elif approval.edits and (problem := _edit_problem(lane, tool, input, approval, exact)):
+            reason = f"{question} (the last edit was refused: {problem})"
         else:
-            reason = (
-                f"approval required to call `{tool.name}` (the last edit was refused: {problem})"
-            )
+            return approval
         traceback = None
 
 
@@ -82,10 +96,13 @@ async def needs_approval(lane: Lane, tool: Tool, input: Json) -> tuple[bool, Bas
     lane.leave_line()  # The rule is the user's code, and may be slow.
     await lane.commit()
     call = new_call(lane.session.journal, None, 1)
+    lane.calling = "probe"  # So that stopping the run cancels a rule that hangs.
     try:
         return bool(await consult(tool, "approval", lambda: tool.needs_approval(input, call))), None
     except Exception as error:
         return True, cause_of(error)
+    finally:
+        lane.calling = None
 
 
 def refusal(lane: Lane, tool: Tool) -> ToolFailed:
@@ -144,17 +161,32 @@ def _input_problem(
     return None
 
 
-def _edit_problem(tool: Tool, input: Json, approval: Approval, exact: bool) -> str | None:
+def _edit_problem(
+    lane: Lane, tool: Tool, input: Json, approval: Approval, exact: bool
+) -> str | None:
     edited = approval.apply(tool, input)
     if fixed := approval.edits.keys() - set(tool.editable):  # The tool has changed since it asked.
         return f"`{min(fixed)}` is not editable"
     if problem := _input_problem(tool, edited, exact):
         return problem
     try:
-        same_key = tool.declared_key(edited) == tool.declared_key(input)
+        labels = lane.labels
+        same_key = tool.key_in_run(edited, labels) == tool.key_in_run(input, labels)
     except InvalidValue as error:
         return str(error)
     return None if same_key else "it would change the call's idempotency key"
+
+
+def _new_names(shown: Json, today: Json) -> Iterator[str]:
+    if isinstance(shown, dict) and isinstance(today, dict):
+        for name, value in today.items():
+            if name in shown:
+                yield from _new_names(shown[name], value)
+            elif value is not None:
+                yield name
+    elif isinstance(shown, list) and isinstance(today, list):
+        for pair in zip(shown, today, strict=False):
+            yield from _new_names(*pair)
 
 
 def _with_defaults(given: Json, shown: Json, today: Json) -> Json:

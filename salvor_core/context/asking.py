@@ -18,6 +18,7 @@ from ..values import (
 from .dedupe import end_claim_wait, skip_claim_wait
 from .errors import Expired
 from .markers import Markers
+from .results import false_if_refused
 from .unawaited import must_be_awaited
 from .waits import await_answer, open_wait, seconds_in
 
@@ -69,9 +70,11 @@ class Asking(Markers):
         `value` is shown with the question. Raises `Expired` when `timeout` passes first. An answer
         that fits a type's schema but fails its validators is asked for again, with the reason.
         """
-        kind, shown = "ask" if node is None else "gate", {"value": to_json(value), "node": node}
+        kind, shown = "ask" if node is None else "gate", {"value": self._lane.to_json(value)}
+        shown["node"] = node
         if isinstance(schema, Mapping | bool):
-            return await self._wait(kind, reason, to_json(schema), timeout, **shown)
+            answer = await self._wait(kind, reason, to_json(schema), timeout, **shown)
+            return answer if node or self._lane.before_upgrade else false_if_refused(answer)
         typed: Typed[Any] = Typed(schema)
         question = reason
         while True:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import nullcontext
 from functools import partial
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutine
 from typing import Any, cast
 
 from ..log import Event
@@ -43,7 +43,7 @@ def cause_of(error: Exception) -> BaseException:
 def make_attempt(
     lane: Lane, tool: Tool, intent: Event, attempt: Attempt, call: ToolCall
 ) -> Awaitable[object]:
-    caller = InCall(tool.name, tool.effect != "read", tool.asks_approval)
+    caller = InCall(tool, (intent.run_id, intent.seq))
     if tool.threaded or tool.timeout is not None:
         make = partial(_guarded, lane, tool, intent, caller, partial(attempt, call))
     else:
@@ -53,15 +53,18 @@ def make_attempt(
 
 def consult(tool: Tool, role: str, ask: Callable[[], Awaitable[object]]) -> Awaitable[object]:
     """Run a tool's approval rule or `reconcile` function, which may be asked many times."""
-    caller = InCall(f"{role} of {tool.name}", False, tool.asks_approval)
-    return _within_timeout(tool, _run_as(caller, ask), object())
+    caller = InCall(tool, object(), role)
+    return _within_timeout(tool, _run_as(caller, ask), caller.attempt)
 
 
 async def _run_as(caller: InCall, work: Callable[[], Awaitable[object]]) -> object:
     outer = CALLER.get()
     CALLER.set(caller)
     try:
-        return await work()
+        output = await work()
+        while iscoroutine(output):  # An `async def` that left out an `await` has done nothing yet.
+            output = await output
+        return output
     except BaseException as error:
         if isinstance(error, Exception | Stop) or _is_from_outside(error):
             raise
@@ -82,7 +85,7 @@ def _is_from_outside(error: BaseException) -> bool:
 async def _guarded(
     lane: Lane, tool: Tool, intent: Event, caller: InCall, attempt: Callable[[], object]
 ) -> object:
-    threads, name = lane.session.services.threads, (intent.run_id, intent.seq)
+    threads, name = lane.session.services.threads, caller.attempt
 
     async def work() -> object:
         output = await threads.run(name, attempt) if tool.threaded else attempt()

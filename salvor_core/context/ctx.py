@@ -33,6 +33,7 @@ from .direct_calls import flow_code
 from .fan import MAX_ITEMS, Fan, OnError
 from .lane import Lane, Position
 from .model_calls import ModelCall
+from .pools import follow_thread_pools
 from .reads import Read
 from .request import ModelRequest
 from .results import Reply, Result
@@ -84,8 +85,7 @@ class RunCtx(Asking):
 
     @property
     def labels(self) -> dict[str, str]:
-        head = self._lane.session.head
-        return dict(head.payload.get("labels", {})) if head else {}
+        return self._lane.labels
 
     @property
     def deps(self) -> Any:
@@ -161,7 +161,7 @@ class RunCtx(Asking):
         tool, lane = self._tool(tool), self._lane
         input = tool.input_of(args, kwargs)
         if tool.agent is not None:
-            return (await self._delegate(tool, tool.agent, to_json(input))).output
+            return (await self._delegate(tool, tool.agent, lane.to_json(input))).output
         with lane:
             if not lane.batched:
                 await self._admit_caller()
@@ -205,7 +205,7 @@ class RunCtx(Asking):
         """
         tool, lane = self._tool(tool), self._lane
         if tool.agent is not None:
-            return await self._delegate(tool, tool.agent, to_json(input))
+            return await self._delegate(tool, tool.agent, lane.to_json(input))
         with lane:
             if not lane.batched:
                 await self._admit_caller()
@@ -422,19 +422,20 @@ class RunCtx(Asking):
                 raise self._lane.session.halt()
 
     async def _delegate(self, tool: Tool, agent: Agent[Any], input: Json) -> Result:
-        lane = self._lane
+        lane, refused = self._lane, None
         with lane:
-            while (asked := await seek_approval(lane, tool, input, False)) and (
+            while (asked := await seek_approval(lane, tool, input, False, bool(refused))) and (
                 asked.verdict == "refused"
             ):
                 refused = refusal(lane, tool)
                 if not await await_retry(lane, refused.event):
                     await lane.hand_over()
                     lane.unexamined.append(refused)
-                    return Result(error=refused)
+                    return Result(error=refused, before_upgrade=lane.before_upgrade)
         task = input["input"] if isinstance(input, dict) and set(input) == {"input"} else input
         answer = await self.run(agent, task)
-        return Result(agent.output.dump(answer) if agent.output else to_json(answer))
+        output = agent.output.dump(answer) if agent.output else to_json(answer)
+        return Result(output, before_upgrade=lane.before_upgrade)
 
     async def _observe(self, kind: str, field: str, read: Callable[[], Json]) -> Json:
         lane = self._lane
@@ -451,6 +452,7 @@ class RunCtx(Asking):
 
 async def run_session(session: Session, body: Callable[[RunCtx], Awaitable[object]]) -> None:
     """Run `body` until the run ends or rests. What went wrong is left in `session.error`."""
+    follow_thread_pools()
     session.root.task = asyncio.current_task()
     error: BaseException | None = None
     try:

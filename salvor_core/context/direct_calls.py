@@ -7,7 +7,7 @@ on every drive, and so would the tool.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -21,19 +21,22 @@ from .lane import Lane
 class InCall(NamedTuple):
     """Code that runs inside a recorded call."""
 
-    name: str
-    may_write: bool
-    asks_approval: bool
+    tool: Tool
+    attempt: Hashable  # What `threads` knows the attempt by.
+    role: str | None = None  # Set for the tool's approval rule or `reconcile` function.
 
     def check(self, tool: Tool) -> None:
-        if tool.effect != "read" and not self.may_write:
+        if tool.effect != "read" and (self.role or self.tool.effect == "read"):
             problem = "changes things, and its caller is a read that may be repeated"
-        elif tool.asks_approval and not self.asks_approval:
+        elif tool.asks_approval and not self.tool.asks_approval:
             problem = "needs approval, which a plain call would skip"
+        elif tool.declares_key and not self.tool.declares_key:
+            problem = "has an idempotency key, which a plain call would ignore"
         else:
             return
+        name = f"{self.role} of {self.tool.name}" if self.role else self.tool.name
         raise ContextError(
-            f"`{self.name}` called tool `{tool.name}` directly, but that tool {problem}. Call it"
+            f"`{name}` called tool `{tool.name}` directly, but that tool {problem}. Call it"
             f" from a flow, with `await ctx.call({tool.name}, ...)`."
         )
 
@@ -45,8 +48,9 @@ class _InFlow:
         self._lane, self._thread = ref(lane), threading.get_ident()
 
     def check(self, tool: Tool) -> None:
-        name = getattr(tool, "__name__", tool.name)
-        self.refuse(f"tool `{tool.name}`", f"ctx.call({name}, ...)")
+        lane, name = self._lane(), getattr(tool, "__name__", tool.name)
+        if not (lane and lane.before_upgrade and tool.effect == "read"):  # It was allowed then.
+            self.refuse(f"tool `{tool.name}`", f"ctx.call({name}, ...)")
 
     def refuse(self, what: str, instead: str) -> None:
         lane = self._lane()
@@ -56,6 +60,8 @@ class _InFlow:
             f"flow code called {what} directly, which would run it unrecorded and again on every"
             f" drive. Write `await {instead}`"
         )
+        if lane is not None and not lane.session.live:
+            problem += ', under `if await ctx.patched("...")` for runs that are past that line'
         if lane is not None and self._thread == threading.get_ident():
             raise lane.misuse(problem)
         raise ContextError(f"In a run, {problem}.")

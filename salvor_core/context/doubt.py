@@ -41,6 +41,7 @@ class Inquiry:
     intent: Event
     attempt: int
     record: Callable[[str, dict[str, Json]], object]
+    input: Json = None  # The intent's, unless approved defaults have to be spelt out.
 
     @property
     def is_open(self) -> bool:
@@ -99,9 +100,8 @@ class Inquiry:
     async def _probe(self) -> object:
         tool, intent = self.tool, self.intent
         call = new_call(self.journal, intent, self.attempt)
-        probe = partial(
-            consult, tool, "reconcile", lambda: tool.probe(intent.payload["input"], call)
-        )
+        input = intent.payload["input"] if self.input is None else self.input
+        probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
             return await self.journal.services.around_call("reconcile", intent, probe)
         except Exception as error:

@@ -12,6 +12,13 @@ class Stop(BaseException):
     """
 
 
+class ErrorStands(BaseException):
+    """Unwinds a branch whose mended code has got past an error that the log holds as its result."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 class CallFailed(SalvorError):
     """A recorded failure. Left uncaught, it parks the run, and `resume` makes the call afresh.
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from ..log import Divergence, Event, Failure, present
 from ..values import InvalidValue, describe_exception, to_json
 from .direct_calls import flow_code
-from .errors import CallFailed, OperationCancelled, Stop
+from .errors import CallFailed, ErrorStands, Expired, OperationCancelled, Stop
 from .lane import Blocked, Joined, Lane, Position
 from .results import Result, errors_in
 from .tasks import start_task
@@ -87,7 +87,10 @@ class Fan:
         if session.halted:
             raise session.halt()
         if self._errors:
-            raise self._errors[min(self._errors)]
+            # A bug comes first, or the code that catches a sibling's failure would hide it.
+            errors = [self._errors[index] for index in sorted(self._errors)]
+            bugs = [] if parent.before_upgrade else [e for e in errors if _is_bug(e)]
+            raise (bugs or errors)[0]
         if failures := self._returned_failures:
             parent.joined = Joined(parent.last, dict(failures[index] for index in sorted(failures)))
         for index in sorted(self._unexamined):
@@ -218,21 +221,25 @@ class Fan:
             failures = [error for error in lane.unexamined if error in returned]
             lane.unexamined = [error for error in lane.unexamined if error not in returned]
             lane.raise_overlooked()
+            with lane:
+                await lane.replayed()
+                for failed in failures:
+                    self._unexamined.setdefault(index, []).append(failed)
+                    if failed.event is lane.last and self._is_map:
+                        self._returned_failures[index] = failed, lane
+                await lane.record("LaneFinished", {}, {"failure": None})
+        except ErrorStands as recorded:
+            await self._fail(lane, index, CallFailed(recorded.failure))
         except Exception as error:
             await self._fail(lane, index, error)
         else:
-            for failed in failures:
-                self._unexamined.setdefault(index, []).append(failed)
-                if failed.event is lane.last and self._is_map:
-                    self._returned_failures[index] = failed, lane
-            with lane:
-                await lane.record("LaneFinished", {}, {"failure": None})
-            self._finish(index, Result(output))
+            self._finish(index, output)
 
     async def _fail(self, lane: Lane, index: int, error: Exception) -> None:
         session = self._session
         if session.halted:
             return
+        lane.unwound = True
         expected, failure = isinstance(error, CallFailed), _failure_of(error)
         if _has_failed_so_before(lane, error, failure):
             if await lane.replayed(failing=True):
@@ -258,7 +265,7 @@ class Fan:
         else:
             lane.emit("LaneFailed", {"error": to_json(failure.message)})
         if collected:
-            self._finish(index, Result(error=CallFailed(failure)))
+            self._finish(index, None, CallFailed(failure))
         else:
             self._errors[index] = error
         await lane.take_turn()
@@ -272,7 +279,8 @@ class Fan:
     def _raises(self) -> bool:
         return self._on_error == "raise" or self.parent.is_caught()
 
-    def _finish(self, index: int, result: Result[Any]) -> None:
+    def _finish(self, index: int, output: object, error: CallFailed | None = None) -> None:
+        result: Result[Any] = Result(output, error, before_upgrade=self.parent.before_upgrade)
         self._results[index] = result if self._on_error == "collect" else result.output
         if self._session.watcher is not None and self._is_map:
             self._session.watcher.item(self.parent.position.text, index, result)
@@ -288,7 +296,13 @@ def _has_failed_so_before(lane: Lane, error: Exception, failure: Failure) -> boo
     before = cursor.failed_lanes.get(lane.name)
     if before is None or lane.last is None or lane.last.seq != cursor.lane_ends[lane.name]:
         return False
+    if cursor.next is None or cursor.next.seq > before.seq:  # It was passed over as mended.
+        return False
     return before.payload["error"] == failure.message or not can_retry(lane, error)
+
+
+def _is_bug(error: Exception) -> bool:
+    return not isinstance(error, CallFailed | Expired)
 
 
 def _failure_of(error: Exception) -> Failure:

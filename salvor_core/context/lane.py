@@ -9,9 +9,9 @@ from hashlib import sha256
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..log import CALL_NOTES, INTENTS, SECOND, Event
-from ..values import Json, SalvorError, encode
-from .errors import CallFailed, ContextError, OperationCancelled, Stop
+from ..log import CALL_NOTES, INTENTS, SECOND, Event, Failure
+from ..values import Json, SalvorError, encode, masked, to_json
+from .errors import CallFailed, ContextError, ErrorStands, OperationCancelled, Stop
 
 if TYPE_CHECKING:
     from .accounts import Account
@@ -111,7 +111,7 @@ class Lane:
         self.busy, self.calling = False, None
         if self.session.line and not self.batched:
             self.leave_line()
-        if error is None or isinstance(error, Exception):
+        if error is None or isinstance(error, Exception | ErrorStands):
             return
         if isinstance(error, asyncio.CancelledError):
             self.session.halt(OperationCancelled(self.session.run_id))
@@ -123,6 +123,15 @@ class Lane:
         """Whether this lane's next event was recorded at an earlier format, and so stands."""
         ends = self.session.cursor.old_ends
         return bool(ends) and ends.get(self.name, -1) > (self.last.seq if self.last else -1)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        head = self.session.head
+        return dict(head.payload.get("labels", ())) if head else {}
+
+    def to_json(self, value: object) -> Json:
+        """A value as this lane's next event holds it."""
+        return to_json(masked(value) if self.before_upgrade else value)
 
     def raise_overlooked(self) -> None:
         """Code must not go on as if a call had worked when it failed, or was never made."""
@@ -141,6 +150,7 @@ class Lane:
         """Wait for this lane's next recorded event, without taking it. None once it is live.
 
         Only a lane that is `failing` gets its `LaneFailed`. For mended code that is passed over.
+        An error that was collected stands, since the flow has been handed it.
         """
         session = self.session
         while not session.live:
@@ -154,6 +164,8 @@ class Lane:
             elif event.kind == "PatchApplied" and event.payload["name"] != patch:
                 # The code asks about this patch later, or has dropped the old path and the check.
                 self.patches = {**self.patches, self.take("PatchApplied", {}).payload["name"]: True}
+            elif event.kind == "LaneFinished" and "traceback" in event.payload and not self.unwound:
+                raise ErrorStands(Failure.from_dict(event.payload["failure"]))
             else:
                 return event
         return None

@@ -72,6 +72,17 @@ class Result(Generic[T]):
         return f"Result(failure={error.failure})" if error else f"Result({self._output!r})"
 
 
+class _Refusal(dict[str, Json]):
+    def __bool__(self) -> bool:
+        return False
+
+
+def false_if_refused(answer: Json) -> Json:
+    """So that `if await ctx.ask(...)` does not take `{"approved": false}` for a yes."""
+    refused = isinstance(answer, dict) and answer.get("approved") is False
+    return _Refusal(answer) if refused else answer
+
+
 def errors_in(value: object, depth: int = 3) -> Iterator[CallFailed]:
     """The failures of the results that a branch returned, bare or inside lists and the like."""
     if isinstance(value, Result):

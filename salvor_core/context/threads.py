@@ -6,17 +6,25 @@ import os
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
 from functools import cached_property, partial
+from typing import Any
 
 MAX_THREADS = 256
 
 # A thread cannot be stopped, so an attempt may outlive its call, and even its runtime.
 _RUNNING: set[Hashable] = set()
 _GIVEN_UP: dict[Hashable, asyncio.Task[object]] = {}  # Tasks that have yet to heed a timeout.
+_SUBMITTED: dict[Future[Any], Hashable] = {}  # Work that attempts have handed to thread pools.
 
 
 def still_running(attempt: Hashable) -> bool:
-    return attempt in _RUNNING or attempt in _GIVEN_UP
+    return attempt in _RUNNING or attempt in _GIVEN_UP or attempt in tuple(_SUBMITTED.values())
+
+
+def track_future(attempt: Hashable, future: Future[Any]) -> None:
+    _SUBMITTED[future] = attempt
+    future.add_done_callback(_SUBMITTED.pop)
 
 
 def track_task(attempt: Hashable, task: asyncio.Task[object]) -> None:

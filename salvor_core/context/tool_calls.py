@@ -44,8 +44,8 @@ class RecordedCall:
     """With `exact`, an unknown argument fails the call. With `typed`, the output is parsed."""
 
     __slots__ = (
-        *("approval", "attempts", "exact", "given", "granted", "input", "key", "lane"),
-        *("position", "schema", "tool", "typed"),
+        *("approval", "asked", "attempts", "called", "exact", "given", "granted", "input", "key"),
+        *("lane", "position", "ran", "schema", "tool", "typed"),
     )
 
     def __init__(
@@ -63,13 +63,16 @@ class RecordedCall:
         if recorded and same_json(input, recorded.payload["input"]):
             self.input = recorded.payload["input"]  # A replay needs no copy of its own.
         else:
-            self.input = to_json(input)
+            self.input = lane.to_json(input)
             self.given = None if is_plain(input, self.input) else input
+        self.called = self.input  # `input` may come to hold an approver's edits.
         self.lane, self.tool, self.key = lane, tool, key and to_json(key)
         self.schema, self.exact, self.typed = output_schema, exact, typed
         self.position = lane.position.next_call()
         self.approval: str | None = None  # The verdict, as the intent has it.
         self.granted: Approval | None = None
+        self.asked = False  # Whether a person has ever been asked about it.
+        self.ran = False  # Whether the tool has ever been given the input.
         self.attempts = 0
 
     async def run(self) -> Result:
@@ -91,12 +94,14 @@ class RecordedCall:
 
     async def _call(self) -> Result:
         lane = self.lane
-        may_ask = self.tool.asks_approval if lane.session.live else not lane.next_if(_INTENT)
+        guarded = self.tool.asks_approval or self.asked
+        may_ask = guarded if lane.session.live else not lane.next_if(_INTENT)
         if may_ask and self.approval != "granted":
             approval = await seek_approval(
-                lane, self.tool, self.input, self.exact, self._check_values
+                lane, self.tool, self.called, self.exact, self.asked, self._check_values
             )
             self.approval = approval.verdict if approval else None
+            self.asked |= self.approval in ("granted", "refused")
             if self.approval == "refused":
                 return self._failed(refusal(lane, self.tool).failure)
             self.granted = approval if self.approval == "granted" else None
@@ -154,6 +159,7 @@ class RecordedCall:
                 self.input = recorded.payload["input"]  # The approval has compared the call.
             intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
+            self.ran |= intent.seq not in session.cursor.never_ran
             self.approval = intent.payload.get("approval")
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
             if lane.accounts:
@@ -166,7 +172,7 @@ class RecordedCall:
             return {"tool": self.tool.name}  # So that the code can put its arguments right.
         compared = {"tool": self.tool.name, "input": self.input, "effect": self.tool.effect}
         # A derived key follows from what is compared already, so only a chosen one is checked.
-        if recorded.payload.get("idempotency_key") is not None:
+        if recorded.payload.get("idempotency_key") is not None and not self.lane.before_upgrade:
             try:
                 key = self._declared_key() or self.key
             except Exception:
@@ -177,40 +183,45 @@ class RecordedCall:
 
     def _declared_key(self) -> str | None:
         key: str | None = None
-        if self.tool.effect != "read":
-            key = to_json(self.tool.declared_key(self.input))
+        if self.tool.effect != "read" and self.tool.declares_key:
+            key = to_json(self.tool.key_in_run(self.input, self.lane.labels))
         return key
 
     def _check_values(self) -> None:
         """Refuse an input that has lost something on its way through JSON."""
         tool = self.tool
+        if self.ran:
+            return
         if self.given is not None:
-            tool.check_values(self.given, self.input)
+            tool.check_values(self.given, self.called)
         elif withheld := self.lane.session.withheld:
             subject = f"input for tool `{tool.name}`"
-            check_withheld(self.input, tool.input_schema, withheld, self.exact, subject)
+            check_withheld(self.called, tool.input_schema, withheld, self.exact, subject)
 
     async def _start(self) -> Event:
         lane, tool, journal = self.lane, self.tool, self.lane.session.journal
+        granted = self.granted
+        self.input = granted.apply(tool, self.called) if granted else self.called
         try:
-            if not self.attempts:
-                self._check_values()
-                if self.granted is not None:
-                    self.input = self.granted.apply(tool, self.input)
+            self._check_values()
             tool.check_names(self.input, self.exact)
             attempt = tool.bind(self.input)
             declared = self._declared_key()
         except Exception as error:
             return self._refuse_input(error)
-        if tool.asks_approval and self.approval is None:
+        if granted and granted.unseen(tool, self.called):
+            self.approval = None
+        if (tool.asks_approval or self.asked) and self.approval is None:
             # Its input was refused a moment ago, or the code has changed since it began to wait.
-            if (await needs_approval(lane, tool, self.input))[0]:
+            if self.asked or (await needs_approval(lane, tool, self.input))[0]:
                 cause = f"tool `{tool.name}` was not run: make the call again to ask for approval"
                 return self._skip(None, {"output": recorded_failure(Failure("handler", cause))})
             self.approval = "not_required"
         key = declared or self.key
         if key is None and tool.effect != "read":
-            key = lane.derive_key(self.position, tool.name, self.input)
+            # Without the defaults that were spelt out, so that a retry has the same key.
+            named = granted.edit(self.called) if granted else self.called
+            key = lane.derive_key(self.position, tool.name, named)
         while True:
             claim = None if declared is None else await take_claim(lane, tool, declared, self.input)
             if isinstance(claim, dict):
@@ -226,7 +237,7 @@ class RecordedCall:
             if intent.seq != DROPPED:
                 break
             lane.calling = None
-        self.attempts += 1
+        self.attempts, self.ran = self.attempts + 1, True
         outcome = await self._execute(intent, attempt, {})
         if lane.accounts:
             charge_time(lane, intent, outcome)
@@ -266,8 +277,11 @@ class RecordedCall:
     async def _take_up(self, intent: Event) -> Event:
         """Go on with a call that an earlier drive left open."""
         lane = self.lane
+        if self.granted is not None:
+            self.input = self.granted.apply(self.tool, self.input)
         if self.tool.effect == "write":
             inquiry = inquiry_in(lane, self.tool, intent, self.attempts)
+            inquiry.input = self.input
             if lane.name:  # The run stays driven, and only a mark tells this write from a live one.
                 inquiry.begin()
             return await settle_doubt(lane, inquiry)

@@ -25,8 +25,8 @@ class Divergence(SalvorError):
     def __init__(self, run_id: str, position: int, recorded: str, requested: str) -> None:
         super().__init__(
             f"Run {run_id} diverged at event {position}: the log has {recorded} but the code"
-            f" asked for {requested}. Resume with the code that started it, or guard the change"
-            " with ctx.patched()."
+            f" asked for {requested}. Resume with the code that started it, guard the change"
+            " with ctx.patched(), or replace the run with a fork from before that event."
         )
         self.position, self.recorded, self.requested = position, recorded, requested
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..values import InvalidValue, Json, brief, brief_json, to_input, to_json
 from .runs import doubts_of
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
+_SETTLERS = ("resolve", "reconcile")
 
 
 @dataclass
@@ -104,7 +105,8 @@ def resolution(output: object, performed: bool | None, seq: int | None) -> Reque
         if not targets:
             state = view.state.status(view.driven)
             raise WrongState(f"Run {view.run_id} has no write to resolve: it is {state}.")
-        if chosen not in targets and (chosen is not None or len(targets) > 1):
+        # A verdict that is sent again, or late, must not settle a write that nobody has looked at.
+        if chosen not in targets and (chosen is not None or len({*targets, *_settled(view)}) > 1):
             listed = ", ".join(map(str, targets))
             raise WrongState(f"Say which write of run {view.run_id} to resolve, by seq: {listed}.")
         chosen = next(iter(targets)) if chosen is None else chosen
@@ -263,6 +265,15 @@ def _choose(view: View, wait: int | None) -> Event:
     raise WrongState(
         f"Run {run_id} has {which}: {detail}." + (f" Open: {listed}." if waits else "")
     )
+
+
+def _settled(view: View) -> Iterator[int]:
+    """The earlier writes that somebody could have been asked to resolve."""
+    for event in view.events:
+        if event.kind == "Suspended" and event.payload.get("performed"):
+            yield _intent_before(view.events, event)
+        elif event.kind == "WriteResolved" or event.payload.get("settled_by") in _SETTLERS:
+            yield event.payload["seq"]
 
 
 def _intent_before(events: Sequence[Event], wait: Event) -> int:

@@ -142,6 +142,14 @@ class Tool(ABC):
         """
         return None
 
+    def key_in_run(self, input: Json, labels: Mapping[str, str]) -> str | None:
+        """`declared_key`, for a tool whose key may also depend on the run's labels."""
+        return self.declared_key(input)
+
+    @property
+    def declares_key(self) -> bool:
+        return type(self).declared_key is not Tool.declared_key
+
     async def needs_approval(self, input: Json, call: ToolCall) -> bool:
         """Whether a person must approve this call. The verdict is recorded."""
         return self.asks_approval

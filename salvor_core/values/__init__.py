@@ -35,6 +35,7 @@ from .schema import (
     validate_against_schema,
     validate_answer,
 )
+from .secrets import masked
 from .shapes import clean_text
 from .shown import spell_out
 from .text import parse_json
@@ -75,6 +76,7 @@ __all__ = [
     "is_plain",
     "join_violations",
     "json_path",
+    "masked",
     "ordered_json",
     "parse_as",
     "parse_json",

@@ -63,17 +63,22 @@ def secrets_in(value: object, path: str = "$", depth: int = 0) -> Iterator[tuple
             yield from secrets_in(part, path + step, depth + 1)
 
 
+def masked(value: object) -> object:
+    """The value with asterisks for its secrets, which is how format 1 recorded it."""
+    return pydantic_core.to_jsonable_python(value) if holds_secret(value) else value
+
+
 def refusal_of(value: object) -> SecretRefused:
     """The error for a value with secrets. It shows the rest, which may be a write's receipt."""
     found = list(secrets_in(value))
     where = f" at {found[0][0]} ({type(found[0][1]).__name__})" if found else ""
     rest = ""
     with suppress(Exception):
-        masked = pydantic_core.to_json(value)
+        shown = pydantic_core.to_json(value)
         # A serializer of the model's own may write a secret out.
         texts = [pydantic_core.to_json(each.get_secret_value()).strip(b'"') for _, each in found]
-        if found and found[0][0] != "$" and not any(text and text in masked for text in texts):
-            rest = f". Without its secrets, the value is {masked.decode()[:4000]}"
+        if found and found[0][0] != "$" and not any(text and text in shown for text in texts):
+            rest = f". Without its secrets, the value is {shown.decode()[:4000]}"
     return SecretRefused(f"the value holds a secret{where}. {_ADVICE}{rest}")
 
 

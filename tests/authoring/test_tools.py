@@ -295,7 +295,6 @@ def test_a_call_with_no_usable_key_is_refused(key):
         ({"approval": "yes"}, "approval must be"),
         ({"approval": lambda amount: True}, "takes `amount`.*`order_id`, `cents`"),
         ({"idempotency_key": "a..b"}, "empty segment"),
-        ({"idempotency_key": lambda call: "k"}, "of the arguments alone"),
         ({"output_schema": {"type": "text"}}, "not valid JSON Schema"),
     ],
 )

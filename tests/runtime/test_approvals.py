@@ -1,10 +1,13 @@
 """What a person approves is what runs, and an answer reaches only the question that it is for."""
 
+import asyncio
 import uuid
+from contextlib import suppress
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator
 from world import Crash
 
 from salvor_core import (
@@ -13,6 +16,7 @@ from salvor_core import (
     AnswerRejected,
     Budgets,
     InvalidValue,
+    ToolCall,
     ToolError,
     WrongState,
     flow,
@@ -258,3 +262,126 @@ async def test_a_flows_tool_that_needed_approval_when_its_run_began_still_does(r
         runtime.clock.advance(60)
         assert ((await runtime.recover(run.id)).waits[0].kind, paid) == ("approval", [])
         assert ((await runtime.resume(run.id, YES)).state, paid) == ("completed", [5])
+
+
+def with_fee(seen, troubles, **defaults):
+    """One version of a flow, whose tool has whichever of two defaults are given."""
+
+    async def plain(cents: int, call: ToolCall, fee: int = defaults.get("fee")):
+        return attempt(call, fee)
+
+    async def tipping(
+        cents: int, call: ToolCall, fee: int = 0, tip: int | None = defaults.get("tip")
+    ):
+        return attempt(call, fee + (tip or 0))
+
+    def attempt(call, extra):
+        seen.append((extra, call.idempotency_key))
+        if troubles:
+            raise troubles.pop(0)
+
+    pay = tool(tipping if "tip" in defaults else plain, name="pay", approval=True, settle_after=0)
+    pay.reconcile(lambda fee, call: attempt(call, fee) or NOT_PERFORMED)
+    return calling(pay, cents=9)
+
+
+@pytest.mark.parametrize("trouble", [ToolError, Crash])
+async def test_a_retry_after_a_deploy_has_the_approved_default_and_the_same_key(reopen, trouble):
+    seen, troubles = [], [trouble()]
+    async with reopen() as runtime:
+        run = await runtime.start(with_fee(seen, troubles, fee=1))
+        with suppress(Crash):
+            await runtime.resume(run.id, YES)
+    async with reopen(flows=[with_fee(seen, troubles, fee=500)]) as runtime:
+        assert (await runtime.resume(run.id)).state == "completed"
+    assert len(seen) > 1 and set(seen) == {(1, seen[0][1])}
+
+
+@pytest.mark.parametrize("attempted", [False, True])
+async def test_an_argument_that_the_approver_never_saw_is_asked_about(reopen, attempted):
+    seen = []
+    async with reopen() as runtime:
+        run = await runtime.start(with_fee([], [ToolError()], fee=0))
+        if attempted:
+            await runtime.resume(run.id, YES)
+    async with reopen(flows=[with_fee(seen, [], tip=500)]) as runtime:
+        run = await (runtime.resume(run.id) if attempted else runtime.resume(run.id, YES))
+        if attempted:
+            assert "ask for approval" in run.waits[0].reason
+            run = await runtime.resume(run.id)
+        assert (run.waits[0].value["input"]["tip"], seen) == (500, [])
+        await runtime.resume(run.id, YES, wait=run.waits[0].id)
+        assert ((await runtime.recover(run.id)).state, len(seen)) == ("completed", 1)
+
+
+async def test_a_new_argument_without_a_value_needs_no_second_approval(reopen):
+    async with reopen() as runtime:
+        run = await runtime.start(with_fee([], [], fee=0))
+    async with reopen(flows=[with_fee([], [], tip=None)]) as runtime:
+        assert (await runtime.resume(run.id, YES)).state == "completed"
+
+
+async def test_a_call_that_a_person_refused_is_not_let_through_by_a_looser_rule(runtime):
+    paid, limit = [], [100]
+    pay = tool(
+        lambda cents: paid.append(cents), name="pay", approval=lambda cents: cents > limit[0]
+    )
+    run = await runtime.start(calling(pay, cents=900))
+    await runtime.resume(run.id, {"approved": False})
+    limit[0] = 1000
+    run = await runtime.resume(run.id)
+    assert (run.waits[0].kind, paid) == ("approval", [])
+    assert (await runtime.resume(run.id, YES, wait=run.waits[0].id)).state == "completed"
+
+
+async def test_a_rule_that_gives_no_verdict_asks(runtime):
+    pay = tool(lambda cents: 1 / 0, name="pay", approval=lambda call: call.labels.get("risky"))
+    run = await runtime.start(calling(pay, cents=900))
+    assert run.waits[0].kind == "approval" and "returned None" in run.waits[0].reason
+
+
+@pytest.mark.parametrize("checks_that_pass", range(6))
+async def test_an_edit_outlasts_a_validator_that_fails_for_a_while(runtime, checks_that_pass):
+    paid, verdicts = [], []
+
+    def known(invoice):
+        assert not verdicts or verdicts.pop(0), "the directory is down"
+        return invoice
+
+    @tool(approval=True, editable=["cents"])
+    async def pay(invoice: Annotated[str, AfterValidator(known)], cents: int):
+        paid.append(cents)
+
+    answer = {**YES, "input": {"cents": 100}}
+    run = await runtime.start(calling(pay))
+    verdicts += [True] * checks_that_pass + [False]
+    while run.waits:
+        (wait,) = run.waits
+        run = await runtime.resume(
+            run.id, answer if wait.kind == "approval" else None, wait=wait.id
+        )
+    assert paid == [100]
+
+
+async def test_abandoning_cancels_a_rule_that_hangs(runtime):
+    begun = asyncio.Event()
+
+    async def rule():
+        begun.set()
+        await asyncio.Event().wait()
+
+    main = calling(tool(lambda cents: None, name="pay", approval=rule), cents=1)
+    driving = asyncio.create_task(runtime.start(main, run_id="r"))
+    await begun.wait()
+    await runtime.abandon("r")
+    assert (await driving).state == "abandoned"
+
+
+async def test_a_refusal_of_a_flows_own_question_is_false(runtime):
+    @flow
+    async def main(ctx):
+        answer = await ctx.ask("Pay?")
+        return "paid" if answer else await ctx.call(tool(lambda said: said, name="note"), answer)
+
+    run = await runtime.start(main)
+    assert (await runtime.resume(run.id, {"approved": False})).output == {"approved": False}

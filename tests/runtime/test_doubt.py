@@ -66,7 +66,7 @@ async def test_resolving_as_not_performed_lets_the_write_run_under_the_same_key(
     with pytest.raises(SalvorError, match="performed=False"):
         await runtime.resolve(run.id)
     while run.state == "needs_reconciliation":
-        await runtime.resolve(run.id, performed=False)
+        await runtime.resolve(run.id, performed=False, seq=run.doubts[0].seq)
         run = await runtime.recover(run.id)
     assert (run.output, len(set(keys))) == (5, 1)
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -94,12 +95,48 @@ async def test_a_reconcile_that_raises_is_asked_again_by_a_worker(runtime, clock
     assert (await runtime.get(run.id)).output == "found"
 
 
-@pytest.mark.parametrize("missing", [None, False])
+@pytest.mark.parametrize("missing", [None, False, [], {}, ""])
 async def test_a_reconcile_that_returns_nothing_has_not_found_the_write(runtime, clock, missing):
     bank = Bank(clock)
     bank.pay.reconcile(lambda: missing)
     run = await runtime.start(bank.main)
     assert (run.state, "Return NOT_PERFORMED" in run.error) == ("needs_reconciliation", True)
+
+
+async def test_a_verdict_sent_twice_does_not_settle_the_next_doubt(runtime):
+    sent = []
+
+    @tool
+    async def pay():
+        sent.append(1)
+        raise ConnectionError
+
+    run = await runtime.start(flow(lambda ctx: ctx.call(pay), name="main"))
+    await runtime.resolve(run.id, performed=False)
+    run = await runtime.recover(run.id)
+    with pytest.raises(WrongState, match=f"by seq: {run.doubts[0].seq}"):
+        await runtime.resolve(run.id, performed=False)
+    await runtime.resolve(run.id, output="found", seq=run.doubts[0].seq)
+    assert ((await runtime.recover(run.id)).output, sent) == ("found", [1, 1])
+
+
+async def test_a_thread_that_outlives_its_runtime_keeps_the_write_in_doubt(reopen, clock):
+    begun, go = threading.Event(), threading.Event()
+
+    @tool
+    async def pay():
+        await asyncio.to_thread(lambda: begun.set() or go.wait(60))
+
+    pay.reconcile(lambda: NOT_PERFORMED)
+    main = flow(lambda ctx: ctx.call(pay), name="main")
+    async with reopen(shutdown_grace=0) as runtime:
+        driving = asyncio.create_task(runtime.start(main, run_id="r"))
+        await asyncio.to_thread(begun.wait)
+    await asyncio.gather(driving, return_exceptions=True)
+    async with reopen(flows=[main]) as runtime:
+        error = (await runtime.recover("r")).error
+    go.set()
+    assert "may still be running" in error
 
 
 def blocking_wrapper(function):
@@ -118,6 +155,15 @@ def shapes(block):
     async def blocks_its_own_loop():
         return block()
 
+    async def on_an_executor():
+        return await asyncio.get_running_loop().run_in_executor(None, block)
+
+    async def on_a_pool_of_its_own():
+        return await asyncio.wrap_future(ThreadPoolExecutor(1).submit(block))
+
+    async def gathered():
+        return await asyncio.gather(asyncio.to_thread(block))
+
     async def deaf():
         work = asyncio.get_running_loop().run_in_executor(None, block)
         while not work.done():
@@ -130,6 +176,9 @@ def shapes(block):
         "asyncio.run": blocking_wrapper(blocks_its_own_loop),
         "asyncio.to_thread": on_a_thread,
         "anyio.to_thread": on_anyios_thread,
+        "run_in_executor": on_an_executor,
+        "submit": on_a_pool_of_its_own,
+        "gather": gathered,
         "deaf to cancellation": deaf,
     }
 

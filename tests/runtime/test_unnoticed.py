@@ -1,10 +1,12 @@
 """`ctx.call` and `ctx.read`, and the ways in which a failure or a slip could go unnoticed."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
+from pydantic import BaseModel, Field
 
 from salvor_core import (
     ContextError,
@@ -134,15 +136,21 @@ async def test_a_wrapper_does_not_skip_an_approval(runtime, shop):
     assert "needs approval" in run.error and not shop.ledger
 
 
-@pytest.mark.parametrize("where", ["root", "branch", "thread", "caught"])
+@pytest.mark.parametrize("where", ["root", "branch", "thread", "executor", "pool", "caught"])
 async def test_calling_a_tool_directly_is_refused_with_the_line_to_write(runtime, shop, where):
     async def direct(ctx):
         if where == "thread":
-            await asyncio.to_thread(shop.ship)
+            return await asyncio.to_thread(shop.ship)
+        if where == "executor":
+            return await asyncio.get_running_loop().run_in_executor(None, shop.ship)
+        if where == "pool":
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(shop.ship).result()
         try:
             shop.ship()
         except Exception:
             assert where == "caught"
+        return None
 
     @flow
     async def main(ctx):
@@ -328,3 +336,85 @@ async def test_a_node_error_that_a_flow_does_not_catch_ends_the_run(runtime):
     g.branch("size", {"large": "cents > 100"})
     run = await runtime.start(flow(lambda ctx: ctx.run(g.build(), {"cents": "5"}), name="main"))
     assert (run.state, "node `size`" in run.error) == ("failed", True)
+
+
+async def test_a_tool_that_leaves_out_an_await_still_does_its_work(runtime, shop):
+    shop.down = False
+
+    @tool
+    async def charge():
+        return shop.charge()
+
+    run = await runtime.start(flow(lambda ctx: ctx.call(charge), name="main"))
+    assert (run.state, shop.ledger) == ("completed", ["charged"])
+
+
+async def test_a_value_that_was_refused_is_refused_again_on_resume(runtime):
+    class Order(BaseModel):
+        dry_run: bool = Field(False, exclude=True)
+
+    @tool
+    async def place(order: Order):
+        raise AssertionError
+
+    run = await runtime.start(flow(lambda ctx: ctx.call(place, Order(dry_run=True)), name="main"))
+    assert "excluded" in (await runtime.resume(run.id)).waits[0].reason
+
+
+async def test_a_misspelt_argument_is_named_beside_a_python_value(runtime):
+    @tool
+    async def pay(amount: Decimal):
+        raise AssertionError
+
+    run = await runtime.start(flow(lambda ctx: ctx.call(pay, amout=Decimal(1)), name="main"))
+    assert "did you mean `amount`" in run.waits[0].reason
+
+
+@pytest.mark.parametrize("goes_on_to", ["a call", "its end"])
+async def test_a_collected_bug_stands_once_the_code_is_mended(runtime, shop, goes_on_to):
+    prices = {}
+
+    async def item(ctx, name):
+        price = prices[name]
+        return price if goes_on_to == "its end" else await ctx.call(shop.ship) or price
+
+    @flow
+    async def main(ctx):
+        results = await ctx.map(item, "abc", concurrency=1, on_error="collect", max_failures=1)
+        return [result.failure.kind if result.failure else result.output for result in results]
+
+    with pytest.raises(KeyError):
+        await runtime.start(main, run_id="r")
+    prices.update(a=1, b=2, c=3)
+    assert (await runtime.recover("r")).output == ["exception", 2, 3]
+
+
+async def test_a_call_that_fails_under_mended_nested_branches_can_be_retried(runtime, shop):
+    steps = {}
+
+    @flow
+    async def main(ctx):
+        await ctx.gather(lambda outer: outer.gather(lambda inner: steps["next"](inner)))
+
+    with pytest.raises(KeyError):
+        await runtime.start(main, run_id="r")
+    steps["next"] = lambda ctx: ctx.call(shop.charge)
+    assert (await runtime.recover("r")).waits[0].kind == "failure"
+    shop.down = False
+    assert (await runtime.resume("r")).state == "completed"
+
+
+async def test_catching_one_branchs_failure_does_not_hide_a_bug_in_another(runtime, shop):
+    async def buggy(ctx):
+        await ctx.call(shop.ship)
+        raise KeyError("price")
+
+    @flow
+    async def main(ctx):
+        try:
+            await ctx.gather(lambda c: c.call(shop.charge), buggy, on_error="raise")
+        except ToolFailed:
+            return "declined"
+
+    with pytest.raises(KeyError):
+        await runtime.start(main)
