@@ -19,6 +19,7 @@ Live = TextDelta | AttemptRestarted
 
 POLL_SECONDS = 0.05
 _MAX_BACKLOG = 10_000
+_MAX_UNFOLDED = 100
 
 logger = logging.getLogger("salvor")
 
@@ -66,9 +67,17 @@ class _Driven:
 
     tenure: Tenure | None = None
     speakers: Speakers | None = None  # From the first commit on.
+    unfolded: list[Event] = field(default_factory=list)  # Most runs never ask who speaks.
     early: list[Live] = field(default_factory=list)  # Restarts that came before that commit.
     # The text so far of each call in flight, by intent, for readers who come late.
     under_way: dict[int, list[TextDelta]] = field(default_factory=dict)
+
+    def fold(self) -> Speakers | None:
+        if self.speakers is not None:
+            for event in self.unfolded:
+                self.speakers.apply(event)
+            self.unfolded = []
+        return self.speakers
 
 
 class Followers:
@@ -122,14 +131,14 @@ class Followers:
         earlier = events.tenure.earlier
         if driven.speakers is None or driven.tenure is not events.tenure:
             driven.tenure, driven.speakers = events.tenure, Speakers()
-            for event in earlier:
-                driven.speakers.apply(event)
+            driven.unfolded = list(earlier)
             while driven.early:
-                self._tell_observers(driven.early.pop(0), driven.speakers)
-        for event in events:
-            if event.seq >= len(earlier):
-                driven.speakers.apply(event)
-            if driven.under_way and event.kind == "ModelCallCompleted":
+                self._tell_observers(driven.early.pop(0), driven)
+        driven.unfolded += events[max(len(earlier) - events[0].seq, 0) :]
+        if len(driven.unfolded) > len(earlier) + _MAX_UNFOLDED:
+            driven.fold()
+        for event in events if driven.under_way else ():
+            if event.kind == "ModelCallCompleted":
                 driven.under_way.pop(event.payload["seq"], None)
         if self._by_run:
             self.nudge(events[0].run_id)
@@ -143,7 +152,7 @@ class Followers:
         self, kind: str, intent: Event, call: Callable[[], Awaitable[Any]]
     ) -> Awaitable[Any]:
         """`on_text` cannot wait for the documents that name a speaker, so they are loaded first."""
-        speakers = self._state_of(intent.run_id).speakers if kind == "model" else None
+        speakers = self._state_of(intent.run_id).fold() if kind == "model" else None
         return self._fetch_then(call, speakers) if speakers and speakers.missing else call()
 
     def on_text(self, item: Live) -> None:
@@ -157,7 +166,7 @@ class Followers:
         if driven.speakers is None:
             driven.early.append(item)
         else:
-            self._tell_observers(item, driven.speakers)
+            self._tell_observers(item, driven)
 
     async def _fetch_then(self, call: Callable[[], Awaitable[Any]], speakers: Speakers) -> Any:
         with suppress(StoreError):  # The model has not failed, and the next commit reports it.
@@ -167,8 +176,9 @@ class Followers:
     def _state_of(self, run_id: str) -> _Driven:
         return self._driven.get(run_id) or self._driven.setdefault(run_id, _Driven())
 
-    def _tell_observers(self, item: Live, speakers: Speakers) -> None:
-        if self.text_observers and (labelled := _labelled(item, speakers)):
+    def _tell_observers(self, item: Live, driven: _Driven) -> None:
+        speakers = driven.fold() if self.text_observers else None
+        if speakers and (labelled := _labelled(item, speakers)):
             for observer in self.text_observers:
                 try:
                     observer(labelled)

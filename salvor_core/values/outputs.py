@@ -1,5 +1,6 @@
 """A recorded output, read back as the type that its function is declared to return."""
 
+import sys
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
@@ -26,6 +27,8 @@ class TypedOutput(Typed[T]):
     @cached_property
     def withheld(self) -> list[str]:
         """The names of the fields that it leaves out, at any depth, with their aliases."""
+        if "pydantic" not in sys.modules:  # Then nothing is excluded, and importing it is slow.
+            return []
         fields = [f for form in self._readable.within for f in form.fields or () if f.excluded]
         return list(dict.fromkeys(name for f in fields for name in (f.name, *f.spellings)))
 
