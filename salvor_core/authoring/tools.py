@@ -174,7 +174,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def check_values(self, given: object, input: Json) -> None:
         self._arguments.check_values(given, input)
 
-    @property
+    @cached_property
     def withheld(self) -> Sequence[str]:
         return self._arguments.output.withheld
 
@@ -199,7 +199,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
         return attempt
 
-    @property
+    @cached_property
     def declares_key(self) -> bool:
         return self._key_path is not None or "idempotency_key" in self._companions
 

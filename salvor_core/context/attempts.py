@@ -8,8 +8,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import nullcontext
 from functools import partial
-from inspect import isawaitable, iscoroutine
-from typing import Any, cast
+from inspect import isawaitable
+from types import CoroutineType
+from typing import Any
 
 from ..log import Event
 from ..specs import Attempt, Tool, ToolCall
@@ -44,10 +45,11 @@ def make_attempt(
     lane: Lane, tool: Tool, intent: Event, attempt: Attempt, call: ToolCall
 ) -> Awaitable[object]:
     caller = InCall(tool, (intent.run_id, intent.seq))
+    work: Any = partial(attempt, call)
     if tool.threaded or tool.timeout is not None:
-        make = partial(_guarded, lane, tool, intent, caller, partial(attempt, call))
+        make = partial(_guarded, lane, tool, intent, caller, work)
     else:
-        make = partial(_run_as, caller, cast("Any", partial(attempt, call)))
+        make = partial(_run_as, caller, work)
     return lane.session.services.around_call(tool.effect, intent, make)
 
 
@@ -62,7 +64,7 @@ async def _run_as(caller: InCall, work: Callable[[], Awaitable[object]]) -> obje
     CALLER.set(caller)
     try:
         output = await work()
-        while iscoroutine(output):  # An `async def` that left out an `await` has done nothing yet.
+        while type(output) is CoroutineType:  # It left out an `await`, so has done nothing yet.
             output = await output
         return output
     except BaseException as error:

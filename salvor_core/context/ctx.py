@@ -29,7 +29,7 @@ from ..values import (
 from .accounts import Account
 from .approvals import refusal, seek_approval
 from .asking import Asking
-from .direct_calls import flow_code
+from .direct_calls import FlowCode
 from .fan import MAX_ITEMS, Fan, OnError
 from .lane import Lane, Position
 from .model_calls import ModelCall
@@ -457,7 +457,7 @@ async def run_session(session: Session, body: Callable[[RunCtx], Awaitable[objec
     error: BaseException | None = None
     try:
         if not session.halted:
-            with flow_code(session.root):
+            with FlowCode(session.root):
                 await body(RunCtx(session.root))
     except BaseException as raised:
         error = raised

@@ -7,10 +7,9 @@ on every drive, and so would the tool.
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from contextvars import ContextVar
-from typing import NamedTuple
+from dataclasses import dataclass
 from weakref import ref
 
 from ..specs import Tool
@@ -18,7 +17,8 @@ from .errors import ContextError
 from .lane import Lane
 
 
-class InCall(NamedTuple):
+@dataclass(slots=True)
+class InCall:
     """Code that runs inside a recorded call."""
 
     tool: Tool
@@ -41,11 +41,23 @@ class InCall(NamedTuple):
         )
 
 
-class _InFlow:
-    """A flow's own code. Tasks inherit this and may outlive the run, so the lane is held weakly."""
+class FlowCode:
+    """Marks a block as a flow's own code.
+
+    Tasks inherit the mark and may outlive the run, so the lane is held weakly.
+    """
+
+    __slots__ = ("_lane", "_outer", "_thread")
 
     def __init__(self, lane: Lane) -> None:
         self._lane, self._thread = ref(lane), threading.get_ident()
+
+    def __enter__(self) -> None:
+        self._outer = CALLER.get()
+        CALLER.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        CALLER.set(self._outer)
 
     def check(self, tool: Tool) -> None:
         lane, name = self._lane(), getattr(tool, "__name__", tool.name)
@@ -67,7 +79,7 @@ class _InFlow:
         raise ContextError(f"In a run, {problem}.")
 
 
-CALLER: ContextVar[InCall | _InFlow | None] = ContextVar("salvor caller", default=None)
+CALLER: ContextVar[InCall | FlowCode | None] = ContextVar("salvor caller", default=None)
 
 
 def check_direct_call(tool: Tool) -> None:
@@ -78,15 +90,5 @@ def check_direct_call(tool: Tool) -> None:
 
 def refuse_in_flow(what: str, instead: str) -> None:
     """Raise if the code that is running is a flow's own."""
-    if isinstance(caller := CALLER.get(), _InFlow):
+    if isinstance(caller := CALLER.get(), FlowCode):
         caller.refuse(what, instead)
-
-
-@contextmanager
-def flow_code(lane: Lane) -> Iterator[None]:
-    outer = CALLER.get()
-    CALLER.set(_InFlow(lane))
-    try:
-        yield
-    finally:
-        CALLER.set(outer)

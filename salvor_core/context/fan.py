@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from ..log import Divergence, Event, Failure, present
 from ..values import InvalidValue, describe_exception, to_json
-from .direct_calls import flow_code
+from .direct_calls import FlowCode
 from .errors import CallFailed, ErrorStands, Expired, OperationCancelled, Stop
 from .lane import Blocked, Joined, Lane, Position
 from .results import Result, errors_in
@@ -188,7 +188,7 @@ class Fan:
         lane.task = self._tasks[index]
         try:
             if not session.halted:
-                with flow_code(lane):
+                with FlowCode(lane):
                     await self._run_item(lane, index)
         except Stop:
             session.halt()

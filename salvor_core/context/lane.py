@@ -131,7 +131,8 @@ class Lane:
 
     def to_json(self, value: object) -> Json:
         """A value as this lane's next event holds it."""
-        return to_json(masked(value) if self.before_upgrade else value)
+        old = self.session.cursor.old_ends and self.before_upgrade
+        return to_json(masked(value) if old else value)
 
     def raise_overlooked(self) -> None:
         """Code must not go on as if a call had worked when it failed, or was never made."""

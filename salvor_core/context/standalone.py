@@ -8,7 +8,7 @@ from typing import TypeVar
 from ..log import Event
 from ..specs import Clock, RunQuery, Store
 from .custody import load_to_drive
-from .direct_calls import flow_code
+from .direct_calls import FlowCode
 from .errors import RunBusy
 from .journal import Journal
 from .lane import Lane
@@ -40,7 +40,7 @@ async def open_context(
     session = Session(run_id, events, services, journal)
     error: BaseException | None = None
     try:
-        with flow_code(session.root):
+        with FlowCode(session.root):
             yield make(session.root)
         session.root.raise_overlooked()
     except BaseException as raised:

@@ -121,7 +121,8 @@ class RecordedCall:
         return self._result(output)
 
     def _result(self, recorded: Json) -> Result:
-        self.lane.session.withheld.update(self.tool.withheld)
+        if withheld := self.tool.withheld:
+            self.lane.session.withheld.update(withheld)
         problems = self.schema is not None and _mismatch(recorded, self.schema)
         if not problems:
             try:
@@ -172,7 +173,8 @@ class RecordedCall:
             return {"tool": self.tool.name}  # So that the code can put its arguments right.
         compared = {"tool": self.tool.name, "input": self.input, "effect": self.tool.effect}
         # A derived key follows from what is compared already, so only a chosen one is checked.
-        if recorded.payload.get("idempotency_key") is not None and not self.lane.before_upgrade:
+        chosen = self.key or self.tool.declares_key
+        if chosen and recorded.payload.get("idempotency_key") and not self.lane.before_upgrade:
             try:
                 key = self._declared_key() or self.key
             except Exception:
@@ -183,7 +185,7 @@ class RecordedCall:
 
     def _declared_key(self) -> str | None:
         key: str | None = None
-        if self.tool.effect != "read" and self.tool.declares_key:
+        if self.tool.effect != "read":
             key = to_json(self.tool.key_in_run(self.input, self.lane.labels))
         return key
 
@@ -203,10 +205,11 @@ class RecordedCall:
         granted = self.granted
         self.input = granted.apply(tool, self.called) if granted else self.called
         try:
-            self._check_values()
+            if self.given is not None or lane.session.withheld:
+                self._check_values()
             tool.check_names(self.input, self.exact)
             attempt = tool.bind(self.input)
-            declared = self._declared_key()
+            declared = self._declared_key() if tool.declares_key else None
         except Exception as error:
             return self._refuse_input(error)
         if granted and granted.unseen(tool, self.called):
