@@ -6,7 +6,17 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..context import RunCtx
-from ..graph import MISSING, Checks, Step, UnclearTest, parse_expression, parse_reference, quote
+from ..graph import (
+    MISSING,
+    Checks,
+    Path,
+    Step,
+    UnclearTest,
+    parse_expression,
+    parse_reference,
+    prefix_advice,
+    quote,
+)
 from ..loop import Dialogue
 from ..values import Json, as_text, brief_json
 from .errors import BranchDecisionUnmatched, NoBranchCaseMatched, UnclearCondition
@@ -64,13 +74,46 @@ def _first_case(walk: Walk, step: Step, subject: Json, checked: bool) -> str | N
         name, text = case["name"], case["when"].get("value")
         checks = (Checks.REVIEW if name in reviewed else Checks.VALUES) if checked else Checks.NONE
         try:
+            if text and checked:
+                _check_prefixes(walk, text, subject, selected)
             if text and parse_expression(text).holds(
                 subject, selected[-1] if selected else None, checks
             ):
                 return str(name)
         except UnclearTest as error:
-            raise UnclearCondition(step.id, walk.scope, f"case {quote(name)} {error}") from None
+            problem = f"case {quote(name)} {error}. {_way_on(walk, step)}"
+            raise UnclearCondition(step.id, walk.scope, problem) from None
     return None
+
+
+def _check_prefixes(walk: Walk, text: str, subject: Json, selected: Segments) -> None:
+    """Raise for `lookup.amount`, which is a reference. No guard makes it a test of the amount."""
+    for path in parse_expression(text).paths:
+        if not path.may_name_node:
+            continue
+        first = Path(path.segments[:1])
+        is_own = not isinstance(subject, dict) and first.segments == selected[-1:]
+        if is_own or first.read(subject) is not MISSING:
+            continue
+        if walk.bindings.find(path) is not MISSING:
+            advice = prefix_advice(path, walk.bindings.find(first) is subject)
+            raise UnclearTest(f"cannot test {quote(str(path))}: {advice}")
+
+
+def _way_on(walk: Walk, step: Step) -> str:
+    """A run keeps its graph and its values, so it goes on only as another run."""
+    while walk.around is not None:
+        walk, step = walk.around
+    on = parse_reference(step.spec.get("on", "$"))
+    source = None if on.rooted else walk.plan.steps.get(str(on.segments[0]))
+    source = source or step
+    while source.kind in ("branch", "delay") and (edges := source.inbound):
+        ran = (e.source for e in edges if walk.visits[e.source].value is not MISSING)
+        source = walk.plan.steps[next(ran)]
+    if source.kind in ("branch", "delay"):
+        return "Correct the input or the test, and `start` a new run"
+    where = f" at {quote(source.id)}" if walk.scope is None else ""
+    return f"Correct the value and `fork` the run{where}, or correct the test and `start` a new run"
 
 
 def _check_refusal_counts(

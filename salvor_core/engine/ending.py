@@ -15,6 +15,7 @@ class Ending(Visit):
 
     appealed = False  # Each refusal led on to somebody who said yes.
     stopped: tuple[Step, ...] = ()  # The nodes that were skipped because of an outcome.
+    refusers: tuple[Step, ...] = ()  # The nodes that were refused, or had a refusal inside.
     unhandled = False  # A refusal had no edge or branch to take it.
     hidden: Json = MISSING  # The value of such a refusal, if `value` does not show it.
 
@@ -31,11 +32,13 @@ class Ending(Visit):
         ending = cls(ran[-1][1].value if ran else input)
         approvals = [visit for _, visit in ran if visit.approved]
         ending.approved = bool(approvals)
+        ending.data = next((each.data for _, each in ran if each.data is not MISSING), MISSING)
         refused = [(step, visit) for step, visit in ran if visit.refusal]
         if not refused:
             return ending
         ending.exit = gravest(visit.exit for step, visit in refused if not step.has_edge(None))
         ending.refusal = refused[0][1].refusal
+        ending.refusers = tuple(step for step, _ in refused)
         appeals = 0
         for visit in approvals:
             appeals |= visit.cleared

@@ -3,6 +3,9 @@
 A pass is refused if any approval in it was refused or expired, whatever ran after that. Once a pass
 has been refused, the fold goes on only with one that was approved, or that `stop_when` accepted
 with no refusal. If it ends with no such pass, the latest refusal is its outcome.
+
+An answer that is neither a yes nor a no, such as "rework", is for `stop_when` to judge. If that
+does not accept the pass, and a write follows the fold, the pass is refused too.
 """
 
 from __future__ import annotations
@@ -12,22 +15,26 @@ from typing import TYPE_CHECKING
 
 from ..context import RunCtx
 from ..graph import (
+    MISSING,
     REJECTED,
     Checks,
+    Path,
     Step,
     UnclearTest,
     compare,
-    find_no,
     mismatch,
     parse_expression,
     parse_reference,
+    plain_no,
+    prefix_advice,
     quote,
 )
 from ..specs import structured_part
-from ..values import Json, brief_json
+from ..values import Json, brief_json, same_json
+from .downstream import Downstream
 from .ending import Ending
 from .errors import FoldBoundExceeded, FoldNoComparableCandidate, UnclearCondition
-from .routing import Refusal, Visit
+from .routing import Refusal, Segments, Visit
 
 if TYPE_CHECKING:
     from .walk import Walk
@@ -51,9 +58,14 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
         if _stops(ctx, walk, step, ending):
             if ending.refusal is None or (ending.appealed and ending.exit is None):
                 ending.refusal, ending.approved = None, ending.approved or refusal is not None
+            if ending.refusal is None and _ranks_drafts(step, passes[:-1]):
+                refusal = await _refuse_data(ctx, walk, step, passes[:-1]) or refusal
+                ending.approved |= refusal is not None
+            ending.data = MISSING
             reason = f"stop_when held after pass {index}: `{stop_when}`"
             break
     else:
+        refusal = await _refuse_data(ctx, walk, step, passes) or refusal
         if step.spec.get("on_bound") == "fail":
             problem = f"{quote(stop_when)} did not hold within max_iterations, which is {bound}"
             error = FoldBoundExceeded(step.id, walk.scope, problem)
@@ -71,6 +83,32 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     return _join(ctx, step, passes, passes[winner], refusal)
 
 
+async def _refuse_data(ctx: RunCtx, walk: Walk, step: Step, passes: list[Ending]) -> Refusal | None:
+    """Refuse those of these passes that were answered with data, and return the last refusal."""
+    undecided = [each for each in passes if each.data is not MISSING and each.refusal is None]
+    tested = parse_expression(step.spec["stop_when"]).paths
+
+    def why() -> str | None:
+        guards = Downstream(walk, step, ()).guards
+        return "a pass was answered with no yes, and stop_when did not hold" if guards else None
+
+    # A `stop_when` that tests nothing only counts the passes.
+    if not undecided or not tested or not await ctx.objection("refusal", why):
+        return None
+    for each in undecided:
+        verdict = next((p.segments for p in tested if p.read(each.value) is not MISSING), None)
+        each.refusal = Refusal(REJECTED, each.value, worded=True, verdict=verdict)
+    return undecided[-1].refusal
+
+
+def _ranks_drafts(step: Step, passes: list[Ending]) -> bool:
+    """Whether `best_by` ranks what people were shown, and not what they answered, such as bids."""
+    join = step.spec["join"]
+    return join["kind"] == "best_by" and all(
+        parse_reference(join["value"]).read(each.data) is MISSING for each in passes
+    )
+
+
 def _tries_again(step: Step, ending: Ending) -> bool:
     """A fold that runs until it is approved takes a refusal as a reason for another pass."""
     if ending.exit != REJECTED:
@@ -83,10 +121,24 @@ def _tries_again(step: Step, ending: Ending) -> bool:
 def _stops(ctx: RunCtx, walk: Walk, step: Step, ending: Ending) -> bool:
     # A refused pass often has the answer for its value, which `stop_when` was not written for.
     checks = Checks.NONE if ctx.before_upgrade or ending.refusal else Checks.TYPES
+    test = parse_expression(step.spec["stop_when"])
     try:
-        return parse_expression(step.spec["stop_when"]).holds(ending.value, None, checks)
+        for path in test.paths if checks else ():
+            if _names_body_node(step, path, ending.value):
+                raise UnclearTest(f"cannot test {quote(str(path))}: {prefix_advice(path, True)}")
+        return test.holds(ending.value, None, checks)
     except UnclearTest as error:
         raise UnclearCondition(step.id, walk.scope, f"stop_when {error}") from None
+
+
+def _names_body_node(step: Step, path: Path, value: Json) -> bool:
+    """Whether this is `review.approved` on the output of `review`, which would never hold."""
+    return (
+        path.may_name_node
+        and Path(path.segments[:1]).read(value) is MISSING
+        and path.read(value, 1) is not MISSING
+        and any(inner.id == path.segments[0] for inner in step.with_body())
+    )
 
 
 def _may_go_on(ending: Ending, latest: Refusal | None) -> bool:
@@ -100,17 +152,25 @@ def _join(
     if step.spec["join"]["kind"] == "all":
         visit.value = [each.value if ctx.before_upgrade else each.reported for each in passes]
     if _may_go_on(winner, latest):
-        visit.approved = winner.approved
+        visit.approved, visit.data = winner.approved, winner.data
         return visit
     refusal = winner.refusal or latest
     assert refusal is not None
-    is_shown = winner.value == refusal.value or find_no(winner.value)
+    is_shown = winner.value == refusal.value or _verdict_in(winner.value, refusal) is not None
     visit.refusal = refusal._replace(value=visit.value) if is_shown else refusal
     if not ctx.before_upgrade and (winner.exit is None or refusal.worded):
-        visit.exit = refusal.outcome
-        if no := find_no(visit.value):
-            visit.verdict = no.path
+        visit.exit, visit.verdict = refusal.outcome, _verdict_in(visit.value, refusal)
     return visit
+
+
+def _verdict_in(value: Json, refusal: Refusal) -> Segments | None:
+    """Where the fold's value shows the refusal, for a branch to test."""
+    if no := plain_no(value):
+        return no.path
+    if refusal.verdict is None:
+        return None
+    found, said = map(Path(refusal.verdict).read, (value, refusal.value))
+    return refusal.verdict if found is not MISSING and same_json(found, said) else None
 
 
 def _best(

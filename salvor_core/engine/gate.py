@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ..context import Expired, RunCtx
-from ..graph import EXPIRED, REJECTED, Step, find_no, is_yes, plain_no
+from ..graph import EXPIRED, REJECTED, Step, plain_no
 from ..values import Json
-from .readers import ignored_edit, is_referenced
+from .answers import Answer
 from .routing import Refusal, Visit
 
 if TYPE_CHECKING:
@@ -16,31 +15,37 @@ if TYPE_CHECKING:
 
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
+    """What depends on the tools' code is decided by an objection, which the log keeps."""
     try:
         answer = await _ask(ctx, walk, step, value)
     except Expired:
         return Visit.refused(Refusal(EXPIRED, {"expired": True, "value": value}))
-    no = plain_no(answer) if ctx.before_upgrade else find_no(answer)
-    if no is None:
-        visit = Visit(answer)
-        visit.approved = is_yes(answer)
+    given, old = answer.answer, ctx.before_upgrade
+    no = plain_no(given) if old else answer.no
+    if no is not None:
+        visit = Visit.refused(Refusal(REJECTED, given, not no.plain, no.path))
+        if not no.certain and not await ctx.objection("refusal", answer.why_refused):
+            visit.exit = None  # The graph acts on it, though for a fold or map it is still a no.
         return visit
-    visit = Visit.refused(Refusal(REJECTED, answer, worded=not no.plain))
-    visit.verdict = no.path
-    if not no.certain and not step.has_edge(REJECTED) and is_referenced(walk, step, no.path):
-        visit.exit = None  # The document takes it as data, like the "no" to "Gift wrap?".
+    visit = Visit(given)
+    if answer.is_yes:
+        visit.approved = True
+    elif await ctx.objection("refusal", answer.why_refused):
+        return Visit.refused(Refusal(REJECTED, given, True, next(iter(answer.negatives), None)))
+    else:
+        visit.data = given
+        if answer.is_sole_negative and not old:
+            visit.verdict = answer.negatives[0]
     return visit
 
 
-async def _ask(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Json:
-    """Ask until the answer holds no edit that the graph would ignore."""
+async def _ask(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Answer:
+    """Ask until the answer is one that the graph can act on as it was meant."""
     question = prompt = step.spec.get("prompt", f"approval required at gate `{step.id}`")
     schema, timeout = step.spec["approval_schema"], step.spec.get("timeout_seconds")
     while True:
-        answer = await ctx.ask(question, schema, value=value, timeout=timeout, node=step.id)
-        if not isinstance(answer, dict) or len(answer) < 2 or find_no(answer) or not is_yes(answer):
-            return answer
-        problem = await ctx.objection("answer", partial(ignored_edit, walk, step, value, answer))
-        if problem is None:
+        given = await ctx.ask(question, schema, value=value, timeout=timeout, node=step.id)
+        answer = Answer(walk, step, value, given)
+        if (problem := await ctx.objection("answer", answer.problem)) is None:
             return answer
         question = f"{prompt} (The last answer was refused: {problem})"

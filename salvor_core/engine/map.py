@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..context import MAX_ITEMS, CallFailed, Result, RunCtx
 from ..graph import MISSING, Step, quote
 from ..log import Failure
-from ..specs import Budgets, Tool
+from ..specs import Budgets
 from ..values import Json, brief_json
+from .downstream import Downstream
 from .errors import MapOverNotAList, MapTooLong, NodeError
-from .readers import with_body
 from .routing import Refusal, Visit, gravest
 
 if TYPE_CHECKING:
@@ -37,25 +38,24 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, items: list[Json]) -> Visit:
     every_item = bool(items) and len(fan.refusals) == len(items)
     if visit.exit is None and every_item and not fan.contained and not ctx.before_upgrade:
         visit.exit = gravest(refusal.outcome for refusal in fan.refusals.values())
+    unguarded = visit.exit is None and fan.unspent
+    if unguarded and await ctx.objection("refusal", partial(_unheeded, walk, step)):
+        visit.exit = gravest(fan.unspent)
     if visit.exit is None:
         walk.enforce(step, "output_schema", outputs)
     if visit.exit is not None or every_item:
         first = fan.refusals[min(fan.refusals)]
         visit.refusal = first._replace(outcome=visit.exit or first.outcome, value=outputs)
     else:
-        visit.approved = fan.approved
+        visit.approved, visit.data = fan.approved, fan.data
     return visit
 
 
-def _writes(walk: Walk, step: Step) -> bool:
-    """Whether this node, or one inside it, can call a tool that is not a read."""
-    tools: list[Tool] = []
-    for inner in with_body(step):
-        if inner.kind == "tool":
-            tools.append(walk.tools[inner.spec["tool"]])
-        elif inner.kind == "agent":
-            tools += walk.agents[inner.spec["agent_hash"]].tools.values()
-    return any(tool.effect != "read" for tool in tools)
+def _unheeded(walk: Walk, step: Step) -> str | None:
+    """Why a write after the map would act on the refused items as well, if one would."""
+    ahead = Downstream(walk, step, ())
+    blind = next((write for write in ahead.writes if write.blind and not write.informed), None)
+    return blind and f"an item was refused, and {quote(blind.step.id)} does not read which"
 
 
 class _Items:
@@ -64,6 +64,8 @@ class _Items:
         self.outcomes: set[str | None] = set()
         self.refusals: dict[int, Refusal] = {}
         self.approved = False
+        self.data: Json = MISSING
+        self.unspent: set[str] = set()  # The outcomes of refusals that stopped no write.
         # Whether the body dealt with a refusal, or had a write for it to stop. Otherwise the gate
         # can only have been meant to guard what follows the map.
         self.contained = False
@@ -115,16 +117,21 @@ class _Items:
         except NodeError as error:
             if error.refusal is not None:
                 self.refusals[index] = error.refusal
+                self.unspent.add(error.refusal.outcome)
             raise
         self.outcomes.add(ending.exit)
         self.approved |= ending.approved
+        if ending.data is not MISSING:
+            self.data = ending.data
         if ending.failure is not None:
             self._failures[index] = ending.failure
         if ending.refusal is None:
             return ending.value
         if ending.exit is not None or not ending.appealed:
             self.refusals[index] = ending.refusal
-        self.contained |= not ending.unhandled or any(_writes(walk, s) for s in ending.stopped)
+            if not any(map(walk.writes, (*ending.refusers, *ending.stopped))):
+                self.unspent.add(ending.refusal.outcome)
+        self.contained |= not ending.unhandled or any(map(walk.writes, ending.stopped))
         return ending.value if ctx.before_upgrade else ending.reported
 
     async def _join(self, ctx: RunCtx, index: int, result: Result) -> Json:

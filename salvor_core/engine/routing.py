@@ -23,6 +23,7 @@ class Refusal(NamedTuple):
     outcome: str
     value: Json
     worded: bool = False  # It is in a schema's own words, such as `"reject"`.
+    verdict: Segments | None = None  # Where `value` says so.
 
 
 class Visit:
@@ -31,7 +32,8 @@ class Visit:
     # Few visits have these, so they cost nothing until they are set.
     bit = blocked = cleared = 0
     approved = False  # Somebody said yes, here or inside.
-    refusal: Refusal | None = None  # Somebody did not, even if an edge has dealt with that.
+    data: Json = MISSING  # An answer, here or inside, that was neither a yes nor a no.
+    refusal: Refusal | None = None  # Somebody did not say yes, even if an edge has dealt with that.
     verdict: Segments | None = None  # Where `value` says no, for a branch to test.
 
     def __init__(
@@ -44,7 +46,7 @@ class Visit:
     @classmethod
     def refused(cls, refusal: Refusal, failure: Failure | None = None) -> "Visit":
         visit = cls(refusal.value, refusal.outcome, failure)
-        visit.refusal = refusal
+        visit.refusal, visit.verdict = refusal, refusal.verdict
         return visit
 
 
@@ -90,7 +92,8 @@ def verdict_paths(branch: Step, source: str, visit: Visit, arrives: bool) -> set
 
     `arrives` is whether its value is the branch's input.
     """
-    if branch.kind != "branch" or visit.exit != REJECTED or (verdict := visit.verdict) is None:
+    verdict = visit.verdict
+    if branch.kind != "branch" or visit.exit not in (REJECTED, None) or verdict is None:
         return set()
     on = parse_reference(branch.spec.get("on", "$"))
     by_id = not on.rooted and on.segments[0] == source

@@ -35,17 +35,28 @@ _UNCAUGHT = nullcontext()
 
 
 class Walk:
-    """`scope` goes on its markers."""
+    """`scope` goes on its markers. `around` is the map or fold of a body, with its walk."""
 
-    __slots__ = ("_bits", "_branch_bits", "agents", "bindings", "scope", "tools", "visits")
+    __slots__ = (
+        "_bits",
+        "_branch_bits",
+        "agents",
+        "around",
+        "bindings",
+        "plan",
+        "scope",
+        "tools",
+        "visits",
+    )
 
     def __init__(
         self,
         agents: Mapping[str, Agent[Any]],
         tools: Mapping[str, Tool],
         scope: str | None,
+        around: tuple[Walk, Step] | None = None,
     ) -> None:
-        self.agents, self.tools, self.scope = agents, tools, scope
+        self.agents, self.tools, self.scope, self.around = agents, tools, scope, around
         self.visits: dict[str, Visit] = {}
         self._bits = self._branch_bits = 0
 
@@ -55,6 +66,7 @@ class Walk:
                 tool.check_arguments(plan, self.tools)
             except InvalidValue as error:  # The tools' code is not recorded, so nor is this.
                 raise ctx.stop(error) from None
+        self.plan = plan
         self.bindings = Bindings(plan.steps, self.visits, value, outer)
         if plan.concurrency > 1 and len(plan.walk) > 1:
             places = {step.id: index for index, step in enumerate(plan.walk)}
@@ -75,7 +87,7 @@ class Walk:
     async def run_body(self, ctx: RunCtx, step: Step, index: int, value: Json) -> Ending:
         """One item of a map, or one pass of a fold."""
         scope = f"{step.id}[{index}]" if self.scope is None else f"{self.scope}/{step.id}[{index}]"
-        inner, body = Walk(self.agents, self.tools, scope), step.body
+        inner, body = Walk(self.agents, self.tools, scope, (self, step)), step.body
         assert body is not None
         with ctx.scope(index):
             if isinstance(body, Plan):
@@ -87,6 +99,16 @@ class Walk:
             except CallFailed as error:
                 error.node = body.id
                 raise
+
+    def writes(self, step: Step) -> bool:
+        """Whether this node, or one inside it, can call a tool that is not a read."""
+        tools: list[Tool] = []
+        for inner in step.with_body():
+            if inner.kind == "tool":
+                tools.append(self.tools[inner.spec["tool"]])
+            elif inner.kind == "agent":
+                tools += self.agents[inner.spec["agent_hash"]].tools.values()
+        return any(each.effect != "read" for each in tools)
 
     def enforce(self, step: Step, field: str, value: Json) -> None:
         """Raise unless `value` matches the schema in the node's `field`, if it has one."""
@@ -123,7 +145,7 @@ class Walk:
             visit = Visit(error.failure.to_dict(), ERROR)
             visit.refusal = error.refusal if isinstance(error, NodeError) else None
         outcome = None
-        if step.kind == "branch":
+        if step.kind == "branch" and step.has_case(visit.exit):
             if branch.routed_refusal(self, step):
                 self._branch_bits |= self._give_bit(visit)
         elif visit.exit is not None:

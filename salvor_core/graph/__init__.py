@@ -1,6 +1,7 @@
 """Graph documents, validation, expressions, walk order and fork plans. No IO."""
 
 from .answer_schemas import AnswerSchema
+from .check_conditions import prefix_advice
 from .comparisons import compare, mismatch
 from .expressions import Checks, Expression, UnclearTest, parse_expression
 from .findings import Finding, InvalidGraph, quote
@@ -10,12 +11,23 @@ from .mermaid import to_mermaid
 from .normalise import MAX_NODES
 from .paths import MISSING, ExpressionError, Path, parse_reference
 from .plan import ERROR, EXPIRED, REJECTED, Edge, Plan, Step
-from .references import Bindings, MissingReference
-from .verdicts import answer_violations, find_no, is_yes, plain_no
+from .references import Bindings, MissingReference, keyword
+from .verdicts import (
+    HOW_TO_ANSWER,
+    Part,
+    Verdict,
+    answer_violations,
+    is_amount,
+    is_remark,
+    parts_of,
+    plain_no,
+    words_of,
+)
 
 __all__ = [
     "ERROR",
     "EXPIRED",
+    "HOW_TO_ANSWER",
     "MAX_NODES",
     "MISSING",
     "REJECTED",
@@ -31,23 +43,29 @@ __all__ = [
     "Graph",
     "InvalidGraph",
     "MissingReference",
+    "Part",
     "Path",
     "Plan",
     "RunHazard",
     "Step",
     "UnclearTest",
+    "Verdict",
     "WriteHazard",
     "answer_violations",
     "compare",
-    "find_no",
     "graph_hash",
     "graph_schema",
-    "is_yes",
+    "is_amount",
+    "is_remark",
+    "keyword",
     "mismatch",
     "parse_expression",
     "parse_reference",
+    "parts_of",
     "plain_no",
     "plan_fork",
+    "prefix_advice",
     "quote",
     "to_mermaid",
+    "words_of",
 ]

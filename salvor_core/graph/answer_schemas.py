@@ -34,13 +34,26 @@ class AnswerSchema:
     @property
     def types(self) -> set[str]:
         """The types that it names for the answer as a whole."""
-        return {name for part in self._parts for name in _types(part)}
+        return self.types_of()
+
+    @property
+    def takes_objects(self) -> bool:
+        return not self.types or "object" in self.types
+
+    def requires(self, key: str) -> bool:
+        return any(key in _required(part) for part in self._parts)
+
+    def types_of(self, key: str | None = None) -> set[str]:
+        return {name for part in self._describing(key) for name in _types(part)}
+
+    def choices(self, key: str | None = None) -> list[str]:
+        """The texts that it offers for this key, or for the answer as a whole."""
+        offered = (value for part in self._describing(key) for value in _values(part))
+        return [value for value in offered if isinstance(value, str)]
 
     def types_otherwise(self, key: str) -> bool:
         """Whether it gives this key a type, and never that of a boolean."""
-        parts = (part for schema in self.keys.get(key, ()) for part in self._walk(schema, set()))
-        types = {name for part in parts for name in _types(part)}
-        return bool(types) and "boolean" not in types
+        return bool(types := self.types_of(key)) and "boolean" not in types
 
     def always_mentions(self, key: str) -> bool:
         """False if it offers a kind of object that has nothing to do with this key."""
@@ -55,6 +68,11 @@ class AnswerSchema:
             if any(map(mentions, offered))
             for choice in offered
         )
+
+    def _describing(self, key: str | None) -> list[dict[str, Json]]:
+        if key is None:
+            return self._parts
+        return [part for schema in self.keys.get(key, ()) for part in self._walk(schema, set())]
 
     def _walk(self, schema: Json, seen: set[int]) -> Iterator[dict[str, Json]]:
         """This schema, and every other that describes the same value."""
@@ -81,14 +99,20 @@ class AnswerSchema:
 
 
 def _mentioned(part: dict[str, Json]) -> list[str]:
-    required = part.get("required")
-    return [*part.get("properties", ()), *(required if isinstance(required, list) else ())]
+    return [*part.get("properties", ()), *_required(part)]
+
+
+def _required(part: dict[str, Json]) -> list[str]:
+    return required if isinstance(required := part.get("required"), list) else []
+
+
+def _values(part: dict[str, Json]) -> list[Json]:
+    return [part["const"]] if "const" in part else list(part.get("enum", ()))
 
 
 def _types(part: dict[str, Json]) -> set[str]:
     named = part.get("type", [])
-    values = [part["const"]] if "const" in part else part.get("enum", ())
-    listed = {_TYPE_NAMES.get(type(value), "other") for value in values}
+    listed = {_TYPE_NAMES.get(type(value), "other") for value in _values(part)}
     return listed | ({named} if isinstance(named, str) else set(map(str, named)))
 
 

@@ -64,7 +64,7 @@ def check_edge_types(plan: Plan, report: Report) -> None:
 def check_labels(plan: Plan, report: Report) -> None:
     for step in plan.steps.values():
         is_branch = step.kind == "branch"
-        labels = {case["name"] for case in step.spec["cases"]} if is_branch else OUTCOME_LABELS
+        labels = {ERROR, *(c["name"] for c in step.spec["cases"])} if is_branch else OUTCOME_LABELS
         for edge in step.outbound:
             if edge.label is None:
                 if is_branch:

@@ -53,7 +53,7 @@ def _draw(plan: Plan, progress: Mapping[str, Json], numbers: Iterator[int]) -> I
             yield "end"
             yield f"{key} -.- {key}_body"
     for source, target, label in plan.edges:
-        is_outcome = label in OUTCOME_LABELS and plan.steps[source].kind != "branch"
+        is_outcome = label in OUTCOME_LABELS and not plan.steps[source].has_case(label)
         text = f'|"{_escape(label)}"|' if label else ""
         yield f"{keys[source]} {'-.->' if is_outcome else '-->'}{text} {keys[target]}"
 

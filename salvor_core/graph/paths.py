@@ -39,6 +39,11 @@ class Path(NamedTuple):
     optional: bool = False  # It ends with `?`.
     called: bool = False  # A node's id is followed by `@input`, for its input and not its output.
 
+    @property
+    def may_name_node(self) -> bool:
+        """Whether, in an expression, it looks like a reference to a part of a node's output."""
+        return len(self.segments) > 1 and not self.rooted
+
     def read(self, value: Json, start: int = 0) -> Json:
         """What the segments from `start` on lead to, or `MISSING`."""
         for segment in self.segments[start:]:

@@ -37,7 +37,19 @@ class Step:
 
     def has_edge(self, label: str | None) -> bool:
         """Whether an edge leaves on this outcome, or with None, an ordinary edge."""
-        return self.kind != "branch" and label in map(_label_of, self.outbound)
+        return label in map(_label_of, self.outbound) and not self.has_case(label)
+
+    def has_case(self, name: str | None) -> bool:
+        """A case may be named like an outcome, and the edges with that label are then its own."""
+        return self.kind == "branch" and any(case["name"] == name for case in self.spec["cases"])
+
+    def with_body(self) -> Iterator[Step]:
+        """This node, and every node inside it."""
+        yield self
+        if isinstance(self.body, Plan):
+            yield from self.body.all_steps()
+        elif self.body is not None:
+            yield self.body
 
     @property
     def declared_output(self) -> Json:

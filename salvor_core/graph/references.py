@@ -89,6 +89,10 @@ class Bindings:
             )
         return value
 
+    def find(self, path: Path) -> Json:
+        """What a path gives if it starts with a visited node, `input` or `item`; else `MISSING`."""
+        return self._read(path, MISSING)[0] if self._is_anchored(path) else MISSING
+
     def _read(self, path: Path, incoming: Json) -> tuple[Json, bool, str]:
         match keyword(path, self.outer is not None):
             case "$":

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from . import check_edges, check_nodes
+from .check_conditions import check_case_paths
+from .check_loops import check_ungated_tools
 from .check_merges import check_merges
 from .check_references import Use, check_references
 from .findings import Report
@@ -70,4 +72,6 @@ _PASSES = (
     check_edges.check_labels,
     check_edges.check_body_edges,
     check_merges,
+    check_case_paths,
+    _each_node(check_ungated_tools),
 )

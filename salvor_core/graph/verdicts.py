@@ -1,45 +1,39 @@
-"""Which answers may close a wait, and which of them say no. Only a clear yes approves.
+"""What an answer says by itself and by its schema, and whether it may close a wait.
 
-An answer that is unclear is refused before it is recorded, so the person can give another. One that
-the schema asked for is accepted, and if it says no in the schema's own words, that is a refusal.
+An answer that is malformed is refused before it is recorded, so the person can give another. Any
+other says yes, says no, or is data. The words below only spare people a second question: an answer
+that is in none of them never counts as a yes. `engine/answers.py` decides where data may go.
 """
 
+import json
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..values import Json, Violation, brief, brief_json, is_near_miss, validate_answer
 from .answer_schemas import AnswerSchema
 
 APPROVED = "approved"
+HOW_TO_ANSWER = 'answer {"approved": true} or {"approved": false}'
 
-_YES = re.compile(
-    r"\s*(y|yes|true|ok|okay|approved?|accept(ed)?|allow(ed)?|confirm(ed)?|grant(ed)?)[\s.!]*",
-    re.IGNORECASE,
-)
-_NO_WORDS = (
-    r"n|no|nope|never|false|reject(ed)?|den(y|ied)|declined?|refused?|disapproved?|unapproved"
-    r"|not[ _-]approved|cancel(l?ed)?|abort(ed)?|stop"
-)
-_NO = re.compile(rf"\s*({_NO_WORDS})\s*([,.!:;].*)?", re.IGNORECASE | re.DOTALL)
-_UNCLEAR_TEXT = re.compile(
-    rf"\s*((0|null|none)?\s*\Z|({_NO_WORDS}|not|do not|don.?t)(\s|[,.!:;]|\Z))", re.IGNORECASE
-)
+_APPROVING = re.compile(r"approved?|accept(ed)?|allow(ed)?|confirm(ed)?|grant(ed)?")
+_REFUSING = re.compile(r"reject(ed)?|den(y|ied)|declined?|refused?|(dis|un|not[ _-]?)approved?")
+_YES, _NO = ("y", "yes", "true", "ok", "okay"), ("n", "no", "false", "cancel", "abort", "stop")
 _AMOUNT = re.compile(r"[0-9]+(\.[0-9]+)?")  # A Decimal's text.
-# Keys that may hold a decision, though they are no spelling of `approved`.
-_DECIDING_KEYS = re.compile(
-    r"approval|accept(ed)?|allow(ed)?|confirm(ed)?|authori[sz]ed?|proceed|ok|decision|verdict"
-    r"|answer|action|choice|status"
+_REMARK = re.compile(
+    r"reason|notes?|comments?|feedback"
+    r"|(.*_)?(by|at|id|user|reviewer|approver|time|timestamp|meta|metadata|ticket|tags)"
 )
-_REFUSING_KEYS = re.compile(r"reject(ed)?|den(y|ied)|declined?|refused?")
-_HOW = 'answer {"approved": true} or {"approved": false}'
+
+Part = tuple[str, ...]  # A key of an answer, or with `()` the whole of it.
 
 
 class No(NamedTuple):
-    """Where an answer says no: at a key, or with `()` as a whole."""
+    """Where an answer says no."""
 
-    path: tuple[str, ...]
+    path: Part
     plain: bool = False  # It is `false` or `"approved": false`.
-    certain: bool = True  # Otherwise it may be the answer to a question that is no approval.
+    certain: bool = True  # Otherwise it is in other words, which a node may want as data.
 
 
 def answer_violations(answer: Json, schema: Json, gate: bool) -> list[Violation]:
@@ -48,10 +42,27 @@ def answer_violations(answer: Json, schema: Json, gate: bool) -> list[Violation]
     if not gate:
         return violations or _question_violations(answer, asked)
     key = _verdict_key(asked)
+    # The schema's own values may hold no clear yes or no, so a boolean always serves.
     if key and asked.types_otherwise(key) and isinstance(_at(answer, key), bool):
-        # The schema's own values may hold no clear yes or no, so a boolean always serves.
         violations = [each for each in violations if each.path != f"$.{key}"]
+    if violations and not key and isinstance(_at(answer, APPROVED), bool):
+        rest = {name: value for name, value in answer.items() if name != APPROVED}
+        alone = not rest and (answer[APPROVED] is False or not asked.takes_objects)
+        violations = [] if alone else validate_answer(rest, schema)
     return violations or _gate_violations(answer, asked, key)
+
+
+def parts_of(answer: Json) -> dict[Part, Json]:
+    return {(k,): answer[k] for k in sorted(answer)} if isinstance(answer, dict) else {(): answer}
+
+
+def is_remark(part: Part) -> bool:
+    """Whether this key is for the record, like `reason` or `approved_by`."""
+    return any(map(_REMARK.fullmatch, part))
+
+
+def is_amount(value: Json) -> bool:
+    return type(value) in (int, float) or bool(isinstance(value, str) and _AMOUNT.fullmatch(value))
 
 
 def plain_no(answer: Json) -> No | None:
@@ -60,32 +71,75 @@ def plain_no(answer: Json) -> No | None:
     return No((APPROVED,), plain=True) if _at(answer, APPROVED) is False else None
 
 
-def find_no(answer: Json) -> No | None:
-    """Where an answer that a gate accepted says no, if it does."""
-    if no := plain_no(answer):
-        return no
-    if not isinstance(answer, dict):
-        return No((), certain=False) if _says_no(answer) else None
-    verdicts = sorted(key for key in answer if _spells_approved(key))
-    for key in verdicts:
-        if _says_no(answer[key]) or _is_nothing(answer[key]):
-            return No((key,))
-    for key in () if verdicts else sorted(answer):
-        if (_DECIDING_KEYS.fullmatch(_bare(key)) and _says_no(answer[key])) or (
-            _REFUSING_KEYS.fullmatch(_bare(key)) and answer[key] is True
-        ):
-            return No((key,), certain=False)
-    return None
+class Verdict:
+    """What an answer that a gate accepted says, before looking at what reads it."""
+
+    def __init__(self, answer: Json, schema: Json) -> None:
+        self.answer, self.asked = answer, AnswerSchema(schema)
+        self.parts = {p: value for p, value in parts_of(answer).items() if not is_remark(p)}
+        self.keys = [part for part in self.parts if any(map(_spells_approved, part))]
+
+    @property
+    def no(self) -> No | None:
+        """A no to the approval itself: by `approved`, or else in words about approving."""
+        if no := plain_no(self.answer):
+            return no
+        for part in self.keys:
+            if _says_no(self.parts[part]) or _is_nothing(self.parts[part]):
+                return No(part)
+        return None if self.keys or not self.refusing else No(self.refusing[0], certain=False)
+
+    @property
+    def is_yes(self) -> bool:
+        """Whether an answer that is no `no` approves in so many words."""
+        if self.keys or (() in self.parts and _says_yes(self.answer)):
+            return True
+        return not self.negatives and any(
+            _says_yes(value) and (_approves(value) or self._asks_to_approve(part))
+            for part, value in self.parts.items()
+        )
+
+    @property
+    def is_ticked(self) -> bool:
+        """Whether it says yes to each yes-or-no question of the schema, and has no other text."""
+        said = [part for part, value in self.parts.items() if isinstance(value, bool | str)]
+        return bool(said) and all(
+            _says_yes(self.parts[part]) and any(k in self.asked.keys or _says_yes(k) for k in part)
+            for part in said
+        )
+
+    @property
+    def refusing(self) -> list[Part]:
+        """The parts like `"rejected": true`, `"manager_approved": false` and `"reject"`."""
+        withheld = filter(self._asks_to_approve, self.negatives)
+        return [
+            part
+            for part, value in self.parts.items()
+            if _refuses(value) or (_says_yes(value) and _names_refusal(part))
+        ] + [part for part in withheld if part not in self.keys]
+
+    @property
+    def negatives(self) -> list[Part]:
+        """The parts that are false or "no", or a choice that passes over a yes."""
+        return [
+            part
+            for part, value in self.parts.items()
+            if not _says_yes(value)
+            and not _names_refusal(part)
+            and (_says_no(value) or any(map(_says_yes, self._choices(part))))
+        ]
+
+    def _asks_to_approve(self, part: Part) -> bool:
+        named = not {"approve", APPROVED}.isdisjoint(words_of(part))
+        return named or any(map(_approves, self._choices(part)))
+
+    def _choices(self, part: Part) -> list[str]:
+        return self.asked.choices(*part) if isinstance(self.parts[part], str) else []
 
 
-def is_yes(answer: Json) -> bool:
-    """Whether an answer in which `find_no` finds nothing is an approval, and not only data."""
-    if not isinstance(answer, dict):
-        return _says_yes(answer)
-    return any(
-        _spells_approved(key) or (_DECIDING_KEYS.fullmatch(_bare(key)) and _says_yes(value))
-        for key, value in answer.items()
-    )
+def words_of(part: Part) -> list[str]:
+    """`approvedAmount` and `approved_amount` have the same."""
+    return [word.casefold() for key in part for word in re.findall(r"[A-Z]?[^\W_A-Z]+|[A-Z]+", key)]
 
 
 def _question_violations(answer: Json, asked: AnswerSchema) -> list[Violation]:
@@ -93,14 +147,17 @@ def _question_violations(answer: Json, asked: AnswerSchema) -> list[Violation]:
     if APPROVED not in asked.keys or asked.types_otherwise(APPROVED):
         return []
     if not isinstance(answer, dict):
-        return [] if asked.types - {"object"} else [Violation("$", _HOW)]
+        return [] if asked.types - {"object"} else [Violation("$", HOW_TO_ANSWER)]
     needed = APPROVED in answer or asked.always_mentions(APPROVED)
     return _boolean_violations(answer, APPROVED) if needed else []
 
 
 def _gate_violations(answer: Json, asked: AnswerSchema, key: str | None) -> list[Violation]:
-    if asked.is_open and _looks_like_no_or_nothing(answer):
-        return [Violation("$", f"{brief_json(answer)} is not a clear yes or no; {_HOW}")]
+    inner = _decoded(answer)
+    if APPROVED in (inner if isinstance(answer, str) and isinstance(inner, dict) else ()):
+        return [Violation("$", "this is JSON inside a string; send the object itself")]
+    if asked.is_open and answer is not False and (not inner or _word(answer) in _NO):
+        return [Violation("$", f"{brief_json(answer)} is not a clear yes or no; {HOW_TO_ANSWER}")]
     if not isinstance(answer, dict):
         if key and not (isinstance(answer, bool) and "boolean" in asked.types):
             return [Violation("$", f"the answer must be an object with `{key}`")]
@@ -119,7 +176,7 @@ def _gate_violations(answer: Json, asked: AnswerSchema, key: str | None) -> list
     if key != APPROVED and APPROVED in answer:
         found += _boolean_violations(answer, APPROVED)
     edits = isinstance(answer.get("input"), dict) and "input" not in asked.keys
-    if APPROVED in asked.keys and edits and not find_no(answer):
+    if APPROVED in asked.keys and edits and not plain_no(answer):
         advice = "a gate cannot change what it guards; approve it as it is, or refuse it"
         found.append(Violation("$.input", advice))
     return found
@@ -152,26 +209,45 @@ def _is_clear(answer: dict[str, Json], key: str) -> bool:
     """For a verdict that is no boolean: a yes or no in words, or an amount or list of things."""
     value = answer.get(key)
     if isinstance(value, str):
-        return bool(_YES.fullmatch(value) or _NO.fullmatch(value) or _AMOUNT.fullmatch(value))
+        return _says_yes(value) or _says_no(value) or is_amount(value)
     return value is not None
 
 
+def _word(value: Json) -> str:
+    return value.casefold().strip(" \t\r\n.!") if isinstance(value, str) else ""
+
+
+def _approves(value: Json) -> bool:
+    return bool(_APPROVING.fullmatch(_word(value)))
+
+
+def _refuses(value: Json) -> bool:
+    return bool(_REFUSING.fullmatch(_word(value)))
+
+
+def _names_refusal(part: Part) -> bool:
+    return any(map(_refuses, [*part, *words_of(part)]))
+
+
 def _says_yes(value: Json) -> bool:
-    return value is True or (isinstance(value, str) and bool(_YES.fullmatch(value)))
+    return value is True or _word(value) in _YES or _approves(value)
 
 
 def _says_no(value: Json) -> bool:
-    return value is False or (isinstance(value, str) and bool(_NO.fullmatch(value)))
+    return value is False or _word(value) in _NO or _refuses(value)
 
 
 def _is_nothing(value: Json) -> bool:
-    return not (float(value) if isinstance(value, str) and _AMOUNT.fullmatch(value) else value)
+    return not (float(value) if isinstance(value, str) and is_amount(value) else value)
 
 
-def _looks_like_no_or_nothing(answer: Json) -> bool:
-    if isinstance(answer, str):
-        return bool(_UNCLEAR_TEXT.match(answer))
-    return not answer and answer is not False
+def _decoded(answer: Json) -> Json:
+    """What text holds, if it is JSON."""
+    if not isinstance(answer, str):
+        return answer
+    with suppress(ValueError, RecursionError):
+        return json.loads(answer)
+    return answer.strip()
 
 
 def _at(answer: Json, key: str) -> Json:

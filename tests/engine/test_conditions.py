@@ -5,7 +5,8 @@ from decimal import Decimal
 import pytest
 from documents import branch, call, document, fold, gate
 
-from salvor_core import tool
+from salvor_core import Graph, tool
+from salvor_core.graph import InvalidGraph
 
 PAY = call("pay", "pay")
 
@@ -105,3 +106,80 @@ async def test_a_fold_compares_only_what_has_an_order(world, scores, stop_when, 
         assert [each["score"] for each in world.paid] == [outcome]
     else:
         assert outcome in run.error and world.paid == []
+
+
+def looked_up(test, edges="lookup>size", **fields):
+    nodes = call("lookup", **fields), call("other", input={"n": "input.n"}), gate("review"), PAY
+    size = branch("size", {"large": test, "small": "true"})
+    return document(*nodes, size, edges=f"{edges} size>review:large size>pay:small")
+
+
+@pytest.mark.parametrize(
+    ("test", "edges", "said"),
+    [
+        ("lookup.amount >= 100", "lookup>size", "node; write `amount`"),
+        ("lookup.amount != null && lookup.amount >= 100", "lookup>size", "node; write `amount`"),
+        ("lookup != null && lookup.amount? >= 100", "lookup>size", "node; write `amount`"),
+        ("lookup.amount == 900", "lookup>other other>size", "`on` to `lookup` and write `amount`"),
+        ("input.amount == 900", "lookup>other other>size", "`on` to `input` and write `amount`"),
+    ],
+)
+async def test_a_case_that_names_a_node_is_told_what_to_write(world, test, edges, said):
+    run = await world.start(looked_up(test, edges), {"amount": 900, "n": 1})
+    assert said in run.error and world.paid == []
+    warned = [each["message"] for each in Graph.parse(looked_up(test, edges)).warnings]
+    assert test.startswith("input") or said in warned[0]
+
+
+async def test_a_key_that_is_named_like_a_node_is_read(world):
+    run = await world.start(looked_up("lookup.amount >= 100"), {"lookup": {"amount": 900}, "n": 1})
+    assert run.waits[0].node == "review"
+    assert Graph.parse(looked_up("$.lookup.amount >= 100")).warnings == []
+
+
+def test_validation_refuses_a_node_as_a_prefix_where_the_schema_tells():
+    with pytest.raises(InvalidGraph, match="write `amount`"):
+        Graph.parse(looked_up("lookup.amount > 1", output_schema={"properties": {"amount": {}}}))
+    listed = looked_up("lookup.amount > 1", output_schema={"properties": {"lookup": {}}})
+    assert Graph.parse(listed).warnings == []
+
+
+async def test_stop_when_that_names_a_node_is_told_what_to_write(world):
+    run = await world.start(document(fold("f", "w", "w.done"), call("w")), {"done": True})
+    assert "write `done`" in run.error
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize(("cents", "way"), [("900", "review"), (5, "pay")])
+async def test_an_error_edge_takes_a_branchs_unclear_test(world, cents, way, concurrency):
+    nodes = call("a"), branch("size", {"small": "cents < 100"}), gate("review"), PAY
+    edges = "a>size size>pay:small a>pay size>review:error"
+    written = document(*nodes, edges=edges, concurrency=concurrency)
+    run = await world.start(written, {"cents": cents})
+    if way == "review":
+        assert "cannot test" in run.waits[0].value["message"]
+        run = await world.answer(run, {"approved": False})
+        assert (await world.outcomes(run))["size"] == "error"
+    assert (run.state, bool(world.paid)) == ("completed", way == "pay")
+
+
+async def test_a_case_named_error_keeps_its_edges(world):
+    written = document(branch("b", {"error": "code > 0"}), PAY, edges="b>pay:error")
+    assert (await world.start(written, {"code": "1"})).state == "failed"
+    await world.start(written, {"code": 1})
+    assert world.paid == [{"code": 1}]
+
+
+async def test_a_run_that_failed_on_a_value_goes_on_as_the_fork_that_its_error_names(world):
+    prices = iter([Decimal(5), 5])
+
+    @tool(effect="read")
+    async def price():
+        return {"cents": next(prices)}
+
+    nodes = call("first", "pay"), call("price", "price"), branch("b", {"x": "cents < 9"}), PAY
+    written = document(*nodes, edges="first>price price>b b>pay:x")
+    run = await world.start(written, {}, [price])
+    assert "`fork` the run at `price`" in run.error
+    assert (await world.runtime.fork(run.id, "price")).state == "completed"
+    assert world.paid == [{}, {"cents": 5}]

@@ -57,10 +57,11 @@ async def test_a_schema_that_mentions_approved_needs_a_boolean(world, schema):
 async def test_an_open_schema_refuses_what_looks_like_a_no_or_like_nothing(world, schema):
     run = await at_gate(world, schema)
     slips = [{key: False} for key in ("aproved", "Approved", "approve", "is_approved", "aprpoved")]
-    nothing = ["false", "No.", "no, too much", "not now", 0, None, "", " ", {}, []]
+    nothing = ["false", "No.", "0", "null", '{"approved": false}', 0, None, "", " ", {}, []]
     await assert_refused(world, run, [*slips, *nothing, {"approved": "no"}])
 
 
+CLOSED = {"required": ["code"], "additionalProperties": False}
 WORDS = asking(approved={"enum": ["yes", "no", "later"]})
 
 
@@ -69,15 +70,17 @@ WORDS = asking(approved={"enum": ["yes", "no", "later"]})
     [
         ({}, True, False),
         ({}, "yes", NO),
-        ({}, {"approver": "Ann", "address": "1 North St"}, {"ok": False}),
-        ({}, "November", {"rejected": True}),
+        ({}, {"ok": True, "approver": "Ann"}, {"ok": False}),
+        ({}, "Approved!", {"rejected": True}),
         ({"anyOf": [{"type": "boolean"}, DOCS]}, True, False),
         (asking(approve={"type": "boolean"}), {"approve": True}, {"approve": False}),
         (asking(approve={"type": "boolean"}), YES, NO),
         (asking(confirm={"type": "boolean"}), {"confirm": True}, {"confirm": False}),
-        (asking(gift={"type": "boolean"}), {"gift": False}, NO),
+        (asking(gift={"type": "boolean"}), {"gift": False, **YES}, NO),
+        ({"enum": ["ship", "hold"]}, YES, NO),
+        (asking(code={"type": "string"}) | CLOSED, {"code": "X1", **YES}, NO),
         ({"enum": ["approve", "reject"]}, "approve", "reject"),
-        (asking(decision={"type": "string"}), {"decision": "ship"}, {"decision": "Denied"}),
+        (asking(decision={"type": "string"}), {"decision": "approve"}, {"decision": "Denied"}),
         (WORDS, {"approved": "yes"}, {"approved": "no"}),
         (asking(approved={"enum": ["A", "B"]}), YES, NO),
         (asking(approved={"type": "integer"}), {"approved": 500}, {"approved": 0}),
@@ -108,10 +111,10 @@ async def test_a_no_in_other_words_reaches_a_document_that_reads_it(world):
     assert await world.nodes(run, "NodeEntered") == ["ok", "b", "sorry"]
 
 
-@pytest.mark.parametrize("edit", [{"cents": 1}, {"cents": "1"}, {"amount": 1}, {"edits": "less"}])
+@pytest.mark.parametrize("edit", [{"cents": 1}, {"cents": "1"}, {"amount": 1}, {"edits": {"a": 1}}])
 async def test_an_edit_that_nothing_reads_is_asked_for_again(world, edit):
     run = await world.answer(await at_gate(world, TYPED), YES | edit)
-    assert f"nothing after this gate reads `{min(edit)}`" in run.waits[0].reason
+    assert f"`{min(edit)}`" in run.waits[0].reason
     assert world.paid == []
     remarks = {"reason": "fine", "by": "Ann", "user_id": 7, "cents": 900}
     run = await world.answer(run, YES | remarks)

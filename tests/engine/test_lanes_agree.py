@@ -10,6 +10,9 @@ from documents import branch, call, document, each, gate
 from salvor_core import ToolError, tool
 from salvor_core.values import encode
 
+YES = {"approved": True}
+ANSWERS = [YES, YES, YES, {"approved": False}, {"do": "reject"}, {"go": False}, {"reason": "hm"}]
+
 
 def digest(value):
     return crc32(encode(value))
@@ -59,7 +62,9 @@ async def test_a_concurrent_run_does_what_a_sequential_one_does(world, seed):
         run = await world.start(written, {"items": [1, 2], "seed": seed}, [work])
         while run.waits:
             wait = timing.randrange(len(run.waits))
-            run = await world.answer(run, {"approved": digest(run.waits[wait].value) % 3 > 0}, wait)
+            asked = run.waits[wait]
+            answer = ANSWERS[digest(asked.value) % len(ANSWERS)]
+            run = await world.answer(run, YES if "was refused" in asked.reason else answer, wait)
         assert run.state == "completed"
         results.append((run.output, sorted(world.paid)))
     assert results[0] == results[1]
