@@ -107,11 +107,11 @@ def _way_on(walk: Walk, step: Step) -> str:
     on = parse_reference(step.spec.get("on", "$"))
     source = None if on.rooted else walk.plan.steps.get(str(on.segments[0]))
     source = source or step
-    while source.kind in ("branch", "delay") and (edges := source.inbound):
-        ran = (e.source for e in edges if walk.visits[e.source].value is not MISSING)
-        source = walk.plan.steps[next(ran)]
-    if source.kind in ("branch", "delay"):
-        return "Correct the input or the test, and `start` a new run"
+    while source.kind in ("branch", "delay"):
+        ran = [e.source for e in source.inbound if walk.visits[e.source].value is not MISSING]
+        if not ran:
+            return "Correct the input or the test, and `start` a new run"
+        source = walk.plan.steps[ran[0]]
     where = f" at {quote(source.id)}" if walk.scope is None else ""
     return f"Correct the value and `fork` the run{where}, or correct the test and `start` a new run"
 
