@@ -61,6 +61,8 @@ def _describe(run: Run[Any], invocation: Invocation) -> Iterator[str]:
         yield f"  {invocation.command('history', run.id, '--follow', code=False)}"
     elif run.state in (State.SUSPENDED, State.BUDGET_EXCEEDED, State.SLEEPING):
         yield f"Run {run.id} is parked: {spelled(run.state)}."
+    elif run.held:
+        yield f"Run {run.id} is held: {run.held}"
     else:
         yield f"Run {run.id} is ready for a worker. Or continue it here:"
         yield f"  {resume}"

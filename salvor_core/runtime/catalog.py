@@ -22,6 +22,7 @@ from ..values import InvalidValue, Json, SalvorError, brief, brief_json
 from .clients import UsedClients
 from .definitions import could_succeed
 from .flows import Flow
+from .namesakes import distinguish, other_values
 from .plugins import Plugin, PluginClash, Plugins, only
 
 T = TypeVar("T")
@@ -351,10 +352,25 @@ def one_agent(offers: AgentOffers, key: str) -> Agent[Any] | None:
             else:
                 differ, remedy = "tools, client or settings", "Ask for the one you mean by its name"
             raise PluginClash(
-                f"{what} is offered by both {plugin} and {source}, as {agent!r} and {chosen!r},"
-                f" whose {differ} differ. {remedy}."
+                f"{what} is offered {_by_both(plugin, source)}, as {agent!r} and {chosen!r},"
+                f" whose {differ} differ{_told_apart(agent, chosen)}. {remedy}."
             )
     return chosen
+
+
+def _by_both(one: Plugin, other: Plugin) -> str:
+    return f"twice by {one}" if str(one) == str(other) else f"by both {one} and {other}"
+
+
+def _told_apart(one: Agent[Any], other: Agent[Any]) -> str:
+    """For two agents that print alike."""
+    if repr(one) != repr(other):
+        return ""
+    if variables := other_values(distinguish([("agent", one)], lambda _: []), [("agent", other)]):
+        return f" (in {variables})"
+    own = [f"tool `{name}`" for name, tool in one.tools.items() if other.tools[name] is not tool]
+    own += ["client"] * (one.client is not other.client)
+    return f" (each has its own {brief(', '.join(own), 250)})" if own else ""
 
 
 def _tool_among(agents: list[Agent[Any]], name: str) -> Tool | None:

@@ -42,9 +42,9 @@ from .flow_approvals import flow_approvals
 from .flows import Flow
 from .inputs import accept_input
 from .loans import Loans, Target, output_type_of
+from .namesakes import Part, distinguish, other_values, require_same_code
 from .plugins import Plugin
 from .recent import Recent
-from .traits import Part, distinguish, require_same_code
 
 _ATTACHED = Plugin("the graph")
 _CHILD_DEFINITION = ("hash", "definition", "definitions", "approvals")
@@ -144,7 +144,7 @@ class Programs:
         return program
 
     def head_fields(self, program: Program) -> dict[str, Json]:
-        """What a new run records, with how its code differs from any registered in its place."""
+        """What a new run records, with what tells passed code from its namesakes."""
         if program.lent is None:
             return program.fields
         return program.fields | present(code=distinguish(program.parts(), self._rivals))
@@ -165,6 +165,27 @@ class Programs:
                 f"Run {head.run_id} is a run of {own}, not of {target!r}. Pass that."
             )
         self.loans.lend(head.run_id, target, replace=replace)
+
+    def differs_from_run(self, head: Event, program: Program) -> str | None:
+        """The variables by which this is known to be a namesake of a run's code, if any."""
+        return other_values(head.payload.get("code"), [*program.parts()])
+
+    def differs_from_turn(self, head: Event, program: Program) -> str | None:
+        """The same for an agent that would follow a run up. Lending it to that run settles it."""
+        agent = program.target
+        assert isinstance(agent, Agent)
+        is_namesake = agent.name is not None or agent.hash == head.payload["agent_def_hash"]
+        if agent.name != head.payload.get("name") or not is_namesake:
+            return None
+        if (lent := self.loans.get(head.run_id, whole=False)) is agent:
+            return None
+        if "code" in head.payload or lent is not None or program.lent is None:
+            return self.differs_from_run(head, program)
+        # The run had registered code, or else passed code that was bound to nothing.
+        own = distinguish(program.parts(), lambda _: [])
+        registered = self._catalog.known_successors(agent.hash, describe_agent(agent)[1])
+        found = [other_values(own, [("agent", rival)]) for rival in registered]
+        return found[0] if found and all(found) else None
 
     async def is_same(self, head: Event, program: Program) -> bool:
         """Whether a run is of this program. A deploy may have changed a named agent's prompt."""
@@ -217,7 +238,7 @@ class Programs:
         else:
             program = await self._restore(name, head.payload, lent, with_code)
         if lent is None and with_code and "code" in head.payload:
-            require_same_code(head, program.parts())
+            require_same_code(head, [*program.parts()])
         program.lent = lent
         return program
 

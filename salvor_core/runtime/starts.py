@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..context import WrongState
 from ..context.accounts import budgets_of
-from ..context.custody import away_key, not_ours, require_ours
+from ..context.custody import away_key, not_ours
 from ..context.journal import Journal
 from ..context.summary import Summary
-from ..log import Event, RunState, State, present
+from ..log import Event, State, present
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery, Store
 from ..values import (
     InvalidValue,
@@ -25,10 +26,13 @@ from ..values import (
 from .drives import Drives
 from .follow_ups import follow_up_key
 from .inputs import accept_input
+from .namesakes import holds_values, why_no_worker_can_have
 from .programs import Program, Programs
 from .reading import Reader
 from .replacing import replacement_of
 from .runs import Run, RunInfo, run_uuid
+
+logger = logging.getLogger("salvor")
 
 
 class RunIdTaken(SalvorError):
@@ -89,9 +93,13 @@ class Starts:
         if not detach:  # Otherwise the worker's keys are the ones that count.
             self._programs.preflight(program, budgets)
 
+        left_to_others = detach and not self._drives.on_runnable  # No work loop runs here.
+        held = why_no_worker_can_have(fields.get("code")) if left_to_others else None
+
         def begin(journal: Journal) -> None:
             head = journal.emit(program.head_kind, fields)
             _unless_deleted(journal, head, chosen_id, after)
+            journal.held = held
             if after is not None:
                 claim = ClaimChange(follow_up_key(after), run_id.encode(), guarded=True)
                 journal.change_claim(head, claim)
@@ -99,6 +107,8 @@ class Starts:
 
         try:
             if run := await self._create(run_id, program, begin, detach):
+                if held:
+                    logger.warning("Run %s is held: %s", run_id, held)
                 return run
         except ClaimTaken as taken:
             winner = (await self._store.claim(taken.key) or b"").decode()
@@ -113,14 +123,14 @@ class Starts:
         is_same = await self._programs.is_same(head, program)
         if difference := _difference(head, fields, inherited) if is_same else "another program":
             raise RunIdTaken(f"Run {run_id} exists already, with {difference}. Choose another id.")
-        if program.lent is not None:  # The code that it has stays, unless that could not go on.
+        if program.lent is not None and not self._programs.differs_from_run(head, program):
+            # The code that it has stays, unless that could not go on.
             self._programs.lend(head, program.lent, replace=Summary.of(row).held is not None)
         return await (self._reader.get(run_id) if detach else self._drives.see_through(run_id))
 
     async def program_of_fork(self, head: Event, detach: bool) -> Program:
         """The origin's program, checked as for a start."""
         origin = head.payload["forked_from"]["run_id"]
-        require_ours(RunState((await self._reader.log(origin))[1]))
         program = await self._programs.load(Event(origin, 0, head.at, head.kind, head.payload))
         if not detach:
             self._programs.preflight(program, budgets_of(head))
@@ -177,12 +187,19 @@ class Starts:
                 f"Run {after} is {previous.state}. Let it finish, or abandon it, before following"
                 " it up."
             )
-        if previous.state is State.ABANDONED and (
-            fork := replacement_of((await self._reader.log(after))[1])
-        ):
+        if previous.state is not State.ABANDONED and not holds_values(program.target):
+            return previous  # Its log has nothing to say, and need not be read.
+        events = (await self._reader.log(after))[1]
+        if fork := replacement_of(events):
             raise WrongState(
                 f"Run {after} was replaced by its fork, run {fork}. Continue from there; if there"
                 " is no such run, fork it again."
+            )
+        if names := self._programs.differs_from_turn(events[0], program):
+            raise WrongState(
+                f"Run {after} had another agent of this name, so its conversation may be somebody"
+                f" else's. They differ in: {names}. If this agent is meant to go on with it, as"
+                " after a change of key, pass it to runtime.lend for that run first."
             )
         return previous
 

@@ -3,10 +3,15 @@
 import asyncio
 import gc
 import importlib
+import sqlite3
+import sys
 import weakref
+from dataclasses import make_dataclass
 
+import httpx
 import pytest
 from documents import call, document, gate, node
+from pydantic import SecretStr
 
 from salvor_core import Agent, Graph, GraphBuilder, SalvorError, Suspend, flow, resume_sync, tool
 from salvor_core import run_sync as start_sync
@@ -166,9 +171,10 @@ async def test_two_candidates_for_a_run_are_refused(runtime, reopen, tenants, na
     run = await runtime.start(tenants.agent("a", name=name), "go")
     rivals = [tenants.agent(n, name=name, prompt=p) for n, p in zip("ab", prompts, strict=True)]
     async with reopen(agents=rivals) as worker:
-        with pytest.raises(SalvorError, match="both") as refused:
+        with pytest.raises(SalvorError, match=r"twice by Runtime\.open") as refused:
             await go_on(worker, run)
     assert all(repr(agent) in str(refused.value) for agent in rivals)
+    assert ("refund.account" in str(refused.value)) == (prompts[0] == prompts[1])
     assert tenants.ledger == []
 
 
@@ -344,7 +350,7 @@ async def test_an_ended_run_keeps_its_types_and_the_code_that_its_caller_holds(r
     run_id = (await runtime.start(Agent("m", **options), "go")).id
     gc.collect()
     at = next(e.seq for e in await runtime.history(run_id) if e.kind == "ToolCallRequested")
-    assert (await runtime.fork(run_id, at, acknowledge_writes="all")).output == (1, 2)
+    assert (await runtime.fork(run_id, at, acknowledge_writes="all", new_id="f")).output == (1, 2)
     assert tenants.ledger == ["a", "a"]
     client = weakref.ref(model)
     del refund, model, options
@@ -352,7 +358,7 @@ async def test_an_ended_run_keeps_its_types_and_the_code_that_its_caller_holds(r
     assert (await runtime.get(run_id)).output == (1, 2)
     assert (await runtime.request(run_id, 2))["messages"][0]["content"] == "go"
     with pytest.raises(SalvorError, match=r"runtime\.lend"):
-        await runtime.fork(run_id, at, acknowledge_writes="all")
+        await runtime.fork(run_id, at, acknowledge_writes="all", alongside=["f"])
 
 
 async def test_a_child_gets_its_input_as_it_was_recorded(runtime):
@@ -370,3 +376,125 @@ async def test_a_child_gets_its_input_as_it_was_recorded(runtime):
     run = await runtime.start(main)
     input = {"a": 2, "b": 1}
     assert (await runtime.resume(run.id, True)).output == ["b", "a"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_workers_namesake_does_not_drive_another_tenants_run(reopen, tenants, shape):
+    async with reopen() as web:
+        other, own = [
+            await web.start(tenants.make(shape, name)[0], "go", detach=True)
+            for name in ("globex", "acme")
+        ]
+    async with reopen(**tenants.make(shape, "acme")[1]) as worker:
+        await worker.work(once=True)
+        await go_on(worker, await worker.get(own.id))
+        held = await worker.get(other.id)
+    assert ("account" in held.held, held.event_count, tenants.ledger) == (True, 1, ["acme"])
+
+
+def desk_holding(secret, limit=100):
+    @tool(approval=lambda cents: cents > limit)
+    def refund(cents: int) -> str:
+        return type(secret).__name__
+
+    model = ScriptedModel([calls("refund", cents=5), "Done."])
+    return Agent("m", name="desk", tools=[refund], client=model)
+
+
+def with_own_model(key):
+    from salvor_plugins.anthropic.client import AnthropicClient
+
+    return Agent("m", name="desk", client=AnthropicClient(api_key=key))
+
+
+HOLDERS = {
+    "headers": lambda key: desk_holding(httpx.Client(headers={"Authorization": key})),
+    "auth": lambda key: desk_holding(httpx.AsyncClient(auth=("user", key))),
+    "list": lambda key: desk_holding([{"key": key}]),
+    "secret": lambda key: desk_holding(SecretStr(key)),
+    "slots": lambda key: desk_holding(make_dataclass("Keys", ["key"], slots=True)(key)),
+    "number": lambda key: desk_holding(make_dataclass("Bank", ["account"], frozen=True)(len(key))),
+    "approval rule": lambda key: desk_holding(None, limit=len(key)),
+    "model key": with_own_model,
+}
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("registered_there", [False, True])
+@pytest.mark.parametrize("desk", HOLDERS.values(), ids=HOLDERS)
+async def test_tenants_are_told_apart_wherever_the_key_is(reopen, desk, registered_there):
+    async with reopen(agents=[desk("acme")] * registered_there) as web:
+        other, _ = [await web.start(desk(key), "go", detach=True) for key in ("globex", "acme")]
+        assert "globex" not in str((await web.history(other.id))[0].payload)
+    async with reopen(agents=[desk("acme")]) as worker:
+        [problem] = await worker.check()
+    assert problem.run_id == other.id and "They differ in" in problem.message
+
+
+async def test_code_that_cannot_be_compared_is_held_and_start_says_so(reopen, caplog):
+    database = sqlite3.connect(":memory:")
+    async with reopen() as web:
+        run = await web.start(desk_holding(database), "go", detach=True)
+    assert "refund.secret (Connection)" in run.held and run.held in caplog.text
+    async with reopen(agents=[desk_holding(database)]) as worker:
+        await worker.work(once=True)
+        assert "cannot be compared" in (await worker.get(run.id)).held
+        await worker.lend(run.id, desk_holding(database))
+        assert (await worker.recover(run.id)).output == "Done."
+    database.close()
+
+
+@pytest.mark.parametrize("prompt", ["Refund.", "Newer."])
+async def test_a_modules_agent_goes_on_through_a_deploy_that_changes_its_key(
+    reopen, tmp_path, monkeypatch, prompt
+):
+    def deploy(key, prompt):
+        (tmp_path / key).mkdir()
+        (tmp_path / key / "shop_agents.py").write_text(
+            f"from salvor_core import Agent\nfrom {__name__} import desk_holding\n"
+            "def make(key):\n"
+            "    desk = desk_holding([key, iter(())])\n"
+            f"    return Agent('m', {prompt!r}, name='desk', tools=desk.tools.values(),"
+            " client=desk.client)\n"
+            f"agent, other = make({key!r}), make('other')\n"
+        )
+        monkeypatch.syspath_prepend(tmp_path / key)
+        sys.modules.pop("shop_agents", None)
+        return importlib.import_module("shop_agents")
+
+    old = deploy("old", "Refund.")
+    async with reopen() as web:
+        run, other = [await web.start(a, "go", detach=True) for a in (old.agent, old.other)]
+        assert run.held is None
+    new = deploy("new", prompt)
+    async with reopen(agents=[new.agent]) as worker:
+        await worker.work(once=True)
+        assert (await worker.get(run.id)).output == "Done."
+        assert "differ" in (await worker.get(other.id)).held
+    async with reopen() as web:
+        assert (await web.start(new.agent, "More.", after=run.id, detach=True)).after == run.id
+
+
+async def test_a_repeated_start_does_not_lend_a_run_another_tenants_code(reopen, tenants):
+    async with reopen() as runtime:
+        await runtime.start(tenants.agent("a"), "go", run_id="r")
+    async with reopen() as runtime:
+        run = await runtime.start(tenants.agent("b"), "go", run_id="r")
+        with pytest.raises(SalvorError, match=r"runtime\.lend"):
+            await go_on(runtime, run)
+    assert tenants.ledger == []
+
+
+@pytest.mark.parametrize("registered", [None, "acme", "globex"])
+async def test_a_conversation_takes_a_namesake_only_once_it_is_lent(reopen, registered):
+    agents = {key: desk_holding(key) for key in ("acme", "globex")}
+    known = [agents[registered]] if registered else []
+    async with reopen(agents=known) as runtime:
+        first = await runtime.start(agents["acme"], "go")
+    async with reopen(agents=known) as runtime:
+        with pytest.raises(SalvorError, match=r"refund\.secret.*runtime\.lend"):
+            await runtime.start(agents["globex"], "More.", after=first.id, detach=True)
+        second = await runtime.start(desk_holding("acme"), "More.", after=first.id, detach=True)
+        await runtime.abandon(second.id)
+        await runtime.lend(second.id, agents["globex"])
+        await runtime.start(agents["globex"], "More.", after=second.id, detach=True)

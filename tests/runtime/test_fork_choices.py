@@ -97,7 +97,8 @@ async def test_a_fork_that_would_be_refused_abandons_nothing(runtime, reopen, wo
     async with reopen() as bare:
         with pytest.raises(SalvorError, match="main"):
             await bare.fork("r", 3, **options)
-    async with reopen(flows=[version(2)]) as changed:
+    async with reopen() as changed:
+        await changed.lend("r", version(2))
         with pytest.raises(Divergence):
             await changed.fork("r", 3, **options)
     assert [each.state for each in await runtime.list()] == ["suspended"]

@@ -1,5 +1,7 @@
 """A repeated id gives the same run only for the same request, and labels stay with their run."""
 
+import asyncio
+
 import pytest
 
 from salvor_core import Agent
@@ -47,3 +49,15 @@ async def test_a_follow_up_may_add_labels_but_not_change_or_drop_them(runtime):
     for labels in (None, {}, A):
         third = await runtime.start(agent, "Bye.", after="2", labels=labels, run_id="3")
         assert (third.output, third.labels) == ("Three.", second.labels)
+
+
+@pytest.mark.parametrize("detach", [False, True])
+async def test_identical_starts_that_race_give_one_run(reopen, detach):
+    agent = chat()
+    async with reopen(agents=[agent]) as one, reopen(agents=[agent]) as two:
+        two.work_in_background()
+        for n in range(20):
+            starts = (r.start(agent, "Hi.", run_id=f"r{n}", detach=detach) for r in (one, two) * 2)
+            [run_id] = {run.id for run in await asyncio.gather(*starts)}
+            assert (await one.wait(run_id)).output == "One."
+    assert len(agent.client.requests) == 20
