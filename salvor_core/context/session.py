@@ -211,7 +211,7 @@ class Session:
 
     def _stopped_by_journal(self, error: BaseException | None) -> None:
         self.halt(error)
-        self.interrupt(spare=("write",))
+        self.interrupt(spare=EFFECTS_ONLY)
 
     def _rest_if_idle(self) -> None:
         while not self.running and (event := self.cursor.next) and event.kind == "LaneFailed":

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from ..context.doubt import Inquiry
 from ..context.journal import Journal
 from ..context.summary import Summary, find_row
-from ..log import Event, RunState
-from ..specs import Agent, RunRow, Store, StoreError, Tool
+from ..log import Event, RunState, State
+from ..specs import Agent, RunQuery, RunRow, Store, Tool
 from ..values import SalvorError, encode
 from .programs import Programs
 from .reading import Reader
@@ -42,26 +42,35 @@ def follow_up_key(run_id: str) -> str:
     return f"after:{run_id}"
 
 
+def may_wait(head: Event) -> bool:
+    """Whether the run is a follow-up that was sent while its conversation had a write open."""
+    return "after" in head.payload and "after_events" not in head.payload
+
+
 class FollowUps:
     def __init__(
         self, store: Store, programs: Programs, reader: Reader, with_journal: WithJournal
     ) -> None:
         self._store, self._programs, self._reader = store, programs, reader
         self._with_journal = with_journal
+        self.is_stopping: Callable[[str], bool] = lambda _: False  # Of a run that is driven here.
 
-    async def settled_length(self, run_id: str, wait: bool) -> int | None:
+    async def settled_length(
+        self, run_id: str, wait: bool, give_up: Callable[[], Awaitable[bool]] | None = None
+    ) -> int | None:
         """The length of an ended run's log, or None while its conversation has a write open."""
         give_up_at = monotonic() + _IN_FLIGHT_PATIENCE * wait
         while (row := await self._unsettled(run_id)) is not None:
-            if not row.driven or monotonic() >= give_up_at:
+            if not row.driven or monotonic() >= give_up_at or (give_up and await give_up()):
                 return None
             await asyncio.sleep(0.02)
         return (await find_row(self._store, run_id)).next_seq
 
     async def holdup(self, head: Event, agent: object) -> Holdup | None:
         """Why the run with this head cannot go on yet, once `reconcile` has been asked."""
-        if "after" not in head.payload or "after_events" in head.payload:
+        if not may_wait(head):
             return None
+        await self._wait_in_place(head)
         pauses = [_LOOK_AGAIN]
         if row := await self._unsettled(head.payload["after"]):
             await self._with_journal(row.run_id, partial(self._inquire, agent, pauses))
@@ -80,10 +89,33 @@ class FollowUps:
         """Have a worker look at the follow-up of an abandoned run whose writes are now settled."""
         end = state.terminal
         if end is not None and "unresolved_write" in end.payload and not state.open_write_count:
-            with suppress(StoreError):  # It looks again by itself.
-                if follow_up := await self._store.claim(follow_up_key(end.run_id)):
+            with suppress(SalvorError):  # It looks again by itself.
+                if waiting := await self._open_turn_after(end.run_id):
                     message = {"verb": "look_again", "at": state.updated_at}
-                    await self._store.post(follow_up.decode(), encode(message))
+                    await self._store.post(waiting, encode(message))
+                    # Loading reads the mail, so whoever follows the run next sees that it is due.
+                    await self._with_journal(waiting, lambda *_: asyncio.sleep(0))
+
+    async def _wait_in_place(self, head: Event) -> None:
+        """Give a write under way time to finish, if the follow-up's `start` was detached."""
+
+        async def give_up() -> bool:
+            rows = await self._store.runs(RunQuery(run_id=head.run_id))
+            # With no row, `start` has waited. Mail, such as a second Stop, must not wait too.
+            is_new = any(row.next_seq == 1 and not row.unread for row in rows)
+            return not is_new or self.is_stopping(head.run_id)
+
+        await self.settled_length(head.payload["after"], True, give_up)
+
+    async def _open_turn_after(self, run_id: str) -> str | None:
+        """The follow-up that waits for this run. Those between were abandoned as they waited."""
+        while follow_up := await self._store.claim(follow_up_key(run_id)):
+            summary = Summary.of(await find_row(self._store, run_id := follow_up.decode()))
+            if summary.steps:
+                break
+            if not State(summary.state).terminal:
+                return run_id
+        return None
 
     async def _unsettled(self, run_id: str) -> RunRow | None:
         """The run of this conversation that has a write open, if there is one."""

@@ -14,7 +14,7 @@ from ..log import Event, Failure
 from ..loop import Dialogue
 from ..specs import Agent
 from ..values import Json, clone
-from .follow_ups import Holdup
+from .follow_ups import Holdup, may_wait
 from .programs import Program, Programs
 from .reading import Reader
 from .recent import Recent
@@ -120,8 +120,7 @@ def _following(
     async def ready(ctx: RunCtx) -> None:
         await ctx.await_other_run(*holdup or ("", None, 0.0))
 
-    may_wait = "after" in head.payload and "after_events" not in head.payload
-    return Dialogue(agent, after=earlier, ready=ready if may_wait else None)
+    return Dialogue(agent, after=earlier, ready=ready if may_wait(head) else None)
 
 
 def _continued_by(head: Event) -> tuple[str, int | None] | None:

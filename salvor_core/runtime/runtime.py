@@ -131,6 +131,7 @@ class Runtime(Inspection, Maintenance):
             reader = Reader(store, programs, followers, self.clock, active.__contains__)
             replays = Replays(programs, reader, services)
             drives = Drives(Writer(store), services, programs, replays, reader, followers, active)
+            drives.follow_ups.is_stopping = lambda run_id: active[run_id].spare is not None
             starts = Starts(store, programs, drives, reader)
             self._open = Parts(store, programs, reader, replays, drives, starts, stack.pop_all())
         return self

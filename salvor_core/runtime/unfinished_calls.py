@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..context import Result
 from ..context.answers import edits_in
-from ..log import CALL_NOTES, Event, Failure, decode_output, is_write, wait_kind
+from ..log import CALL_NOTES, Event, Failure, decode_output, wait_kind
 from ..loop import unfinished
 from ..values import Json, brief_json
 
@@ -28,7 +28,7 @@ def result_of_unfinished(events: Sequence[Event], place: tuple[str, int] | None)
         return Result(output, edits=edits)
     if last.kind == "ToolCallCompleted":
         return unfinished("This call was made, and asked a question that was not answered.", edits)
-    if not is_write(last):
+    if last.payload["effect"] == "read":
         return unfinished(
             "This call was started and did not finish; its outcome is unknown.", edits
         )
@@ -37,18 +37,30 @@ def result_of_unfinished(events: Sequence[Event], place: tuple[str, int] | None)
 
 def _stopped_agent(events: Sequence[Event], later: Sequence[Event]) -> Result:
     """No error, because its list of what was done must reach the model whole."""
-    made = []
+    made, open_calls = [], {}
     for end in later:
+        if end.kind == "ToolCallRequested" and end.payload["effect"] != "read":
+            open_calls[end.seq] = _described(end.payload)
+        elif end.kind in _ENDS_OF_A_CALL:
+            open_calls.pop(end.payload["seq"], None)
         if end.kind in _ENDS_OF_A_CALL and not _was_not_performed(end):
             call, output = events[end.payload["seq"]].payload, decode_output(end.payload["output"])
             failed = isinstance(output, Failure) and not output.performed
             if call["effect"] != "read" and not failed:
                 result = brief_json(end.payload["output"], 300)
-                made.append(f"- `{call['tool']}` with {brief_json(call['input'], 600)}: {result}")
-    if not made:
+                made.append(f"{_described(call)}: {result}")
+    if not (made or open_calls):
         return unfinished("The agent was stopped before it finished. It completed no change.")
-    opening = "The agent was stopped before it finished. These of its calls did happen:"
-    return Result("\n".join([opening, *made]))
+    lists = {
+        "These of its calls did happen:": made,
+        "These of its calls were started, and may or may not have happened:": open_calls.values(),
+    }
+    told = "\n".join("\n".join([title, *lines]) for title, lines in lists.items() if lines)
+    return Result(f"The agent was stopped before it finished. {told}")
+
+
+def _described(call: Json) -> str:
+    return f"- `{call['tool']}` with {brief_json(call['input'], 600)}"
 
 
 def _is_within(event: Event, lane: str) -> bool:

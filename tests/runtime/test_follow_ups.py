@@ -12,10 +12,10 @@ from salvor_core.testing import ScriptedModel, calls
 class Desk:
     """Its model makes a refund again whenever it is told of an error."""
 
-    def __init__(self, trouble=None, reconciles=False, delegates=False):
+    def __init__(self, trouble=None, reconciles=False, delegates=False, effect="write"):
         self.begun, self.bank, self.go = 0, [], asyncio.Event()
 
-        @tool
+        @tool(effect=effect)
         async def refund(order: str) -> str:
             self.begun += 1
             if self.begun == 1 and trouble:
@@ -58,13 +58,14 @@ async def test_a_follow_up_waits_for_a_write_under_way(reopen, detach, delegates
         following = asyncio.create_task(
             other.start(desk.agent, "Go on.", after="one", detach=detach)
         )
-        await asyncio.wait([following], timeout=0.2)
-        await other.work(once=True)
+        other.work_in_background()
+        await asyncio.wait([desk.driving], timeout=0.2)
         assert len(desk.model.requests) == asked
         desk.go.set()
         await desk.driving
         run = await following
-        await other.work(once=True)
+        assert "refunded" in "".join([item.text async for item in other.stream_text(run.id)])
+        assert "Suspended" not in [event.kind for event in await other.history(run.id)]
         assert ("refunded" in (await other.get(run.id)).output, desk.bank) == (True, ["A1"])
         assert (await runtime.recover(run.id)).state == "completed"
 
@@ -101,3 +102,37 @@ async def test_abandoning_the_follow_up_too_does_not_get_round_the_wait(runtime)
     assert ((await runtime.recover(run.id)).output, desk.begun) == ("refunded by hand", 1)
     said = desk.model.requests[-1]["messages"][-1]["content"]
     assert [block["text"] for block in said[1:]] == ["Go on.", "Hello?"]
+
+
+async def test_resolve_wakes_a_conversation_that_was_stopped_twice(runtime):
+    desk = Desk(ConnectionError)
+    await runtime.start(desk.agent, "Refund.", run_id="one")
+    await runtime.abandon("one")
+    await runtime.start(desk.agent, "Go on.", run_id="two", after="one")
+    await runtime.abandon("two")
+    run = await runtime.start(desk.agent, "Hello?", after="two")
+    runtime.work_in_background()
+    await runtime.resolve("one", "refunded by hand")
+    assert ((await runtime.wait(run.id)).output, desk.begun) == ("refunded by hand", 1)
+
+
+async def test_a_follow_up_that_waits_in_place_can_be_stopped(runtime):
+    desk = Desk()
+    await desk.stopped(runtime)
+    two = await runtime.start(desk.agent, "Go on.", after="one", detach=True)
+    runtime.work_in_background()
+    while not (await runtime.info(two.id)).driven:
+        await asyncio.sleep(0.01)
+    assert (await runtime.abandon(two.id)).state == "abandoned"
+    three = await runtime.start(desk.agent, "Hello?", after=two.id, detach=True)
+    desk.go.set()
+    assert ((await runtime.wait(three.id)).output, desk.bank) == ("refunded", ["A1"])
+    await desk.driving
+
+
+async def test_a_stopped_sub_agents_open_call_is_listed(runtime):
+    desk = Desk(ConnectionError, delegates=True)
+    await runtime.start(desk.agent, "Refund.", run_id="one")
+    await runtime.abandon("one")
+    told = (await runtime.messages("one"))[-1]["content"][0]["content"]
+    assert "may or may not have happened:\n- `refund`" in told
