@@ -101,6 +101,8 @@ async def fork(
                 flags += (["--run-id", run_id] if run_id else []) + (["--detach"] if detach else [])
                 echo("\n".join(_describe(plan, place, invocation, flags, replace)))
             raise click.exceptions.Exit(0 if dry_run else 1)
+        if not detach:  # A fork that is refused must not be given an id.
+            await runtime.preflight_run(origin)
         child = run_uuid(run_id or plan.new_id or uuid.uuid4())
         driver = Driver(invocation, as_json, quiet)
         driver.announce(f"run {child} (forked from {plan.origin} at {place})")

@@ -17,8 +17,12 @@ from .pasting import Invocation
 from .reports import report
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_RISK = "If another store goes on with the same run, both make its writes."
 
 _run_ids = click.argument("run_ids", metavar="[RUN_ID]...", nargs=-1)
+_force = click.option(
+    "--force", is_flag=True, help="Take over even what another store has imported, if that is gone."
+)
 _damaged = click.option(
     "--damaged", is_flag=True, help="Also delete a run that fails `verify`, whatever its state."
 )
@@ -171,20 +175,21 @@ async def export(
     is_flag=True,
     help="Let runs that were not moved go on. Their originals must not.",
 )
+@_force
 @by_option
 @json_option
 async def import_runs(
-    options: Options, file: str, take_over: bool, by: str | None, as_json: bool
+    options: Options, file: str, take_over: bool, force: bool, by: str | None, as_json: bool
 ) -> None:
     """Add the runs of an exported FILE. Importing it twice is harmless."""
     async with open_runtime(options, create=True) as runtime:
-        moved = await runtime.import_runs(_path(file), take_over=take_over, by=by)
+        moved = await runtime.import_runs(_path(file), take_over=take_over, by=by, force=force)
     known = f" ({len(moved.skipped):,} here already)" if moved.skipped else ""
     _report(moved, f"Imported {_count(len(moved.runs), 'run')}{known}", as_json)
     if as_json:
         return
     if moved.taken_over:
-        note(f"Took over {_count(len(moved.taken_over), 'run')}.")
+        note(f"Took over {_count(len(moved.taken_over), 'run')}. {_RISK}")
     if moved.moved_before:
         note(
             f"{_count(len(moved.moved_before), 'run')} in this file left this store with it, or"
@@ -200,12 +205,18 @@ async def import_runs(
 @click.command("take-over")
 @global_options
 @click.argument("run_id")
+@_force
 @by_option
 @json_option
-async def take_over(options: Options, run_id: str, by: str | None, as_json: bool) -> None:
+async def take_over(
+    options: Options, run_id: str, force: bool, by: str | None, as_json: bool
+) -> None:
     """Let a copy, or a moved run, go on here. No other store may drive it."""
     async with open_runtime(options) as runtime:
-        run = await runtime.take_over(run_id, by=by)
+        was_away = (await runtime.info(run_id)).custody
+        run = await runtime.take_over(run_id, by=by, force=force)
+    if was_away:
+        note(_RISK)
     report(run, Invocation(options), as_json)
 
 

@@ -7,6 +7,7 @@ each way in which both copies could act:
 - An origin that has not ended is replaced, or is named in `alongside`.
 - A *relative* is another run that goes on from the same start: an earlier fork, a follow-up, or the
   origin's own origin. One that has made writes, or still can, is named in `alongside`.
+- No `all` covers an earlier fork at the same point, or a request sent twice would write twice.
 - An approval covers one call, so it is copied only together with that call.
 """
 
@@ -187,7 +188,7 @@ class ForkPlan:
                 "other_run_hazard",
                 "The fork could repeat what these runs have written or may still write:"
                 f" {_some(list(map(str, self.unacknowledged_runs)))}. Go on with one of them"
-                " instead, or name them in `alongside` to go ahead.",
+                " instead, or name them by id in `alongside` to go ahead.",
             )
 
 
@@ -223,13 +224,15 @@ def plan_fork(
 
     calls = [event for event in rest if event.kind == "ToolCallRequested"]
     writes = [WriteHazard.of(call) for call in calls if is_write(call)]
-    others = _other_runs(relatives, prefix, events)
-    kept = {head.run_id, *(r.run_id for r in others)} if alongside == "all" else set(alongside)
+    others = _other_runs(relatives := list(relatives), prefix, events)
+    repeats = {r.run_id for r in relatives if _is_fork_at(r.events, head.run_id, cut)}
+    covered = [run for run in others if run.run_id not in repeats]  # By an `all`.
+    kept = {head.run_id, *(r.run_id for r in covered)} if alongside == "all" else set(alongside)
     if replace and alongside != "all" and head.run_id in kept:
         raise InvalidValue(f"run {head.run_id} cannot be both replaced and kept alongside its fork")
     if acknowledge_writes == "all":
         consent = {write.seq for write in writes}
-        kept.update(run.run_id for run in others if not run.may_act)
+        kept.update(run.run_id for run in covered if not run.may_act)
     else:
         consent = set(acknowledge_writes)
     return ForkPlan(
@@ -271,10 +274,15 @@ def _unused_approvals(prefix: Sequence[Event], events: Sequence[Event]) -> list[
     return list(unused.values())
 
 
+def _is_fork_at(events: Sequence[Event], origin: str, cut: int) -> bool:
+    made = events[0].payload.get("forked_from", {}) if events else {}
+    return (made.get("run_id"), made.get("through_seq")) == (origin, cut - 1)
+
+
 def _other_runs(
-    relatives: Iterable[Relative], prefix: Sequence[Event], origin: Sequence[Event]
+    relatives: Sequence[Relative], prefix: Sequence[Event], origin: Sequence[Event]
 ) -> list[RunHazard]:
-    if not (relatives := list(relatives)):
+    if not relatives:
         return []
     # The fork does not make a write that it copies. One that the origin repeated from its own
     # origin is listed as the origin's.

@@ -18,14 +18,16 @@ from functools import partial
 from typing import Any
 
 from ..context import UnknownRun, WrongState
+from ..context.custody import require_ours
 from ..context.mail import Message
 from ..graph import ForkError, ForkPlan
 from ..graph.fork import Alongside, Consent, Relative, plan_fork
-from ..log import Event, TamperEvident
+from ..log import Event, RunState, TamperEvident
 from ..specs import ClaimChange, ClaimTaken, Clock, RunQuery
 from . import requests
 from .follow_ups import follow_up_key
 from .parts import Parts
+from .reading import info_of
 from .replacing import replacement_of, replacement_reason
 from .runs import Run, run_uuid
 from .starts import RunDeleted, RunIdTaken, deletion_key, run_deleted
@@ -104,6 +106,7 @@ class Fork:
     async def _look(self) -> tuple[ForkPlan, _Family, str | None]:
         """The plan, what it was made from, and the run that has replaced the origin."""
         events = (await self._parts.reader.log(self._origin))[1]
+        require_ours(RunState(events))
         family = await self._family_of(events[0])
         plan = self._plan_from(events, relatives=family.relatives)
         replacement = replacement_of(events)
@@ -114,7 +117,9 @@ class Fork:
         return plan, family, replacement
 
     async def _require_unused(self, run_id: str) -> None:
-        if await self._store.runs(RunQuery(run_id=run_id)):
+        if rows := await self._store.runs(RunQuery(run_id=run_id)):
+            if info_of(rows[0]).forked_from == self._origin:
+                raise RunIdTaken(f"Run {run_id} is a fork of this run already. Go on with that.")
             raise RunIdTaken(f"Run {run_id} exists already. Choose another id for the fork.")
         if await self._store.claim(deletion_key(run_id)):
             raise run_deleted(run_id)

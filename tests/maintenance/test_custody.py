@@ -298,3 +298,31 @@ async def test_whatever_races_with_a_move_happens_in_one_store(shop, tmp_path, r
                 assert shop.bank.lines() == ["a"], lead
             winners.add(bool(arrived and (await old.get("r")).custody and not acted))
     assert winners == {True, False}
+
+
+async def test_a_completed_run_that_was_moved_is_forked_in_one_store_only(runtime, local, shop):
+    await local.start(shop.steps, ["pay a"], run_id="done")
+    await local.export_runs(shop.file, move=True)
+    await runtime.import_runs(shop.file)
+    for dry_run in (True, False):
+        with pytest.raises(WrongState, match="was moved"):
+            await local.fork("done", 1, acknowledge_writes="all", dry_run=dry_run)
+    assert (await local.get("done")).state == "completed"
+    assert (await runtime.fork("done", 1, acknowledge_writes="all")).state == "completed"
+
+
+async def test_a_move_that_has_arrived_is_taken_over_only_by_force(runtime, local, shop):
+    await local.start(shop.steps, ["ask", "pay a"], run_id="r")
+    await local.export_runs(shop.file, move=True)
+    await runtime.import_runs(shop.file)
+    await runtime.import_runs(shop.file, take_over=True)  # The receipt is its own.
+    async with shop.open("memory://") as third:
+        await third.import_runs(shop.file)
+        for store in (local, third):
+            with pytest.raises(WrongState, match=r"another store.*--force"):
+                await store.take_over("r")
+            with pytest.raises(WrongState, match=r"another store.*--force"):
+                await store.import_runs(shop.file, take_over=True)
+            assert (await store.get("r")).custody
+        assert (await third.import_runs(shop.file, take_over=True, force=True)).taken_over
+    assert (await local.take_over("r", force=True)).state == "suspended"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ...context import RunBusy, UnknownRun
 from ...context.summary import find_row, read_log
-from ...log import COPY, MOVED, RunState, State, TamperEvident
+from ...log import COPY, MOVED, RunState, TamperEvident
 from ...specs import RunRow, Store
 from ..reading import info_of
 from .archive import Entry, Item, StoredRun, writing
@@ -45,12 +45,6 @@ async def export_runs(
         # Claims are read last, so that none is older than the run that made it.
         await export.add_claims()
     return export.moved
-
-
-def _can_go_on(run: SoundRun) -> bool:
-    """A follow-up continues an agent that has ended, and a fork a run that did not complete."""
-    info = info_of(run.row)
-    return info.kind == "agent" or info.state is not State.COMPLETED
 
 
 class _Export:
@@ -125,7 +119,7 @@ class _Export:
         if self._hands and run.state.custody == MOVED:
             if handed := await left_from(self._store, run) and not has_arrived(run):
                 self.moved.moved_before.append(run_id)
-        elif self._hands and _can_go_on(run):
+        elif self._hands:  # Even a run that has completed can be forked.
             await self._hands.move_away(run_id, self._move, self._path)
             run, mail = await self.read(run_id)
             handed = run.state.custody == MOVED

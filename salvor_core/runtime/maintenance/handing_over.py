@@ -7,26 +7,38 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import cast
 
-from ...context import RunBusy
+from ...context import RunBusy, WrongState
 from ...context.custody import Handover, away_key
 from ...context.services import Services
-from ...context.summary import Summary, find_row
+from ...context.summary import Summary, find_row, read_log
 from ...context.threads import still_running
 from ...context.writer import Writer
-from ...log import MOVED
+from ...log import MOVED, Event
 from ...specs import Clock, RunRow, Store
 from ...values import Json, to_json
 from .archive import receipt_in
 from .verifying import SoundRun
 
+_CHANGES_OF_OWNER = ("RunMoved", "RunArrived", "RunTakenOver")
 _TRIES = 5  # An answer that comes in the middle of a move is recorded, and the move begins again.
 
 
 def has_arrived(run: SoundRun) -> bool:
     """Whether the file in which a run was moved is still there, and says that it was imported."""
     assert run.state.custody_note is not None
-    note = run.state.custody_note.payload
-    return receipt_in(Path(note["file"]), note["move"]) is not None
+    return _was_imported(run.state.custody_note)
+
+
+def _was_imported(move: Event) -> bool:
+    return receipt_in(Path(move.payload["file"]), move.payload["move"]) is not None
+
+
+def arrived_elsewhere(subject: str) -> WrongState:
+    return WrongState(
+        f"{subject} was imported into another store, so taking over here would let both stores"
+        " make the same writes. Go on there, or move it back from there (export --move). If that"
+        " store is gone for good, take over with force=True (--force)."
+    )
 
 
 async def left_from(store: Store, run: SoundRun) -> bool:
@@ -74,10 +86,13 @@ class Handovers:
                 return
         await self._move_away(run_id, move, file)
 
-    async def take_over(self, run_id: str, by: Json) -> bool:
+    async def take_over(self, run_id: str, by: Json, force: bool) -> bool:
         """False if the run was this store's own already."""
-        if not Summary.of(await find_row(self._store, run_id)).custody:
+        if not Summary.of(row := await find_row(self._store, run_id)).custody:
             return False
+        notes = [e for e in await read_log(self._store, row) if e.kind in _CHANGES_OF_OWNER]
+        if not force and notes and notes[-1].kind == "RunMoved" and _was_imported(notes[-1]):
+            raise arrived_elsewhere(f"Run {run_id}")
         async with self.journal(await self._acquire(run_id)) as journal:
             if taken := journal.state.custody is not None:
                 journal.become_ours("RunTakenOver", by)

@@ -28,7 +28,7 @@ from ..starts import deletion_key
 from .archive import Archive, Entry, StoredRun, add_receipt, receipt_in
 from .claims import Incoming
 from .deleting import LINK, NEVER_ACTED, last_words, remove
-from .handing_over import Handovers, left_from
+from .handing_over import Handovers, arrived_elsewhere, left_from
 from .results import ImportConflict, Moved
 from .selection import row_of
 from .verifying import IMPORTING, SoundRun, check_run, is_genuine, read_run
@@ -42,11 +42,13 @@ _BATCH_ITEMS, _BATCH_BYTES = 200, 8 * 2**20
 
 
 async def import_runs(
-    store: Store, path: Path, hands: Handovers, take_over: bool, by: Json
+    store: Store, path: Path, hands: Handovers, take_over: bool, by: Json, force: bool
 ) -> Moved:
     with Archive.open(path) as archive:
         importer = _Import(store, archive, path, hands, take_over, by)
         await importer.check()
+        if take_over and not force:
+            await importer.require_unclaimed()
         await importer.apply()
     return importer.moved
 
@@ -86,6 +88,13 @@ class _Import:
         if conflict:
             raise conflict
 
+    async def require_unclaimed(self) -> None:
+        """Refuse to take over the runs of a move whose file has another store's receipt."""
+        if self._receives and (move := self._archive.move):
+            own = await self._store.claim(_signature_key(move))
+            if receipt_in(self._path, move) not in (None, own and own.decode()):
+                raise arrived_elsewhere(str(self._path))
+
     async def apply(self) -> None:
         store = self._store
         epoch = (await self._reserve(_CARRIER)).epoch
@@ -99,7 +108,7 @@ class _Import:
             for batch in _batches(run for run in runs if run.row.run_id in self._new):
                 await self._add_runs(batch)
             for run_id in self._to_take:
-                if await self._hands.take_over(run_id, self._by):
+                if await self._hands.take_over(run_id, self._by, force=True):
                     self.moved.taken_over.append(run_id)
         finally:
             await store.delete(_CARRIER.run_id, epoch)
@@ -193,7 +202,7 @@ class _Import:
 
     async def _sign(self, move: str, epoch: int) -> bool:
         """Leave a receipt in the file of a move. False if another store's comes before ours."""
-        key = f"import:{move}"
+        key = _signature_key(move)
         if (name := await self._store.claim(key)) is None:
             name = uuid.uuid4().hex.encode()
             await self._change_claims([ClaimChange(key, name)], epoch)
@@ -304,6 +313,11 @@ class _Import:
         back = " To keep its runs in the store that they left, import it there with --take-over."
         hint = back if self._archive.move else ""
         return ImportConflict(f"Nothing was imported from {self._path}: {why}.{hint}")
+
+
+def _signature_key(move: str) -> str:
+    """The claim that keeps the name by which this store signs for a move."""
+    return f"import:{move}"
 
 
 def _commits(run: StoredRun, here: RunRow, finish: bool) -> list[Commit]:

@@ -118,26 +118,35 @@ class Maintenance:
             )
 
     async def import_runs(
-        self, path: str | os.PathLike[str], *, take_over: bool = False, by: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        take_over: bool = False,
+        by: str | None = None,
+        force: bool = False,
     ) -> Moved:
         """Add an exported file's runs to this store. All of it is checked before any is added.
 
         An unfinished run arrives as a copy unless it was moved. With `take_over` it goes on here
-        all the same, so make sure that its original never will.
+        all the same, so make sure that its original never will. That is refused, unless
+        `force`, for a move that another store is known to have imported.
         """
         from .handing_over import handovers
         from .importing import import_runs
 
         async with handovers(self.store, self.clock) as hands:
-            return await import_runs(self.store, Path(path), hands, take_over, to_json(by))
+            return await import_runs(self.store, Path(path), hands, take_over, to_json(by), force)
 
-    async def take_over(self, run_id: str, *, by: str | None = None) -> Run[Any]:
+    async def take_over(
+        self, run_id: str, *, by: str | None = None, force: bool = False
+    ) -> Run[Any]:
         """Let a copy, or a run that was moved away, go on in this store. No other may drive it.
 
-        This only records: `recover` or a worker goes on.
+        A move that is known to have arrived is refused, unless `force`. This only records:
+        `recover` or a worker goes on.
         """
         from .handing_over import handovers
 
         async with handovers(self.store, self.clock) as hands:
-            await hands.take_over(run_uuid(run_id), to_json(by))
+            await hands.take_over(run_uuid(run_id), to_json(by), force)
         return await self.get(run_id)
