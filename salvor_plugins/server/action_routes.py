@@ -1,15 +1,13 @@
 """Routes that change a run. They only record; the work loop or a worker does the driving."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
 from salvor_core import Budgets
-from salvor_core.context import UnknownRun
 from salvor_core.log import State
-from salvor_core.runtime import UNSET, RunIdTaken
+from salvor_core.runtime import UNSET
 from salvor_core.values import InvalidValue, Json, validate_labels
 
 from . import bodies, replies
@@ -166,10 +164,6 @@ async def _start(
     runtime = server.runtime
     if server.work:  # Otherwise the workers' keys are the ones that count.
         runtime.preflight(program, options["budgets"])
-    if body.run_id is not None:
-        with suppress(UnknownRun):
-            taken = await runtime.info(body.run_id)
-            raise RunIdTaken(f"Run {taken.id} exists already. Choose another id.")
     run = await runtime.start(program, body.input, run_id=body.run_id, detach=True, **options)
     return reply({"run": run.id, "status": "running"}, 201)
 

@@ -29,6 +29,7 @@ from . import (
 from .control import Control, Server, User
 from .errors import handle
 from .guard import Guard, Policy
+from .run_names import RunNames
 from .wire import Refused, reply
 
 _STATIC = Path(__file__).with_name("static")
@@ -69,6 +70,7 @@ def build_app(control: Control, policy: Policy) -> FastAPI:
     )
     app.state.control = control
     app.add_middleware(Guard, policy=policy)
+    app.add_middleware(RunNames)
     for routes in _API:
         app.include_router(routes.router, prefix="/v1")
     app.include_router(router)

@@ -48,7 +48,7 @@ async def list_agents(server: Server) -> Response:
     return reply({"agents": [_named(agents[key]) for key in sorted(agents)]})
 
 
-@router.get("/agents/{agent}", response_model=replies.AgentText)
+@router.get("/agents/{agent:path}", response_model=replies.AgentText)
 async def get_agent(server: Server, agent: str) -> Response:
     """The text that was registered, or for an installed agent, what its hash covers."""
     found = await server.registry.find(agent)

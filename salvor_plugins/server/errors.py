@@ -22,6 +22,7 @@ _STATUSES = {
     **dict.fromkeys(("bad_request", "bad_config", "limit_exceeded"), 400),
     **dict.fromkeys(("unknown_run", "unknown_agent", "unknown_flow", "unknown_tool"), 404),
     **dict.fromkeys(("run_exists", "wrong_state", "run_busy", "divergence", "plugin_clash"), 409),
+    "run_deleted": 409,
 }
 
 logger = logging.getLogger("salvor")

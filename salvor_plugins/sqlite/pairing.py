@@ -50,9 +50,13 @@ def stamp(db: Database) -> None:
         db.run("UPDATE stamp SET tokens = ?", (_STAMP_START + present + os.urandom(_TOKEN),))
 
 
+def log_is_left(path: str | Path) -> bool:
+    return _size(f"{path}-wal") > _LOG_HEADER and not _size(path)
+
+
 def check_no_log_is_left(path: Path) -> None:
     """SQLite deletes a log that it finds beside a new file."""
-    if _size(f"{path}-wal") > _LOG_HEADER and not _size(path):
+    if log_is_left(path):
         raise StoreError(
             f"The store {path} is gone, but {path}-wal still holds its latest commits. If the store"
             " was moved, move it back, or move the -wal file along and name it to match. To start"

@@ -13,6 +13,7 @@ from .connections import SMALL, Connections
 from .database import Database
 from .drivers import NOBODY, Drivers
 from .listing import COLUMNS, find, read_labels, to_row
+from .pairing import log_is_left
 
 _FEW = 32  # Commits that may be made on the event loop.
 _BODY = "CAST(body AS BLOB)"  # One that was edited with SQL has become text.
@@ -34,7 +35,8 @@ class SqliteStore(Store):
         self._connections: Connections | None = None
 
     async def exists(self) -> bool:
-        return os.path.exists(self.path)
+        # With only its log left, opening creates nothing, and says what has happened.
+        return os.path.exists(self.path) or log_is_left(os.path.realpath(self.path))
 
     async def open(self) -> None:
         if self._connections is None or self._connections.inherited:

@@ -78,3 +78,10 @@ def test_listing_a_store_that_does_not_exist_is_empty_and_makes_none(salvor):
 
 def test_input_without_end_is_refused_at_the_limit(salvor):
     assert "64 MB" in salvor.refusal(*RUN.split(), "--input", "@/dev/zero")
+
+
+@pytest.mark.parametrize("verb", ["list", "waits"])
+def test_a_log_without_its_store_is_mentioned(salvor, tmp_path, verb):
+    (tmp_path / "gone.db-wal").write_bytes(bytes(4096))
+    assert "gone.db-wal" in salvor(verb, "--store", tmp_path / "gone.db", code=1).stderr
+    assert not (tmp_path / "gone.db").exists()

@@ -147,7 +147,7 @@ def test_refusals_have_the_codes_that_the_client_knows(site):
         ((400, "invalid_graph"), client.submit_graph, broken),
         ((400, "bad_request"), client.register_agent, "model = "),
         ((400, "bad_request"), lambda: client.start_run(no_hash, labels={"k": "v" * 257})),
-        ((409, "run_exists"), lambda: client.start_run("clerk", run_id=run)),
+        ((409, "run_exists"), lambda: client.start_run("clerk", "other input", run_id=run)),
         ((409, "not_a_graph_run"), client.get_run_graph, run),
         ((501, "not_supported"), client.open_client_run),
     ]:

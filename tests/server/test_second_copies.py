@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from salvor_core import Agent
 from salvor_core.testing import ScriptedModel, calls
 
@@ -45,3 +47,24 @@ def test_the_live_route_has_a_sub_agents_text_only_when_asked(site):
         site.release_calls()
         texts = ["".join(line for line in lines if '"offset"' in line) for lines in streams]
     assert [('"desk"' in text, "Z" in text) for text in texts] == [(True, False), (True, True)]
+
+
+def test_a_start_that_is_sent_again_gives_the_same_run(site):
+    body = {"agent": "clerk", "input": "Hi.", "run_id": "r"}
+    first, again = (site.http.post("/v1/runs", json=body) for _ in range(2))
+    assert (again.status_code, again.json()) == (201, first.json())
+    assert site.http.post("/v1/runs", json=body | {"input": "Bye."}).status_code == 409
+    assert len(site.http.get("/v1/runs").json()["runs"]) == 1
+    site.rest("r")
+    site.http.post("/v1/runs/r/abandon")
+    site.call(site.runtime.delete("r"))
+    assert site.http.post("/v1/runs", json=body).status_code == 409
+
+
+@pytest.mark.parametrize("prefix", ["", "/inside"])
+def test_a_runs_name_may_hold_a_slash(open_site, prefix):
+    site = open_site(prefix=prefix)
+    run = site.refund(run_id="t/1 é/graph")
+    path = "/v1/runs/t%2F1%20%C3%A9%2fgraph"
+    assert site.http.get(path).json()["run"] == run.id
+    assert site.http.post(f"{path}/abandon").json()["abandoned"]
