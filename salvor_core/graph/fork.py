@@ -205,7 +205,8 @@ def plan_fork(
     if not events:
         raise ForkError("unknown_run", "There is no run to fork.")
     head, state = events[0], RunState(events)
-    if open_writes := state.open_writes():
+    # An idempotent call that is open is no obstacle: the fork presents the same key.
+    if open_writes := [call for call in state.calls.values() if is_write(call)]:
         raise ForkError(
             "origin_needs_reconciliation",
             f"Run {head.run_id} cannot be forked while its write at event {open_writes[0].seq} has"

@@ -69,7 +69,8 @@ async def test_a_write_of_a_run_that_stayed_fails_as_already_performed(runtime, 
     (wait,) = (await runtime.resume("parked", 1)).waits
     assert wait.value["performed"] and "already performed" in wait.reason
     await runtime.resolve("parked", "as the bank says")
-    assert "already performed" in (run := await runtime.recover("parked")).error
+    run = await runtime.recover("parked")
+    assert "already performed" in run.error
     await runtime.resolve("parked", "likewise", seq=run.waits[0].id)
     assert (await runtime.recover("parked")).output[2:] == ["as the bank says", "likewise"]
     with pytest.raises(RunDeleted):
