@@ -104,6 +104,12 @@ class Arguments:
             shown = spell_out(values, self._form, input)
         return to_json(shown)
 
+    def fill_defaults(self, input: Json) -> Json | None:
+        """See `Tool.fill_defaults`."""
+        if input is None and self.whole:
+            return None
+        return self._typed.fill_defaults({} if input is None else input)
+
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """The input for a call written in Python. The `ToolCall` is not the caller's to give."""
         if withheld := self.output.withheld:  # Said now, while nothing has been done.

@@ -23,7 +23,7 @@ from typing import (
     overload,
 )
 
-from ..context import check_direct_call
+from ..context import call_directly
 from ..specs import EFFECTS, Attempt, Effect, Tool, ToolCall, check_key_path, key_at_path
 from ..values import (
     InvalidValue,
@@ -117,8 +117,8 @@ class FunctionTool(Tool, Generic[P, R]):
                 raise InvalidValue(f"{self._title}: `{name}` cannot be editable, since {problem}")
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        check_direct_call(self)
-        return self.__wrapped__(*args, **kwargs)
+        output: R = call_directly(self, partial(self.__wrapped__, *args, **kwargs))
+        return output
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -180,6 +180,9 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def arguments(self, input: Json) -> Json:
         return self._arguments.shown(input)
+
+    def fill_defaults(self, input: Json) -> Json | None:
+        return self._arguments.fill_defaults(input)
 
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return self._arguments.input_of(args, kwargs)

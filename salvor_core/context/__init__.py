@@ -3,7 +3,7 @@
 from .accounts import describe_budget
 from .asking import typed_problem
 from .ctx import RunCtx, run_session
-from .direct_calls import check_direct_call, refuse_in_flow
+from .direct_calls import call_directly, refuse_in_flow
 from .errors import (
     AnswerRejected,
     BudgetExhausted,
@@ -40,7 +40,7 @@ __all__ = [
     "ToolFailed",
     "UnknownRun",
     "WrongState",
-    "check_direct_call",
+    "call_directly",
     "describe_budget",
     "refuse_in_flow",
     "run_session",

@@ -29,21 +29,28 @@ class Approval:
     shown: Json = None
     whole: bool = True  # Whether defaults were shown too, which format 1 did not do.
     edits: dict[str, Json] = field(default_factory=dict)
+    # Arguments that differed between two askings, as a time does. Asking again would never end.
+    volatile: set[str] = field(default_factory=set)
 
     def apply(self, tool: Tool, input: Json) -> Json:
-        """The input to run with: a default that has changed since it was shown is spelt out."""
-        with suppress(Exception):  # The call reports that it no longer fits.
-            input = _with_defaults(input, self.shown, tool.arguments(input))
-        return self.edit(input)
+        """The input to run with. What it leaves out is as it was shown, whatever the default."""
+        return self._keep_defaults(tool, self.edit(input))
 
     def edit(self, input: Json) -> Json:
         return {**(input or {}), **self.edits} if self.edits else input
 
-    def unseen(self, tool: Tool, input: Json) -> str | None:
-        """An argument that the tool has gained, with a default, since the call was shown."""
-        with suppress(Exception):
-            return next(_new_names(self.shown, tool.arguments(input)), None) if self.whole else None
-        return None
+    def changes(self, tool: Tool, input: Json) -> set[str]:
+        """The arguments that today's code would give the tool otherwise than they were shown."""
+        if self.whole:
+            with suppress(Exception):
+                today = tool.arguments(self._keep_defaults(tool, input))
+                return set(_differences(self.shown, today)) - self.volatile
+        return set()
+
+    def _keep_defaults(self, tool: Tool, input: Json) -> Json:
+        with suppress(Exception):  # The call reports that it no longer fits.
+            return _with_defaults(input, self.shown, tool.arguments(input))
+        return input
 
 
 async def seek_approval(
@@ -56,7 +63,7 @@ async def seek_approval(
 ) -> Approval | None:
     """None if the question never came up. Once a person has been asked, no rule overrules them."""
     reason = question = f"approval required to call `{tool.name}`"
-    traceback = None
+    traceback = approval = None
     if recorded := await lane.replayed():
         if not _is_approval(recorded):
             return None
@@ -76,14 +83,16 @@ async def seek_approval(
         if answer["approved"] is not True:
             return Approval("refused")
         whole = wait.seq > lane.session.cursor.old_ends.get(lane.name, -1)
-        approval = Approval("granted", wait.payload["value"]["input"], whole)
+        earlier, approval = approval, Approval("granted", wait.payload["value"]["input"], whole)
+        if earlier is not None:
+            approval.volatile.update(_differences(earlier.shown, approval.shown))
         if not lane.before_upgrade:
             approval.edits = edits_in(answer, wait)
         if recorded := await lane.replayed():
             if not _is_approval(recorded):
                 return approval
-        elif name := approval.unseen(tool, input):
-            reason = f"{question} (it has a new argument since the last answer: `{name}`)"
+        elif changed := approval.changes(tool, input):
+            reason = f"{question} (the code has changed `{min(changed)}` since it was last shown)"
         elif approval.edits and (problem := _edit_problem(lane, tool, input, approval, exact)):
             reason = f"{question} (the last edit was refused: {problem})"
         else:
@@ -177,16 +186,15 @@ def _edit_problem(
     return None if same_key else "it would change the call's idempotency key"
 
 
-def _new_names(shown: Json, today: Json) -> Iterator[str]:
+def _differences(shown: Json, today: Json, path: str = "") -> Iterator[str]:
+    """The paths at which two inputs differ. An absent argument counts as null."""
+    if isinstance(shown, list) and isinstance(today, list) and len(shown) == len(today):
+        shown, today = dict(enumerate(shown)), dict(enumerate(today))
     if isinstance(shown, dict) and isinstance(today, dict):
-        for name, value in today.items():
-            if name in shown:
-                yield from _new_names(shown[name], value)
-            elif value is not None:
-                yield name
-    elif isinstance(shown, list) and isinstance(today, list):
-        for pair in zip(shown, today, strict=False):
-            yield from _new_names(*pair)
+        for name in {**shown, **today}:
+            yield from _differences(shown.get(name), today.get(name), f"{path}.{name}".lstrip("."))
+    elif shown != today:
+        yield path or "input"
 
 
 def _with_defaults(given: Json, shown: Json, today: Json) -> Json:

@@ -13,6 +13,8 @@ from ..values import (
     SchemaViolation,
     Typed,
     clone,
+    decode,
+    ordered_json,
     to_json,
 )
 from .dedupe import end_claim_wait, skip_claim_wait
@@ -81,7 +83,7 @@ class Asking(Markers):
             answer = await self._wait(kind, question, to_json(typed.schema), timeout, **shown)
             problem = await self.objection("answer", lambda: typed_problem(typed, answer))  # noqa: B023
             if problem is None:
-                return typed.parse(answer)
+                return typed.parse(await self.fill_defaults(typed, answer))
             question = f"{reason} (The last answer was refused: {problem})"
 
     @must_be_awaited
@@ -155,6 +157,15 @@ class Asking(Markers):
                 return None
             fields = {"name": name, "value": None if recorded else to_json(find())}
             return str((await lane.record("Decided", fields, {"name": name})).payload["value"])
+
+    async def fill_defaults(self, typed: Typed[Any], value: Json) -> Json:
+        """`value` with the defaults that factories made on the first drive, such as ids."""
+
+        def fill() -> str | None:
+            return (filled := typed.fill_defaults(value)) and ordered_json(filled)
+
+        recorded = await self.objection("defaults", fill)
+        return value if recorded is None else decode(recorded.encode())
 
     async def _wait(
         self, kind: str, reason: str, schema: Json, timeout: Duration | None, **shown: Json

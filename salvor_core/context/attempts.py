@@ -42,9 +42,9 @@ def cause_of(error: Exception) -> BaseException:
 
 
 def make_attempt(
-    lane: Lane, tool: Tool, intent: Event, attempt: Attempt, call: ToolCall
+    lane: Lane, caller: InCall, intent: Event, attempt: Attempt, call: ToolCall
 ) -> Awaitable[object]:
-    caller = InCall(tool, (intent.run_id, intent.seq))
+    tool = caller.tool
     work: Any = partial(attempt, call)
     if tool.threaded or tool.timeout is not None:
         make = partial(_guarded, lane, tool, intent, caller, work)

@@ -41,7 +41,7 @@ from .session import Session
 from .session_end import conclude
 from .standalone import open_context
 from .tool_calls import RecordedCall
-from .unawaited import must_be_awaited
+from .unawaited import must_be_awaited, notice_unawaited_helpers
 from .waits import await_retry, park_on_failure
 
 if TYPE_CHECKING:
@@ -453,6 +453,7 @@ class RunCtx(Asking):
 async def run_session(session: Session, body: Callable[[RunCtx], Awaitable[object]]) -> None:
     """Run `body` until the run ends or rests. What went wrong is left in `session.error`."""
     follow_thread_pools()
+    notice_unawaited_helpers()
     session.root.task = asyncio.current_task()
     error: BaseException | None = None
     try:

@@ -7,9 +7,11 @@ on every drive, and so would the tool.
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from inspect import iscoroutine
+from typing import Any
 from weakref import ref
 
 from ..specs import Tool
@@ -24,6 +26,14 @@ class InCall:
     tool: Tool
     attempt: Hashable  # What `threads` knows the attempt by.
     role: str | None = None  # Set for the tool's approval rule or `reconcile` function.
+    wrote: bool = False  # Whether a write tool that it called directly has returned.
+
+    def note_write(self, output: object) -> object:
+        self.wrote = True
+        return output
+
+    async def await_write(self, output: Awaitable[object]) -> object:
+        return self.note_write(await output)
 
     def check(self, tool: Tool) -> None:
         if tool.effect != "read" and (self.role or self.tool.effect == "read"):
@@ -82,10 +92,14 @@ class FlowCode:
 CALLER: ContextVar[InCall | FlowCode | None] = ContextVar("salvor caller", default=None)
 
 
-def check_direct_call(tool: Tool) -> None:
-    """Raise if the code that is running may not call this tool as a plain function."""
+def call_directly(tool: Tool, call: Callable[[], Any]) -> Any:
+    """Call a tool as a plain function, or raise if the code that is running may not."""
     if (caller := CALLER.get()) is not None:
         caller.check(tool)
+    output = call()
+    if not isinstance(caller, InCall) or tool.effect != "write":
+        return output
+    return caller.await_write(output) if iscoroutine(output) else caller.note_write(output)
 
 
 def refuse_in_flow(what: str, instead: str) -> None:

@@ -100,7 +100,7 @@ class Inquiry:
     async def _probe(self) -> object:
         tool, intent = self.tool, self.intent
         call = new_call(self.journal, intent, self.attempt)
-        input = intent.payload["input"] if self.input is None else self.input
+        input = self.input or intent.payload.get("filled", intent.payload["input"])
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
             return await self.journal.services.around_call("reconcile", intent, probe)

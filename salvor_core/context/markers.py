@@ -1,5 +1,6 @@
 """The operations that mark a run's head, its end and its way through a graph."""
 
+import asyncio
 from collections.abc import Mapping
 
 from ..log import Event, present
@@ -118,6 +119,8 @@ class Markers:
         lane = self._lane
         if lane.name:
             raise lane.misuse("a branch tried to end the whole run")
+        if not lane.batched:
+            await asyncio.sleep(0)  # So that a task which the flow left behind shows itself.
         with lane:
             worded_earlier = kind == "RunFailed" and lane.before_upgrade
             await lane.record(kind, payload, {} if worded_earlier else None)

@@ -23,6 +23,7 @@ from .approvals import Approval, needs_approval, refusal, seek_approval
 from .attempts import cause_of, make_attempt, new_call
 from .backoff import backoff
 from .dedupe import end_claim_wait, skip_claim_wait, take_claim
+from .direct_calls import InCall
 from .doubt import inquiry_in, settle_doubt
 from .errors import ContextError, ToolFailed
 from .journal import DROPPED
@@ -44,8 +45,8 @@ class RecordedCall:
     """With `exact`, an unknown argument fails the call. With `typed`, the output is parsed."""
 
     __slots__ = (
-        *("approval", "asked", "attempts", "called", "exact", "given", "granted", "input", "key"),
-        *("lane", "position", "ran", "schema", "tool", "typed"),
+        *("approval", "asked", "attempts", "called", "exact", "filled", "given", "granted"),
+        *("input", "key", "lane", "position", "ran", "schema", "tool", "typed"),
     )
 
     def __init__(
@@ -71,6 +72,7 @@ class RecordedCall:
         self.position = lane.position.next_call()
         self.approval: str | None = None  # The verdict, as the intent has it.
         self.granted: Approval | None = None
+        self.filled: Json = None  # The input with the defaults that its first attempt made.
         self.asked = False  # Whether a person has ever been asked about it.
         self.ran = False  # Whether the tool has ever been given the input.
         self.attempts = 0
@@ -161,7 +163,9 @@ class RecordedCall:
             intent = lane.take(_INTENT, self._compared(recorded))
             self.attempts += 1
             self.ran |= intent.seq not in session.cursor.never_ran
-            self.approval = intent.payload.get("approval")
+            self.filled = intent.payload.get("filled")
+            # A rule's verdict is for one attempt, since a deploy may come before the next.
+            self.approval = "granted" if intent.payload.get("approval") == "granted" else None
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
             if lane.accounts:
                 charge_time(lane, intent, outcome)
@@ -208,11 +212,13 @@ class RecordedCall:
             if self.given is not None or lane.session.withheld:
                 self._check_values()
             tool.check_names(self.input, self.exact)
-            attempt = tool.bind(self.input)
+            if tool.effect != "read" and (granted or not self.ran):
+                self.filled = tool.fill_defaults(self.input)
+            attempt = tool.bind(self.filled or self.input)
             declared = self._declared_key() if tool.declares_key else None
         except Exception as error:
             return self._refuse_input(error)
-        if granted and granted.unseen(tool, self.called):
+        if granted and granted.changes(tool, self.called):
             self.approval = None
         if (tool.asks_approval or self.asked) and self.approval is None:
             # Its input was refused a moment ago, or the code has changed since it began to wait.
@@ -266,6 +272,8 @@ class RecordedCall:
             "effect": tool.effect,
             "idempotency_key": key,
         }
+        if self.filled is not None:
+            payload["filled"] = self.filled
         if claimed:
             payload["claimed"] = True
         if self.approval is not None:
@@ -284,7 +292,7 @@ class RecordedCall:
             self.input = self.granted.apply(self.tool, self.input)
         if self.tool.effect == "write":
             inquiry = inquiry_in(lane, self.tool, intent, self.attempts)
-            inquiry.input = self.input
+            inquiry.input = self.filled or self.input
             if lane.name:  # The run stays driven, and only a mark tells this write from a live one.
                 inquiry.begin()
             return await settle_doubt(lane, inquiry)
@@ -298,10 +306,10 @@ class RecordedCall:
         tracebacks: Tracebacks | None = None
         while True:
             call = new_call(lane.session.journal, intent, self.attempts)
+            caller = InCall(tool, (intent.run_id, intent.seq))
             try:
-                output = await make_attempt(
-                    lane, tool, intent, attempt or tool.bind(self.input), call
-                )
+                attempt = attempt or tool.bind(self.filled or self.input)
+                output = await make_attempt(lane, caller, intent, attempt, call)
                 recorded = recorded_output(tool, output)
                 break
             except asyncio.CancelledError:
@@ -320,7 +328,9 @@ class RecordedCall:
                 fields = {"error": cause, "traceback": tracebacks.text}
                 lane.close_call(intent, "ToolCallInterrupted", fields)
                 raise error
-            if tool.effect == "write" and not isinstance(error, ToolError):
+            # A `ToolError` promises that nothing happened, but only a promise that can hold counts.
+            may_have_acted = caller.wrote or still_running(caller.attempt)
+            if tool.effect == "write" and (may_have_acted or not isinstance(error, ToolError)):
                 inquiry = inquiry_in(lane, tool, intent, self.attempts)
                 inquiry.begin(cause, tracebacks.text)
                 return await settle_doubt(lane, inquiry)

@@ -1,7 +1,8 @@
 """A forgotten `await` would skip a check without a word, and a bare coroutine is true."""
 
+import warnings
 from collections.abc import Callable, Coroutine, Generator
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 from .errors import ContextError
@@ -47,6 +48,24 @@ class _Operation(Coroutine[Any, Any, Any]):
     @property
     def _written(self) -> str:
         return f"ctx.{getattr(self._work, '__name__', '')}(...)"
+
+
+@cache
+def notice_unawaited_helpers() -> None:
+    """Also notice a dropped coroutine of the flow's own that was given a context.
+
+    The interpreter tells only this function of `warnings`, so it is wrapped.
+    """
+    warn = getattr(warnings, "_warn_unawaited_coroutine", None)
+
+    def notice(coroutine: Any) -> None:
+        for value in coroutine.cr_frame.f_locals.values():
+            if type(value).__name__ == "RunCtx" and isinstance(value._lane, Lane):
+                value._lane.unawaited = f"{coroutine.__name__}(...)"
+        if warn is not None:
+            warn(coroutine)
+
+    warnings._warn_unawaited_coroutine = notice  # type: ignore[attr-defined]
 
 
 def must_be_awaited(method: F) -> F:

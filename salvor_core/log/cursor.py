@@ -26,7 +26,7 @@ class Divergence(SalvorError):
         super().__init__(
             f"Run {run_id} diverged at event {position}: the log has {recorded} but the code"
             f" asked for {requested}. Resume with the code that started it, guard the change"
-            " with ctx.patched(), or replace the run with a fork from before that event."
+            " with ctx.patched(), or else fork it at an earlier call or abandon it."
         )
         self.position, self.recorded, self.requested = position, recorded, requested
 

@@ -33,7 +33,8 @@ _KINDS = {
     "ModelCallRequested": "seq request_hash request_body? model? reserved_usd? worst_case_usd?",
     "ModelCallCompleted": "seq response usage cost_usd? redone?",
     "ModelCallFailed": "seq error retryable? retrying? cost_usd? unpriced? redone?",
-    "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?",
+    "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?"
+    " filled?",
     "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone? traceback?",
     "ToolCallInDoubt": "seq error finding? running_in? stopped_at? traceback?",
     "ToolCallInterrupted": "seq error traceback",

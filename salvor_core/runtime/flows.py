@@ -34,6 +34,12 @@ class Flow(Generic[T]):
     def __call__(self, ctx: RunCtx, *input: Any) -> Awaitable[T]:
         return self.function(ctx, *input)
 
+    async def run(self, ctx: RunCtx, input: Json, old: bool) -> T:
+        """Call it on recorded JSON."""
+        if self._takes_input and not old and (typed := self.input_type()) is not None:
+            input = await ctx.fill_defaults(typed, input)
+        return await self.function(ctx, *self.arguments(input, old))
+
     def arguments(self, input: Json, old: bool = False) -> tuple[Any, ...]:
         """What follows the context in a call, built from recorded JSON.
 

@@ -122,6 +122,10 @@ class Tool(ABC):
         """A valid input as the tool will get it, defaults included. An approver is shown this."""
         return input
 
+    def fill_defaults(self, input: Json) -> Json | None:
+        """A valid input with the defaults that would differ in a second attempt, if it has any."""
+        return None
+
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """The input that `ctx.call(tool, *args, **kwargs)` stands for."""
         if args and (kwargs or len(args) > 1):

@@ -96,9 +96,9 @@ class _CoreReader:
             inner = each["schema"]
             required = each.get("required", True) and inner["type"] != "default"
             reads = _reads(name, each.get("validation_alias"), config)
-            form.fields.append(
-                Field(name, self.read(inner, config), reads, writes, required, _is_excluded(each))
-            )
+            made = inner.get("default_factory", list) not in (list, dict, set, tuple)
+            part = self.read(inner, config)
+            form.fields.append(Field(name, part, reads, writes, required, _is_excluded(each), made))
         if (schema.get("extra_behavior") or config.get("extra_fields_behavior")) == "allow":
             extras = schema.get("extras_schema")
             form.rest = self.read(extras, config) if extras else UNTYPED

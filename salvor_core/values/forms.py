@@ -26,6 +26,7 @@ class Field:
     writes: list[str]  # The keys that it may have in a serialized instance.
     required: bool = False
     excluded: bool = False  # Serializing may leave out a value that is not the default.
+    made: bool = False  # A factory makes its default, which may differ each time.
 
     @cached_property
     def spellings(self) -> list[str]:
@@ -66,6 +67,10 @@ class Form:
     @cached_property
     def has_fields(self) -> bool:
         return any(form.fields is not None for form in self.within)
+
+    @cached_property
+    def makes_defaults(self) -> bool:
+        return any(each.made for form in self.within for each in form.fields or ())
 
     @cached_property
     def writes_otherwise(self) -> bool:

@@ -13,12 +13,13 @@ from .canonical import Json, clone, decode, serialize, to_json
 from .display import brief, brief_json
 from .errors import InvalidValue
 from .form_readers import form_of_type
-from .forms import ABSENT, UNTYPED, Form, Path, value_at
+from .forms import ABSENT, UNTYPED, Form, Path, put_at, value_at
 from .intact import Comparison
 from .names import refuse, stray_keys
 from .schema import MAX_VIOLATIONS, SchemaViolation, Violation, json_path
 from .secrets import refuse_secret_type
 from .shapes import Plain, plain_type, pydantic_schema, reshape
+from .shown import spell_out
 
 T = TypeVar("T")
 
@@ -63,6 +64,21 @@ class Typed(Generic[T]):
         self.check_names(value, False, subject)
         check_intact(given, value, subject, self.form, self.parse(value, subject))
         return value
+
+    def fill_defaults(self, value: Json) -> Json | None:
+        """`value` with each default that a factory makes, such as an id. None if it has them all.
+
+        Parsing that gives the same instance every time.
+        """
+        if not self.form.makes_defaults:
+            return None
+        shown, filled = spell_out(self.parse(value), self.form, value), clone(value)
+        for path, form, keys, found in self.form.objects(filled):
+            for each in form.fields or ():
+                default = value_at(shown, path + each.reads[0])
+                if each.made and each not in found and default is not ABSENT:
+                    put_at(keys, each.reads[0], default)
+        return None if filled == value else filled
 
     def dump(self, instance: T) -> Json:
         """JSON with fields sorted, since no hash covers their order. Mappings keep theirs."""

@@ -1,6 +1,7 @@
 """What a person approves is what runs, and an answer reaches only the question that it is for."""
 
 import asyncio
+import itertools
 import uuid
 from contextlib import suppress
 from decimal import Decimal
@@ -385,3 +386,62 @@ async def test_a_refusal_of_a_flows_own_question_is_false(runtime):
 
     run = await runtime.start(main)
     assert (await runtime.resume(run.id, {"approved": False})).output == {"approved": False}
+
+
+def converting(paid, rate):
+    @tool(approval=True)
+    async def pay(cents: Annotated[int, AfterValidator(lambda cents: cents * rate())]):
+        paid.append(cents)
+
+    return calling(pay, cents=100)
+
+
+async def test_a_value_that_a_deploy_would_change_is_asked_about_again(reopen):
+    paid = []
+    async with reopen() as runtime:
+        run = await runtime.start(converting(paid, lambda: 1))
+    async with reopen(flows=[converting(paid, lambda: 3)]) as runtime:
+        (wait,) = (await runtime.resume(run.id, YES)).waits
+        assert ("`cents`" in wait.reason, wait.value["input"], paid) == (True, {"cents": 300}, [])
+        assert ((await runtime.resume(run.id, YES, wait=wait.id)).state, paid) == (
+            "completed",
+            [300],
+        )
+
+
+async def test_a_value_that_never_holds_still_is_asked_about_only_twice(runtime):
+    run = await runtime.start(converting([], itertools.count().__next__))
+    for _ in range(2):
+        run = await runtime.resume(run.id, YES, wait=run.waits[0].id)
+    assert run.state == "completed"
+
+
+async def test_an_edit_of_one_field_keeps_the_others_as_they_were_shown(runtime):
+    class Transfer(BaseModel):
+        cents: int
+        to: str = "the company"
+
+    paid = []
+
+    @tool(approval=True, editable=["transfer"])
+    async def pay(transfer: Transfer):
+        paid.append((transfer.cents, transfer.to))
+
+    run = await runtime.start(calling(pay, transfer={"cents": 900, "to": "Alice"}))
+    await runtime.resume(run.id, {**YES, "input": {"transfer": {"cents": 500}}})
+    assert paid == [(500, "Alice")]
+
+
+async def test_the_rule_is_asked_again_before_a_lost_write_is_repeated(runtime):
+    sent, limit = [], [1000]
+
+    @tool(approval=lambda cents: cents > limit[0])
+    async def pay(cents: int):
+        sent.append(cents)
+        raise ConnectionError
+
+    run = await runtime.start(calling(pay, cents=900))
+    limit[0] = 100
+    await runtime.resolve(run.id, performed=False)
+    await runtime.recover(run.id)
+    assert ((await runtime.resume(run.id)).waits[0].kind, sent) == ("approval", [900])

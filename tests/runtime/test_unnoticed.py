@@ -1,6 +1,7 @@
 """`ctx.call` and `ctx.read`, and the ways in which a failure or a slip could go unnoticed."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
@@ -418,3 +419,42 @@ async def test_catching_one_branchs_failure_does_not_hide_a_bug_in_another(runti
 
     with pytest.raises(KeyError):
         await runtime.start(main)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("slip", ["tested", "dropped", "task"])
+async def test_a_helper_that_is_not_awaited_holds_the_run(runtime, shop, slip):
+    async def approved(ctx):
+        return await ctx.ask("Ship?", bool)
+
+    @flow
+    async def main(ctx):
+        if slip == "task":
+            tasks.append(asyncio.create_task(approved(ctx)))
+        elif slip == "dropped":
+            approved(ctx)
+        elif approved(ctx):
+            await ctx.call(shop.ship)
+
+    tasks = []
+    with pytest.raises(ContextError, match="two tasks" if slip == "task" else "`approved"):
+        await runtime.start(main)
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert not shop.ledger
+
+
+@pytest.mark.parametrize("before", ["a write", "a thread"])
+async def test_a_tool_error_that_cannot_mean_nothing_happened_is_a_doubt(runtime, shop, before):
+    go = threading.Event()
+
+    @tool
+    async def deliver():
+        if before == "a write":
+            shop.ship()
+        else:
+            asyncio.get_running_loop().run_in_executor(None, go.wait)
+        raise ToolError("the mail server is down")
+
+    run = await runtime.start(flow(lambda ctx: ctx.call(deliver), name="main"))
+    go.set()
+    assert run.state == "needs_reconciliation"
