@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ..log import CALL_NOTES, Event, RunState, format_time, is_write, present, wait_kind
+from ..log import CALL_NOTES, Event, RunState, format_time, present, wait_kind
 from ..values import Json
 from .answers import deadline_of
 from .claims import claim_after
@@ -89,7 +89,7 @@ class Mailroom:
         """Emit the outcome of a call and settle its claim. After the run's end, writes only."""
         journal = self._journal
         ended = journal.state.terminal is not None
-        if ended and not (is_write(intent) and find_write(journal.state, intent.seq)):
+        if ended and not find_write(journal.state, intent.seq):
             return None
         if ended and kind not in CALL_NOTES:
             kept = {k: v for k, v in payload.items() if k in ("output", "by", "traceback")}
@@ -140,7 +140,8 @@ class Mailroom:
 
     def _abandon(self, message: Message) -> None:
         fields = present(reason=message.get("reason"), by=message.get("by"))
-        if writes := self._journal.state.open_writes():
+        calls = self._journal.state.calls.values()
+        if writes := [call for call in calls if call.payload.get("effect", "read") != "read"]:
             fields["unresolved_write"] = {"seq": writes[0].seq, "tool": writes[0].payload["tool"]}
         self._journal.emit("RunAbandoned", fields)
         self._journal.owes = True

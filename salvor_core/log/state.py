@@ -92,6 +92,7 @@ class RunState:
         self.waits: dict[int, Event] = {}  # Open waits, by id.
         self.signals: dict[str, deque[Event]] = {}  # Received, and not yet taken by a wait.
         self.open_write_count = self._open_model_calls = 0
+        self._writing: tuple[str, ...] = ("write",)  # The effects whose open calls are writes.
         self._wait_of_lane: dict[str, Event] = {}
         self._wait_counts = dict.fromkeys(_WAIT_STATES, 0)
         self._sharing: dict[int, list[str]] = {}  # Lanes held by another lane's budget wait.
@@ -126,7 +127,11 @@ class RunState:
         return self._wait_of_lane.get(lane)
 
     def open_writes(self) -> list[Event]:
-        return [intent for intent in self.calls.values() if is_write(intent)]
+        return [
+            intent
+            for intent in self.calls.values()
+            if intent.payload.get("effect") in self._writing
+        ]
 
     def pending_call(self) -> Event | None:
         """The open intent that matters most: one in doubt, else a write, else the oldest."""
@@ -181,6 +186,10 @@ class RunState:
     def _end(self, event: Event) -> None:
         self.terminal = event
         self.waits = {}
+        if event.kind == "RunAbandoned" and self.format > 1:
+            # Nothing will make an idempotent call again under its key, so it is like any write.
+            self._writing = ("write", "idempotent")
+            self.open_write_count = len(self.open_writes())
 
     def _move_away(self, event: Event) -> None:
         """The run ends here. Its waits and calls are put aside, for wherever its log goes on."""
@@ -220,7 +229,7 @@ class RunState:
             return
         if intent.kind == "ModelCallRequested":
             self._count_model_call(intent, -1)
-        elif intent.payload["effect"] == "write":
+        elif intent.payload["effect"] in self._writing:
             self.open_write_count -= 1
         self.doubts.pop(intent.seq, None)
 

@@ -67,8 +67,9 @@ def follow(agent, after):
     return lambda runtime, run_id: runtime.start(agent, "And now?", run_id=run_id, after=after)
 
 
-def fork(origin, at):
-    return lambda runtime, run_id: runtime.fork(origin, at, new_id=run_id, acknowledge_writes="all")
+def fork(origin, at, *alongside):
+    consent = {"acknowledge_writes": "all", "alongside": alongside}
+    return lambda runtime, run_id: runtime.fork(origin, at, new_id=run_id, **consent)
 
 
 def start(program, input):
@@ -240,7 +241,7 @@ FORKS = {
     "flow fork": GOES_ON,
     "fork of an open run": PASSES_ITS_GATE,
     "fork made today": Case(
-        [fork("graph fork: origin", "g"), open_gate], receipt("last"), ["last"]
+        [fork("graph fork: origin", "g", "graph fork"), open_gate], receipt("last"), ["last"]
     ),
 }
 

@@ -145,8 +145,8 @@ async def test_a_default_runs_as_it_was_shown(reopen):
 
         return calling(pay, payment={"claim": "C-1", "amount": "9"})
 
-    async with reopen() as runtime:
-        run = await runtime.start(version(True))
+    async with reopen(flows=[old := version(True)]) as runtime:
+        run = await runtime.start(old)
     async with reopen(flows=[version(False)]) as runtime:
         await runtime.resume(run.id, YES)
         assert (await runtime.recover(run.id)).state == "completed"
@@ -289,8 +289,8 @@ def with_fee(seen, troubles, **defaults):
 @pytest.mark.parametrize("trouble", [ToolError, Crash])
 async def test_a_retry_after_a_deploy_has_the_approved_default_and_the_same_key(reopen, trouble):
     seen, troubles = [], [trouble()]
-    async with reopen() as runtime:
-        run = await runtime.start(with_fee(seen, troubles, fee=1))
+    async with reopen(flows=[old := with_fee(seen, troubles, fee=1)]) as runtime:
+        run = await runtime.start(old)
         with suppress(Crash):
             await runtime.resume(run.id, YES)
     async with reopen(flows=[with_fee(seen, troubles, fee=500)]) as runtime:

@@ -266,6 +266,7 @@ async def test_another_process_does_not_repeat_a_write_whose_thread_still_runs(
     async def main(ctx):
         await ctx.tool_call(pay)
 
+    runtime.catalog.add(main)
     await runtime.start(main, run_id="r")
     other = [sys.executable, "-c", SECOND_WORKER, str(tmp_path), store_url]
     assert await asyncio.to_thread(subprocess.check_output, other) == b"needs_reconciliation\n"

@@ -136,3 +136,28 @@ async def test_a_stopped_sub_agents_open_call_is_listed(runtime):
     await runtime.abandon("one")
     told = (await runtime.messages("one"))[-1]["content"][0]["content"]
     assert "may or may not have happened:\n- `refund`" in told
+
+
+@pytest.mark.parametrize("delegates", [False, True])
+async def test_an_idempotent_call_under_way_is_waited_for_like_a_write(runtime, delegates):
+    desk = Desk(delegates=delegates, effect="idempotent")
+    await desk.stopped(runtime)
+    run = await runtime.start(desk.agent, "Go on.", after="one", detach=True)
+    runtime.work_in_background()
+    desk.go.set()
+    await desk.driving
+    assert "refunded" in (await runtime.wait(run.id)).output
+    assert (desk.begun, desk.bank) == (1, ["A1"]) and await runtime.verify()
+
+
+async def test_an_idempotent_call_that_was_cut_off_holds_the_follow_up_until_resolved(reopen):
+    desk = Desk(effect="idempotent")
+    async with reopen(shutdown_grace=0) as runtime:
+        await desk.stopped(runtime)
+    await asyncio.wait([desk.driving])
+    async with reopen() as runtime:
+        run = await runtime.start(desk.agent, "Go on.", after="one")
+        assert (run.waits[0].kind, (await runtime.get("one")).doubts[0].tool) == ("claim", "refund")
+        await runtime.resolve("one", "refunded by hand")
+        assert ((await runtime.recover(run.id)).output, desk.begun) == ("refunded by hand", 1)
+        assert await runtime.verify()
