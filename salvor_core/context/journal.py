@@ -310,13 +310,21 @@ class Journal:
                 if refusal is None:
                     return None
                 stored = await store.read(self.run_id, commit.seq)
-                return None if stored and stored[0] == (commit.seq, commit.record) else refusal
+                landed = stored and stored[0] == (commit.seq, commit.record)
+                return None if landed and not await self._is_a_twins(commit) else refusal
             except Exception as again:
                 error = again
         raise StoreError(
             f"Run {self.run_id} stopped because its log could not be written:"
             f" {describe_exception(error)}. Recover it once the store works again."
         ) from error
+
+    async def _is_a_twins(self, commit: Commit) -> bool:
+        """Whether the same start, at the same instant, made the run for another driver."""
+        if commit.epoch or commit.release:
+            return False
+        empty = Commit(self.run_id, 1, commit.next_seq, commit.next_seq, None, commit.summary)
+        return isinstance((await self.writer.store.append([empty]))[0], Fenced)
 
     def _may_have_released(self) -> bool:
         """Whether the commit in flight only repeats a release whose reply was lost."""

@@ -3,11 +3,14 @@
 import asyncio
 
 import pytest
+from world import until
 
-from salvor_core import Agent
+from salvor_core import Agent, Runtime, flow, tool
 from salvor_core.runtime import RunIdTaken
+from salvor_core.specs import StoreUnavailable
 from salvor_core.testing import ScriptedModel
 from salvor_core.values import InvalidValue
+from salvor_plugins.memory import MemoryStore
 
 A, B = {"customer": "A"}, {"customer": "B"}
 
@@ -61,3 +64,36 @@ async def test_identical_starts_that_race_give_one_run(reopen, detach):
             [run_id] = {run.id for run in await asyncio.gather(*starts)}
             assert (await one.wait(run_id)).output == "One."
     assert len(agent.client.requests) == 20
+
+
+async def test_a_start_does_not_take_its_twins_first_commit_for_its_own(clock):
+    """On a clock that stands still, the two commits are the same bytes."""
+    paid, go, store = [], asyncio.Event(), MemoryStore()
+
+    @tool
+    async def pay():
+        paid.append(1)
+        await go.wait()
+
+    @flow
+    async def main(ctx):
+        await ctx.call(pay)
+
+    flaky, tries = store.another_driver(), []
+    append = flaky.append
+
+    async def fail_once(commits):
+        tries.append(commits)
+        if len(tries) == 1:
+            raise StoreUnavailable("down")
+        try:
+            return await append(commits)
+        finally:
+            go.set()
+
+    flaky.append, flaky.append_now = fail_once, lambda _: None
+    async with Runtime.open(store, clock=clock) as one, Runtime.open(flaky, clock=clock) as two:
+        first = asyncio.create_task(one.start(main, run_id="r"))
+        await until(lambda: paid)
+        assert (await two.start(main, run_id="r")).state == (await first).state == "completed"
+    assert paid == [1]
