@@ -69,6 +69,7 @@ class Session:
         self.line: OrderedDict[Lane, None] = OrderedDict()  # Lanes with a result, in `seq` order.
         self.fans: dict[str, Fan] = {}
         self.withheld: set[str] = set()  # Fields that outputs so far have left out.
+        self.open_keys: dict[str, str] = {}  # Of failed calls that may have happened, by call.
         self.on_live: Callable[[], None] = lambda: None
         self._dry = journal is None
         self._expiring = False

@@ -12,6 +12,7 @@ from ..values import (
     check_withheld,
     clone,
     describe_exception,
+    hash_value,
     is_plain,
     join_violations,
     same_json,
@@ -46,7 +47,7 @@ class RecordedCall:
 
     __slots__ = (
         *("approval", "asked", "attempts", "called", "exact", "filled", "given", "granted"),
-        *("input", "key", "lane", "position", "ran", "schema", "tool", "typed"),
+        *("input", "key", "lane", "position", "ran", "schema", "tool", "typed", "used_key"),
     )
 
     def __init__(
@@ -73,6 +74,7 @@ class RecordedCall:
         self.approval: str | None = None  # The verdict, as the intent has it.
         self.granted: Approval | None = None
         self.filled: Json = None  # The input with the defaults that its first attempt made.
+        self.used_key: str | None = None  # That of its last attempt.
         self.asked = False  # Whether a person has ever been asked about it.
         self.ran = False  # Whether the tool has ever been given the input.
         self.attempts = 0
@@ -115,12 +117,18 @@ class RecordedCall:
                 return self._failed(Failure("handler", message, lost))
         output = decode_output(outcome.payload["output"])
         if isinstance(output, Failure):
+            if key := outcome.payload.get("open_key"):
+                lane.session.open_keys[self._identity] = key
             return self._failed(output)
         if isinstance(output, Suspend):
             lane.calling = None
             wait = await open_wait(lane, "tool", output.reason, output.input_schema)
             output = (await await_answer(lane, wait)).payload["input"]
         return self._result(output)
+
+    @property
+    def _identity(self) -> str:
+        return hash_value([self.tool.name, self.input])
 
     def _result(self, recorded: Json) -> Result:
         if withheld := self.tool.withheld:
@@ -164,6 +172,9 @@ class RecordedCall:
             self.attempts += 1
             self.ran |= intent.seq not in session.cursor.never_ran
             self.filled = intent.payload.get("filled")
+            self.used_key = intent.payload["idempotency_key"]
+            if session.open_keys and self.used_key:
+                session.open_keys.pop(self._identity, None)
             # A rule's verdict is for one attempt, since a deploy may come before the next.
             self.approval = "granted" if intent.payload.get("approval") == "granted" else None
             outcome = await lane.recorded_outcome(intent) or await self._take_up(intent)
@@ -227,6 +238,10 @@ class RecordedCall:
                 return self._skip(None, {"output": recorded_failure(Failure("handler", cause))})
             self.approval = "not_required"
         key = declared or self.key
+        if key is None and tool.effect == "idempotent":
+            # Whoever repeats a call that may have happened, as a model will, must repeat its key.
+            keys = lane.session.open_keys
+            key = self.used_key = (keys and keys.pop(self._identity, None)) or self.used_key
         if key is None and tool.effect != "read":
             # Without the defaults that were spelt out, so that a retry has the same key.
             named = granted.edit(self.called) if granted else self.called
@@ -302,7 +317,7 @@ class RecordedCall:
         return await self._execute(intent, None, {"redone": True})
 
     async def _execute(self, intent: Event, attempt: Attempt | None, extra: Json) -> Event:
-        lane, tool, tries = self.lane, self.tool, 1
+        lane, tool, tries, uncertain = self.lane, self.tool, 1, False
         tracebacks: Tracebacks | None = None
         while True:
             call = new_call(lane.session.journal, intent, self.attempts)
@@ -329,13 +344,17 @@ class RecordedCall:
                 lane.close_call(intent, "ToolCallInterrupted", fields)
                 raise error
             # A `ToolError` promises that nothing happened, but only a promise that can hold counts.
-            may_have_acted = caller.wrote or still_running(caller.attempt)
-            if tool.effect == "write" and (may_have_acted or not isinstance(error, ToolError)):
+            uncertain |= not isinstance(error, ToolError) or caller.wrote
+            uncertain |= still_running(caller.attempt)
+            if tool.effect == "write" and uncertain:
                 inquiry = inquiry_in(lane, tool, intent, self.attempts)
                 inquiry.begin(cause, tracebacks.text)
                 return await settle_doubt(lane, inquiry)
             if tool.effect == "write" or _is_final(error) or tries > tool.retries:
                 message = f"tool `{tool.name}` failed: {cause}"
+                if tool.effect == "idempotent" and (uncertain or "redone" in extra):
+                    message += ". It may have happened, and is safe to repeat with the same input"
+                    extra = {**extra, "open_key": intent.payload["idempotency_key"]}
                 recorded = recorded_failure(Failure("handler", message, tries))
                 break
             await lane.session.services.clock.sleep(backoff(tries, 0.1, 10.0))

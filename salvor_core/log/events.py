@@ -35,7 +35,8 @@ _KINDS = {
     "ModelCallFailed": "seq error retryable? retrying? cost_usd? unpriced? redone?",
     "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?"
     " filled?",
-    "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone? traceback?",
+    "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone? traceback?"
+    " open_key?",
     "ToolCallInDoubt": "seq error finding? running_in? stopped_at? traceback?",
     "ToolCallInterrupted": "seq error traceback",
     "ToolCallNotPerformed": "seq settled_by by?",

@@ -222,6 +222,16 @@ class _StoredTool(Tool):
     def declared_key(self, input: Json) -> str | None:
         return self.code.declared_key(input) if self.code else None
 
+    def key_in_run(self, input: Json, labels: Mapping[str, str]) -> str | None:
+        return self.code.key_in_run(input, labels) if self.code else None
+
+    @property
+    def declares_key(self) -> bool:
+        return self.code is not None and self.code.declares_key
+
+    def fill_defaults(self, input: Json) -> Json | None:
+        return self._bound().fill_defaults(input)
+
     def check_output(self, output: Json) -> None:
         self._bound().check_output(output)
 

@@ -7,6 +7,7 @@ the run keeps its stored definitions and approval rules (see `definitions`).
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +29,7 @@ from ..graph import Graph
 from ..log import Event, pack, present, unpack
 from ..loop import AgentStopped, Dialogue, drive_loop
 from ..specs import Agent, Budgets, Store, StoreError, Tool
-from ..values import InvalidValue, Json, LimitExceeded, SalvorError, Typed, clone, to_json
+from ..values import InvalidValue, Json, LimitExceeded, SalvorError, Typed, clone, masked, to_json
 from .catalog import Catalog, one_agent
 from .definitions import (
     AgentUnavailable,
@@ -85,7 +86,7 @@ class Program:
         if isinstance(target, Flow):
             input = await ctx.begin_flow(target.name, input)
             try:
-                output = await target(ctx, *target.arguments(input, ctx.before_upgrade))
+                output = await target.run(ctx, input, ctx.before_upgrade)
             except NodeError as error:  # From a graph that it ran, on values that are recorded.
                 await ctx.fail_run(str(error))
             await ctx.complete_run(output)
@@ -115,6 +116,7 @@ class Programs:
         self.loans = Loans(store)
         self._catalog = catalog
         self._store = store
+        self._saving: asyncio.Event | None = None
         # None of these caches holds a tool or a client.
         self._stored: Recent[Json] = Recent(1024)  # Documents known to be in the store.
         self._graphs: Recent[Graph] = Recent(256)  # By hash, and by what they were pinned from.
@@ -216,11 +218,19 @@ class Programs:
         self._check_tools(program.tools, costed)
 
     async def save(self, documents: Mapping[str, Json]) -> None:
-        new = {k: v for k, v in documents.items() if self._stored.get(k) is None}
-        if new:
-            await self._store.put_documents({key: pack(value) for key, value in new.items()})
-            for key, value in new.items():
-                self._stored.put(key, value)
+        if all(map(self._stored.get, documents)):
+            return
+        while self._saving is not None:  # Of many runs that start together, only the first writes.
+            await self._saving.wait()
+        if new := {k: v for k, v in documents.items() if self._stored.get(k) is None}:
+            saved = self._saving = asyncio.Event()
+            try:
+                await self._store.put_documents({key: pack(value) for key, value in new.items()})
+                for key, value in new.items():
+                    self._stored.put(key, value)
+            finally:
+                self._saving = None
+                saved.set()
 
     async def document(self, key: str) -> Json | None:
         if self._stored.get(key) is None and (found := await self._store.documents(key)).get(key):
@@ -269,7 +279,7 @@ class Programs:
             raise ctx.stop(error) from None
         label, fields = _child_label(program)
         old = ctx.before_upgrade
-        input = to_json(input) if old else accept_input(program.target, input)
+        input = to_json(masked(input)) if old else accept_input(program.target, input)
         recorded = await ctx.child_started(label, input, **fields)
         input = clone(recorded["input"])  # It is equal, but its keys may be in another order.
         try:
@@ -288,7 +298,7 @@ class Programs:
                     agents, tools = program.agents, program.tools
                     output = (await walk_graph(ctx, graph, graph.hash, input, agents, tools)).output
                 case flow:
-                    output = await flow(ctx, *flow.arguments(input, old))
+                    output = await flow.run(ctx, input, old)
         await ctx.child_finished(label)
         return output
 

@@ -9,9 +9,20 @@ from contextlib import suppress
 import pytest
 from world import Crash, kinds, until
 
-from salvor_core import NOT_PERFORMED, Runtime, StoreError, WrongState, flow, tool
+from salvor_core import (
+    NOT_PERFORMED,
+    Agent,
+    Runtime,
+    StoreError,
+    ToolCall,
+    ToolError,
+    WrongState,
+    flow,
+    tool,
+)
 from salvor_core.context import journal, threads
 from salvor_core.specs import StoreUnavailable
+from salvor_core.testing import ScriptedModel, calls
 from salvor_plugins.memory import MemoryStore
 
 
@@ -307,3 +318,20 @@ async def test_a_result_that_the_store_refused_is_delivered_once_it_works():
             await runtime.start(cut_off_in_a_write(store, StoreError, paid), run_id="r")
         store.error = None
         assert ((await runtime.recover("r")).output, paid) == (["receipt 0", "receipt 1"], [0, 1])
+
+
+@pytest.mark.parametrize(("trouble", "keys"), [(TimeoutError, 2), (ToolError, 3)])
+async def test_a_call_that_may_have_happened_is_repeated_under_its_key(runtime, trouble, keys):
+    seen = []
+
+    @tool(effect="idempotent", retries=0, approval=True)
+    async def refund(cents: int, call: ToolCall):
+        seen.append(call.idempotency_key)
+        if len(seen) == 1:
+            raise trouble
+
+    script = ScriptedModel([*[calls("refund", cents=5)] * 3, "Done."])
+    run = await runtime.start(Agent("m", tools=[refund], client=script), "Refund twice.")
+    while run.waits:  # Each approval makes a new drive, which has only the log to go by.
+        run = await runtime.resume(run.id, {"approved": True}, wait=run.waits[0].id)
+    assert (len(seen), len(set(seen)), seen[2] in seen[:2]) == (3, keys, False)
