@@ -2,20 +2,15 @@
 
 from .authoring import GraphBuilder, document, flow, image, tool
 from .context import (
-    AnswerRejected,
     BudgetExhausted,
     CallFailed,
     ContextError,
     Expired,
     ModelFailed,
-    OwnershipLost,
     Reply,
     Result,
-    RunBusy,
     RunCtx,
     ToolFailed,
-    UnknownRun,
-    WrongState,
 )
 from .engine import EngineError, GraphOutcome, run_graph
 from .graph import (
@@ -28,6 +23,7 @@ from .graph import (
     graph_hash,
     plan_fork,
 )
+from .journal import AnswerRejected, OwnershipLost, RunBusy, UnknownRun, WrongState
 from .log import (
     Divergence,
     Event,

@@ -76,7 +76,9 @@ def enter_fixture(stack: ExitStack, catalog: Catalog, directory: str) -> tuple[A
         find_tool=catalog.find_tool,
     )
     if fixture is None:
-        raise ConfigError(f"No plugin reads {directory} as a fixture.{catalog.plugins.trouble()}")
+        raise ConfigError(
+            f"No plugin reads {directory} as a fixture.{catalog.plugins.failure_note()}"
+        )
     agent, input = stack.enter_context(fixture)
     catalog.add(agent)
     return agent, input

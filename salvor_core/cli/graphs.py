@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from ..context import WrongState
 from ..graph import InvalidGraph, graph_schema, to_mermaid
+from ..journal import WrongState
 from ..log import project_graph
 from ..specs import StoreError
 from ..values import printable

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from ..runtime import Plugin, Plugins
-from ..runtime.plugins import only
+from ..runtime.plugins.manager import only
 from ..values import SalvorError
 from .options import Options, accept_global_options
 from .output import complain, note, show_traceback
@@ -82,7 +82,7 @@ class _Verbs(click.Group):
 
         near = get_close_matches(name, [*VERBS, *offers], 1)
         hint = f" Did you mean `{near[0]}`?" if near else ""
-        raise click.UsageError(f"There is no command `{name}`.{hint}{plugins.trouble()}", ctx)
+        raise click.UsageError(f"There is no command `{name}`.{hint}{plugins.failure_note()}", ctx)
 
 
 def _offers(ctx: click.Context) -> tuple[Plugins, dict[str, list[tuple[Plugin, click.Command]]]]:

@@ -6,7 +6,7 @@ import click
 
 from ..log import Event, RunState, check_log, describe_call, describe_usage, history_line
 from ..runtime import Item, Wait
-from ..runtime.runs import cost_of, doubts_of, usage_of
+from ..runtime.views import cost_of, doubts_of, usage_of
 from ..values import (
     MAX_WRAPPED_DEPTH,
     InvalidValue,

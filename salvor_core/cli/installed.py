@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..runtime import Catalog, Plugin, PluginClash
-from ..runtime.plugins import only
+from ..runtime.plugins.manager import only
 from ..specs import HOOK_SPECS, ConfigError
 from ..values import Json, SalvorError, brief, brief_json, printable
 from .group import VERBS
@@ -131,7 +131,7 @@ async def validate_agents(
             built = runtime.catalog.load_agent(file)
             return {**(summary or {}), "tools": [*built.tools], "hash": built.hash}
         if summary is None:
-            raise ConfigError(f"No plugin reads {file} as an agent file.{loaded.trouble()}")
+            raise ConfigError(f"No plugin reads {file} as an agent file.{loaded.failure_note()}")
         return dict(summary)
 
     def lines(found: Json) -> list[str]:
@@ -207,5 +207,5 @@ def _show(
         echo_json(found)
     else:
         echo_table(header, rows)
-    if trouble := catalog.plugins.trouble():
+    if trouble := catalog.plugins.failure_note():
         complain(trouble.strip())

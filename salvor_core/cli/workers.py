@@ -37,7 +37,7 @@ async def worker(
 ) -> None:
     """Drive every run that is new, answered, due or has lost its driver."""
     async with open_runtime(options, create=True, agents=agents) as runtime:
-        if trouble := runtime.catalog.plugins.trouble():
+        if trouble := runtime.catalog.plugins.failure_note():
             complain(trouble.strip())
         if not quiet:
             runtime.observe(show_with_run_id)

@@ -1,45 +1,33 @@
 """`RunCtx`: recorded calls, lanes, waits, spending and commits."""
 
-from .accounts import describe_budget
 from .asking import typed_problem
+from .budgets import describe_budget
+from .calls.request import ModelRequest
 from .ctx import RunCtx, run_session
 from .direct_calls import call_directly, refuse_in_flow
 from .errors import (
-    AnswerRejected,
     BudgetExhausted,
     CallFailed,
     ContextError,
     Expired,
     ModelFailed,
-    OwnershipLost,
-    RunBusy,
-    Stop,
     ToolFailed,
-    UnknownRun,
-    WrongState,
 )
-from .fan import MAX_ITEMS
-from .request import ModelRequest
+from .lane_group import MAX_ITEMS
 from .results import Reply, Result
 
 __all__ = [
     "MAX_ITEMS",
-    "AnswerRejected",
     "BudgetExhausted",
     "CallFailed",
     "ContextError",
     "Expired",
     "ModelFailed",
     "ModelRequest",
-    "OwnershipLost",
     "Reply",
     "Result",
-    "RunBusy",
     "RunCtx",
-    "Stop",
     "ToolFailed",
-    "UnknownRun",
-    "WrongState",
     "call_directly",
     "describe_budget",
     "refuse_in_flow",

@@ -1,9 +1,9 @@
 """Which answers may close a wait."""
 
 from ..graph import answer_violations
+from ..journal import AnswerRejected, WrongState
 from ..log import Event, parse_time, wait_kind
 from ..values import Json, Violation, brief, join_violations, same_json, validate_answer
-from .errors import AnswerRejected, WrongState
 
 QUESTIONS = ("gate", "ask", "tool", "approval")  # The kinds of wait that a person decides.
 

@@ -17,7 +17,7 @@ from ..values import (
     ordered_json,
     to_json,
 )
-from .dedupe import end_claim_wait, skip_claim_wait
+from .calls.dedupe import end_claim_wait, skip_claim_wait
 from .errors import Expired
 from .markers import Markers
 from .results import false_if_refused

@@ -26,21 +26,21 @@ from ..values import (
     SalvorError,
     to_json,
 )
-from .accounts import Account
-from .approvals import refusal, seek_approval
 from .asking import Asking
+from .budgets import Account
+from .calls.approvals import refusal, seek_approval
+from .calls.model import ModelCall
+from .calls.reads import Read
+from .calls.request import ModelRequest
+from .calls.tool import RecordedCall
 from .direct_calls import FlowCode
-from .fan import MAX_ITEMS, Fan, OnError
-from .lane import Lane, Position
-from .model_calls import ModelCall
+from .execution import conclude
+from .lane_group import MAX_ITEMS, Fan, OnError
 from .pools import follow_thread_pools
-from .reads import Read
-from .request import ModelRequest
 from .results import Reply, Result
-from .session import Session
-from .session_end import conclude
+from .scheduling.lane import Lane, Position
+from .scheduling.scheduler import Session
 from .standalone import open_context
-from .tool_calls import RecordedCall
 from .unawaited import must_be_awaited, notice_unawaited_helpers
 from .waits import await_retry, park_on_failure
 
@@ -345,7 +345,9 @@ class RunCtx(Asking):
         """Mark the start of a child, and return what was recorded. Its definition may change."""
         lane, compared = self._lane, {"program": program, "input": input}
         with lane:
-            return (await lane.record("ChildStarted", compared | definition, compared)).payload
+            return dict(
+                (await lane.record("ChildStarted", compared | definition, compared)).payload
+            )
 
     async def child_finished(self, program: str) -> None:
         await self._mark("ChildFinished", {"program": program}, None)

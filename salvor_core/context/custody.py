@@ -13,14 +13,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ..journal import RunBusy, Summary, WrongState
 from ..log import COPY, MOVED, Event, RunState, TamperEvident, format_time, parse_time, present
 from ..specs import ClaimChange, RunRow
 from ..values import Json
-from .errors import RunBusy, WrongState
 from .journal import Journal
 from .mail import Mailroom, Message
 from .services import Services
-from .summary import Summary
 from .writer import Writer
 
 _IMPORTED = b"imported"

@@ -16,7 +16,7 @@ from weakref import ref
 
 from ..specs import Tool
 from .errors import ContextError
-from .lane import Lane
+from .scheduling.lane import Lane
 
 
 @dataclass(slots=True)

@@ -1,15 +1,7 @@
-"""What an operation can raise: failures, which are recorded, and the stop that ends a drive."""
+"""What an operation can raise: failures, which are recorded, and misuse of a context."""
 
 from ..log import Event, Failure
-from ..values import InvalidValue, Json, SalvorError
-
-
-class Stop(BaseException):
-    """The run has stopped here: it parked, diverged, was cancelled or has another driver.
-
-    This is not an `Exception`, so that `except Exception` lets it through. Catching it does not
-    help: the context refuses every further operation.
-    """
+from ..values import Json, SalvorError
 
 
 class ErrorStands(BaseException):
@@ -76,36 +68,3 @@ class OperationCancelled(ContextError):
             f"In run {run_id}, an operation was cancelled. A timeout of the flow's own cannot be"
             " replayed; give the tool or the wait a timeout= instead."
         )
-
-
-class OwnershipLost(SalvorError):
-    """Another driver has taken the run."""
-
-    code = "ownership_lost"
-
-
-class UnknownRun(SalvorError):
-    code = "unknown_run"
-
-
-class RunBusy(SalvorError):
-    """A live driver has the run."""
-
-    code = "run_busy"
-
-
-class WrongState(SalvorError):
-    """The run is not in a state that allows this."""
-
-    code = "wrong_state"
-
-
-class AnswerRejected(InvalidValue):
-    """An answer does not fit its wait. Nothing was recorded."""
-
-    def __init__(self, message: str, wait: Event, violations: list[Json]) -> None:
-        super().__init__(message)
-        self.node: str | None = wait.payload.get("node")
-        self.violations = violations
-        if self.node is not None and violations:
-            self.code = "approval_schema_violation"

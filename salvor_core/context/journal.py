@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
+from ..journal import ACTIVE, OwnershipLost, Stop, Summary, read_log, summarize
 from ..log import (
     CALL_NOTES,
     FORMAT,
@@ -40,10 +41,8 @@ from ..specs import (
     Tenure,
 )
 from ..values import Json, decode, describe_exception, serialize
-from .errors import OwnershipLost, Stop
 from .mail import Mailroom
 from .services import Services
-from .summary import ACTIVE, Summary, read_log, summarize
 from .threads import still_running
 from .writer import Writer
 

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ..journal import claim_after
 from ..log import CALL_NOTES, Event, RunState, format_time, present, wait_kind
 from ..values import Json
 from .answers import deadline_of
-from .claims import claim_after
 
 if TYPE_CHECKING:
     from .journal import Journal

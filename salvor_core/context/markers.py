@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from ..log import Event, present
 from ..values import Json, clone, hash_value, to_json, validate_labels
-from .accounts import Account, budgets_of
-from .lane import Lane
+from .budgets import Account, budgets_of
+from .scheduling.lane import Lane
 from .unawaited import must_be_awaited
 
 

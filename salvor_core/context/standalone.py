@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from ..journal import RunBusy
 from ..log import Event
 from ..specs import Clock, RunQuery, Store
 from .custody import load_to_drive
 from .direct_calls import FlowCode
-from .errors import RunBusy
+from .execution import close_session, conclude
 from .journal import Journal
-from .lane import Lane
+from .scheduling.lane import Lane
+from .scheduling.scheduler import Session
 from .services import Services
-from .session import Session
-from .session_end import close_session, conclude
 from .writer import Writer
 
 Ctx = TypeVar("Ctx")

@@ -6,7 +6,7 @@ from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 from .errors import ContextError
-from .lane import Lane
+from .scheduling.lane import Lane
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 

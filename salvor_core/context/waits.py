@@ -9,8 +9,8 @@ from ..log import SECOND, Divergence, Event, format_time, present, wait_kind
 from ..values import InvalidValue, Json, join_violations, schema_problem, to_json
 from .answers import QUESTIONS, deadline_of, violations_of
 from .errors import CallFailed
-from .lane import Blocked, Lane
-from .session import SHORT_SLEEP
+from .scheduling.lane import Blocked, Lane
+from .scheduling.scheduler import SHORT_SLEEP
 
 _LONGEST_WAIT = 100 * 365 * 86400
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from ..journal import end_tasks, start_task
 from ..specs import RunRow, Store, StoreError
-from .tasks import end_tasks, start_task
 from .threads import still_running
 
 if TYPE_CHECKING:

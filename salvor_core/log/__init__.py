@@ -1,6 +1,7 @@
 """Events, the replay cursor, the state fold, the graph projection and the hash chain. No IO."""
 
 from ..values import ordered_json
+from . import kinds
 from .cursor import Cursor, Divergence
 from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
@@ -13,8 +14,12 @@ from .events import (
     OUTCOMES,
     ROOT_LANE,
     TERMINALS,
+    AnyEvent,
     Event,
+    Head,
+    Intent,
     MalformedLog,
+    Opening,
     present,
 )
 from .projection import project_graph
@@ -59,11 +64,15 @@ __all__ = [
     "ROOT_LANE",
     "SECOND",
     "TERMINALS",
+    "AnyEvent",
     "Cursor",
     "Divergence",
     "Event",
     "Failure",
+    "Head",
+    "Intent",
     "MalformedLog",
+    "Opening",
     "RunState",
     "State",
     "Suspend",
@@ -86,6 +95,7 @@ __all__ = [
     "from_datetime",
     "history_line",
     "is_write",
+    "kinds",
     "ordered_json",
     "pack",
     "parent_lane",

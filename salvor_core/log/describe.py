@@ -81,7 +81,7 @@ _SUFFIXES = {
 
 def event_kind(event: Event | Mapping[str, Json]) -> str:
     """The kind of an event, or of an envelope as JSON."""
-    return _as_event(event).kind
+    return str(_as_event(event).kind)
 
 
 def event_detail(event: Event | Mapping[str, Json]) -> str:

@@ -1,6 +1,11 @@
-"""Events: every kind, its fields in wire order, and the envelope that carries it."""
+"""Events: the envelope that carries a payload, and the groups that their kinds fall into."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
+
+from typing_extensions import TypeVar
 
 from ..values import (
     MAX_WRAPPED_DEPTH,
@@ -15,6 +20,7 @@ from ..values import (
     same_json,
     serialize,
 )
+from . import kinds
 from .timestamps import format_time, parse_time
 
 SCHEMA_VERSION = 1
@@ -22,62 +28,8 @@ FORMAT = 2  # The rules under which events are recorded. A head that names none 
 ROOT_LANE = ""
 _MAX_LANE_DEPTH = 512  # The fold recurses over a lane's ancestors.
 
-# `name?` is left out when unset. docs/log.md says what each field means.
-_KINDS = {
-    "RunStarted": "agent_def_hash input labels? forked_from? name? definition? budgets? after?"
-    " after_events? lineage? format? code?",
-    "GraphRunStarted": "graph_hash input labels? forked_from? unpinned? definitions? budgets?"
-    " lineage? format? approvals? code?",
-    "FlowRunStarted": "flow input labels? forked_from? budgets? lineage? format? code? approvals?",
-    "FormatChanged": "format",
-    "ModelCallRequested": "seq request_hash request_body? model? reserved_usd? worst_case_usd?",
-    "ModelCallCompleted": "seq response usage cost_usd? redone?",
-    "ModelCallFailed": "seq error retryable? retrying? cost_usd? unpriced? redone?",
-    "ToolCallRequested": "seq tool input effect idempotency_key performed_by? claimed? approval?"
-    " filled?",
-    "ToolCallCompleted": "seq output deduplicated_from? settled_by? by? redone? traceback?"
-    " open_key?",
-    "ToolCallInDoubt": "seq error finding? running_in? stopped_at? traceback?",
-    "ToolCallInterrupted": "seq error traceback",
-    "ToolCallNotPerformed": "seq settled_by by?",
-    "WriteResolved": "seq performed output? by? traceback?",
-    "NowObserved": "now",
-    "RandomObserved": "value",
-    "Decided": "name value",
-    "PatchApplied": "name",
-    "Suspended": "reason input_schema kind? value? node? name? deadline? after? performed?"
-    " called? traceback?",
-    "Resumed": "input wait? by? signal? mail?",
-    "WaitExpired": "wait",
-    "SignalReceived": "name payload by?",
-    "BudgetExceeded": "budget observed account? fails?",
-    "BudgetAwaited": "wait",
-    "LanesOpened": "count",
-    "LaneStarted": "",
-    "LaneFinished": "failure? raised? traceback?",
-    "LaneFailed": "error",
-    "ChildStarted": "program input hash? definition? definitions? approvals?",
-    "ChildFinished": "program",
-    "RunCompleted": "output",
-    "RunFailed": "error",
-    "RunAbandoned": "reason? unresolved_write? by?",
-    "RunMoved": "move file due_at? held?",
-    "RunCopied": "due_at? held?",
-    "RunArrived": "",
-    "RunTakenOver": "by?",
-    "NodeEntered": "node scope?",
-    "NodeExited": "node scope? outcome?",
-    "NodeSkipped": "node reason scope?",
-    "BranchTaken": "node case scope?",
-    "MapFannedOut": "node items scope?",
-    "MapIterationStarted": "node index child_run scope?",
-    "MapIterationJoined": "node index scope?",
-    "FoldIterationStarted": "node index scope?",
-    "FoldIterationJoined": "node index scope?",
-    "FoldConverged": "node winner_index reason scope?",
-}
-EVENT_FIELDS = {kind: tuple(f.rstrip("?") for f in text.split()) for kind, text in _KINDS.items()}
-REQUIRED_FIELDS = {kind: {f for f in text.split() if f[-1] != "?"} for kind, text in _KINDS.items()}
+EVENT_FIELDS = {kind.__name__: tuple(kind.__annotations__) for kind in kinds.ALL}
+REQUIRED_FIELDS = {kind.__name__: kind.__required_keys__ for kind in kinds.ALL}
 
 # Records whose keys keep this order on the wire; all other objects are canonical.
 _RECORDS = {
@@ -129,8 +81,16 @@ class MalformedLog(SalvorError):
         self.position, self.detail, self.rule = position, detail, rule
 
 
-class Event:
-    """One envelope. `at` is Unix nanoseconds, and `payload` holds plain JSON."""
+Payload = TypeVar("Payload", default=Any, covariant=True)
+Kind = TypeVar("Kind", bound=str, default=Any, covariant=True)
+
+
+class Event(Generic[Payload, Kind]):
+    """One envelope. `at` is Unix nanoseconds, and `payload` holds plain JSON.
+
+    `Event[kinds.Suspended]` is an event of one kind. An `AnyEvent` gets the type of its payload
+    from a test of its `kind`.
+    """
 
     __slots__ = ("at", "kind", "lane", "payload", "run_id", "seq")
 
@@ -139,8 +99,8 @@ class Event:
         run_id: str,
         seq: int,
         at: int,
-        kind: str,
-        payload: dict[str, Json],
+        kind: Kind,
+        payload: Payload,
         lane: str = ROOT_LANE,
     ) -> None:
         self.run_id = run_id
@@ -156,10 +116,11 @@ class Event:
 
     def to_dict(self) -> dict[str, Json]:
         """The envelope, with its keys in wire order."""
+        fields: Json = self.payload
         payload = {
-            name: in_wire_order(name, self.payload[name])
+            name: in_wire_order(name, fields[name])
             for name in EVENT_FIELDS[self.kind]
-            if name in self.payload
+            if name in fields
         }
         return {
             "run_id": self.run_id,
@@ -175,11 +136,11 @@ class Event:
         return ordered_json(self.to_dict())
 
     @classmethod
-    def from_json(cls, line: str | bytes) -> "Event":
+    def from_json(cls, line: str | bytes) -> Event[Any]:
         return cls.from_dict(parse_json(line, "the event", MAX_WRAPPED_DEPTH))
 
     @classmethod
-    def from_dict(cls, envelope: Mapping[str, Json]) -> "Event":
+    def from_dict(cls, envelope: Mapping[str, Json]) -> Event[Any]:
         """Read an envelope from outside. Unknown keys are ignored; an unknown kind is not."""
         seq = envelope.get("seq") if isinstance(envelope, Mapping) else None
         if type(seq) is not int or not _is_count(seq):
@@ -190,7 +151,7 @@ class Event:
             )
         try:
             kind, given = envelope["event"]["kind"], envelope["event"]["payload"]
-            if kind not in _KINDS:
+            if kind not in EVENT_FIELDS:
                 raise MalformedLog(seq, f"{brief_json(kind)} is not a kind of event")
             payload = {
                 name: _checked(name, given[name])
@@ -202,7 +163,7 @@ class Event:
                 raise ValueError("its lane is nested too deeply")
             if kind == "Suspended" and not _is_count(payload.get("after", 0)):
                 raise TypeError("its `after` must be a position")
-            return cls(str(envelope["run_id"]), seq, at, kind, payload, lane)
+            return Event(str(envelope["run_id"]), seq, at, kind, payload, lane)
         except KeyError as error:
             raise MalformedLog(seq, f"it has no {error}") from None
         except (TypeError, ValueError, AttributeError) as error:
@@ -214,6 +175,72 @@ class Event:
     def __repr__(self) -> str:
         lane = f" lane={self.lane}" if self.lane else ""
         return f"<Event {self.seq} {self.kind}{lane} {ordered_json(self.payload)[:120]}>"
+
+
+if TYPE_CHECKING:
+    Head: TypeAlias = (
+        Event[kinds.RunStarted, Literal["RunStarted"]]
+        | Event[kinds.GraphRunStarted, Literal["GraphRunStarted"]]
+        | Event[kinds.FlowRunStarted, Literal["FlowRunStarted"]]
+    )
+    Intent: TypeAlias = (
+        Event[kinds.ModelCallRequested, Literal["ModelCallRequested"]]
+        | Event[kinds.ToolCallRequested, Literal["ToolCallRequested"]]
+    )
+    Opening: TypeAlias = (
+        Event[kinds.Suspended, Literal["Suspended"]]
+        | Event[kinds.BudgetExceeded, Literal["BudgetExceeded"]]
+    )
+    AnyEvent: TypeAlias = (
+        Event[kinds.RunStarted, Literal["RunStarted"]]
+        | Event[kinds.GraphRunStarted, Literal["GraphRunStarted"]]
+        | Event[kinds.FlowRunStarted, Literal["FlowRunStarted"]]
+        | Event[kinds.FormatChanged, Literal["FormatChanged"]]
+        | Event[kinds.ModelCallRequested, Literal["ModelCallRequested"]]
+        | Event[kinds.ModelCallCompleted, Literal["ModelCallCompleted"]]
+        | Event[kinds.ModelCallFailed, Literal["ModelCallFailed"]]
+        | Event[kinds.ToolCallRequested, Literal["ToolCallRequested"]]
+        | Event[kinds.ToolCallCompleted, Literal["ToolCallCompleted"]]
+        | Event[kinds.ToolCallInDoubt, Literal["ToolCallInDoubt"]]
+        | Event[kinds.ToolCallInterrupted, Literal["ToolCallInterrupted"]]
+        | Event[kinds.ToolCallNotPerformed, Literal["ToolCallNotPerformed"]]
+        | Event[kinds.WriteResolved, Literal["WriteResolved"]]
+        | Event[kinds.NowObserved, Literal["NowObserved"]]
+        | Event[kinds.RandomObserved, Literal["RandomObserved"]]
+        | Event[kinds.Decided, Literal["Decided"]]
+        | Event[kinds.PatchApplied, Literal["PatchApplied"]]
+        | Event[kinds.Suspended, Literal["Suspended"]]
+        | Event[kinds.Resumed, Literal["Resumed"]]
+        | Event[kinds.WaitExpired, Literal["WaitExpired"]]
+        | Event[kinds.SignalReceived, Literal["SignalReceived"]]
+        | Event[kinds.BudgetExceeded, Literal["BudgetExceeded"]]
+        | Event[kinds.BudgetAwaited, Literal["BudgetAwaited"]]
+        | Event[kinds.LanesOpened, Literal["LanesOpened"]]
+        | Event[kinds.LaneStarted, Literal["LaneStarted"]]
+        | Event[kinds.LaneFinished, Literal["LaneFinished"]]
+        | Event[kinds.LaneFailed, Literal["LaneFailed"]]
+        | Event[kinds.ChildStarted, Literal["ChildStarted"]]
+        | Event[kinds.ChildFinished, Literal["ChildFinished"]]
+        | Event[kinds.RunCompleted, Literal["RunCompleted"]]
+        | Event[kinds.RunFailed, Literal["RunFailed"]]
+        | Event[kinds.RunAbandoned, Literal["RunAbandoned"]]
+        | Event[kinds.RunMoved, Literal["RunMoved"]]
+        | Event[kinds.RunCopied, Literal["RunCopied"]]
+        | Event[kinds.RunArrived, Literal["RunArrived"]]
+        | Event[kinds.RunTakenOver, Literal["RunTakenOver"]]
+        | Event[kinds.NodeEntered, Literal["NodeEntered"]]
+        | Event[kinds.NodeExited, Literal["NodeExited"]]
+        | Event[kinds.NodeSkipped, Literal["NodeSkipped"]]
+        | Event[kinds.BranchTaken, Literal["BranchTaken"]]
+        | Event[kinds.MapFannedOut, Literal["MapFannedOut"]]
+        | Event[kinds.MapIterationStarted, Literal["MapIterationStarted"]]
+        | Event[kinds.MapIterationJoined, Literal["MapIterationJoined"]]
+        | Event[kinds.FoldIterationStarted, Literal["FoldIterationStarted"]]
+        | Event[kinds.FoldIterationJoined, Literal["FoldIterationJoined"]]
+        | Event[kinds.FoldConverged, Literal["FoldConverged"]]
+    )
+else:
+    Head = Intent = Opening = AnyEvent = Event
 
 
 def present(**fields: Json) -> dict[str, Json]:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 
 from ..values import Json
-from .events import HEADS, ROOT_LANE, TERMINALS, Event, in_wire_order, present
+from . import kinds
+from .events import HEADS, ROOT_LANE, TERMINALS, Event, Intent, in_wire_order, present
 from .timestamps import parse_time
 
 
@@ -53,11 +54,11 @@ def wait_kind(opening: Event) -> str:
     return "budget" if opening.kind == "BudgetExceeded" else str(opening.payload.get("kind", "ask"))
 
 
-def is_write(intent: Event) -> bool:
+def is_write(intent: Intent) -> bool:
     return intent.payload.get("effect") == "write"
 
 
-def worst_case_of(intent: Event) -> float | None:
+def worst_case_of(intent: Event[kinds.ModelCallRequested]) -> float | None:
     """What a model call is charged if it is cut off. None if its price is not known."""
     return intent.payload.get("reserved_usd", intent.payload.get("worst_case_usd"))
 

@@ -3,16 +3,16 @@
 from typing import TYPE_CHECKING
 
 from ..specs import Agent, lazy_exports
-from .blocking import resume_sync, run_sync
-from .catalog import Catalog, UnknownFlow
-from .flows import Flow
+from .code.flow import Flow
+from .create import RunDeleted, RunIdTaken
 from .inspection import Problem
-from .plugins import Plugin, PluginClash, Plugins, import_source
-from .replays import Item
-from .requests import UNSET
-from .runs import Doubt, Run, RunInfo, Wait, run_uuid
+from .offline_replay import Item
+from .plugins.catalog import Catalog, UnknownFlow
+from .plugins.manager import Plugin, PluginClash, Plugins, import_source
 from .runtime import Runtime
-from .starts import RunDeleted, RunIdTaken
+from .sync import resume_sync, run_sync
+from .validation import UNSET
+from .views import Doubt, Run, RunInfo, Wait, run_uuid
 
 if TYPE_CHECKING:
     from .maintenance.results import BadExport, Damage, ImportConflict, Moved, Pruned, Verified

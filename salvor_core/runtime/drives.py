@@ -10,30 +10,31 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from ..context import RunBusy, RunCtx, run_session
-from ..context.accounts import budgets_of
+from ..context import RunCtx, run_session
+from ..context.budgets import budgets_of
 from ..context.custody import load_journal, not_ours
+from ..context.execution import close_session
 from ..context.journal import Journal
 from ..context.mail import Message
+from ..context.scheduling.scheduler import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, Session
 from ..context.services import Services
-from ..context.session import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, Session
-from ..context.session_end import close_session
-from ..context.summary import Summary, find_row
-from ..context.tasks import end_tasks, start_task
 from ..context.writer import Writer
+from ..journal import RunBusy, Summary, end_tasks, find_row, start_task
 from ..log import COPY, Event, RunState, State, present
 from ..specs import RunExists, RunQuery, StoreError
 from ..values import Json, SalvorError, brief, decode, describe_exception, serialize
 from .follow_ups import FollowUps
-from .following import Followers
-from .programs import Program, Programs
-from .reading import Reader
-from .replays import Replays
-from .requests import Request, View, confirm
-from .runs import Run
+from .offline_replay import Replays
+from .programs.loader import Program, Programs
+from .queries import Reader
+from .subscriptions import Subscriptions
+from .validation import Request, View, confirm
+from .views import Run
 
 # What one process lacks and another may have. Such a run stays runnable.
-LACKING = frozenset({"unknown_agent", "unknown_tool", "unknown_flow", "bad_config", "plugin_clash"})
+MISSING_DEPENDENCY_CODES = frozenset(
+    {"unknown_agent", "unknown_tool", "unknown_flow", "bad_config", "plugin_clash"}
+)
 
 UNWINDING = 2.0  # Seconds that closing waits for cancelled code, which may refuse to end.
 
@@ -64,7 +65,7 @@ class Drives:
         programs: Programs,
         replays: Replays,
         reader: Reader,
-        followers: Followers,
+        subscriptions: Subscriptions,
         active: dict[str, Drive],
     ) -> None:
         self.active = active
@@ -72,7 +73,7 @@ class Drives:
         self.on_runnable: list[Callable[[], None]] = []
         self._writer, self._store, self._services = writer, writer.store, services
         self._programs, self._replays = programs, replays
-        self._reader, self._followers = reader, followers
+        self._reader, self._subscriptions = reader, subscriptions
         self.follow_ups = FollowUps(writer.store, programs, reader, self._with_journal)
         self._ticker: asyncio.Task[None] | None = None
 
@@ -121,14 +122,14 @@ class Drives:
 
     async def see_through(self, run_id: str) -> Run[Any]:
         """Wait for a run to end or rest, and drive it if nobody else does."""
-        with self._followers.follow(run_id) as follower:
+        with self._subscriptions.follow(run_id) as subscription:
             while True:
                 row = await find_row(self._store, run_id)
                 if self._reader.is_resting(row):
                     return await self._reader.get(run_id)
                 if not row.driven and (run := await self.take_up(run_id, lambda _: [])):
                     return run
-                await follower.pause()
+                await subscription.pause()
 
     async def take_up(
         self, run_id: str, request: Request, by: str | None = None, drive: bool = True
@@ -208,7 +209,7 @@ class Drives:
             outcome.cancel()  # Unless it is settled already.
             if self.active.get(run_id) is drive:
                 del self.active[run_id]
-                self._followers.drive_ended(run_id)
+                self._subscriptions.drive_ended(run_id)
 
         drive.task = start_task(own(), leave)
         try:
@@ -285,7 +286,7 @@ class Drives:
         drive.session = None
         if not session.live and session.error is None:
             record_staged()
-        if getattr(session.error, "code", None) in LACKING:
+        if getattr(session.error, "code", None) in MISSING_DEPENDENCY_CODES:
             journal.runnable = True
         try:
             await close_session(session)
@@ -338,11 +339,11 @@ class Drives:
         for message in messages:
             await self._store.post(run_id, serialize(message))
         give_up_at = monotonic() + _MAIL_PATIENCE
-        with self._followers.follow(run_id) as follower:
+        with self._subscriptions.follow(run_id) as subscription:
             while (row := await find_row(self._store, run_id)).unread and monotonic() < give_up_at:
                 self._check_mail(run_id)
                 if row.driven or not await self.take_up(run_id, lambda _: [], drive=False):
-                    await follower.pause()
+                    await subscription.pause()
         unread = map(decode, await self._store.mail(run_id))
         confirm(messages, (await self._reader.log(run_id))[1][seen:], list(unread), run_id)
 

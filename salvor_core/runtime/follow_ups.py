@@ -14,14 +14,14 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from ..context.doubt import Inquiry
+from ..context.calls.reconcile import Inquiry
 from ..context.journal import Journal
-from ..context.summary import Summary, find_row
+from ..journal import Summary, find_row
 from ..log import Event, RunState, State
 from ..specs import Agent, RunQuery, RunRow, Store, Tool
 from ..values import SalvorError, encode
-from .programs import Programs
-from .reading import Reader
+from .programs.loader import Programs
+from .queries import Reader
 
 WithJournal = Callable[
     [str, Callable[[Journal, Sequence[Event]], Awaitable[None]]], Awaitable[None]

@@ -17,20 +17,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..context import UnknownRun, WrongState
 from ..context.custody import require_ours
 from ..context.mail import Message
 from ..graph import ForkError, ForkPlan
 from ..graph.fork import Alongside, Consent, Relative, plan_fork
+from ..journal import UnknownRun, WrongState
 from ..log import Event, RunState, TamperEvident
 from ..specs import ClaimChange, ClaimTaken, Clock, RunQuery
-from . import requests
+from . import validation
+from .create import RunDeleted, RunIdTaken, deletion_key, run_deleted
 from .follow_ups import follow_up_key
 from .parts import Parts
-from .reading import info_of
+from .queries import info_of
 from .replacing import replacement_of, replacement_reason
-from .runs import Run, run_uuid
-from .starts import RunDeleted, RunIdTaken, deletion_key, run_deleted
+from .views import Run, run_uuid
 
 
 def forks_key(run_id: str) -> str:
@@ -132,9 +132,9 @@ class Fork:
         # All that could refuse or stop the fork is tried while the origin can still go on.
         await parts.replays.replay(child, await parts.starts.program_of_fork(child[0], detach))
 
-        def request(view: requests.View) -> list[Message]:
+        def request(view: validation.View) -> list[Message]:
             self._plan_from(view.events, relatives=family.relatives).check()
-            return requests.abandonment(replacement_reason(child[0].run_id))(view)
+            return validation.abandonment(replacement_reason(child[0].run_id))(view)
 
         try:
             run = await parts.drives.send(self._origin, request, by, False)

@@ -9,16 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..context import UnknownRun
 from ..graph import Graph
+from ..journal import UnknownRun
 from ..log import Event, State, TamperEvident
 from ..specs import Observer
 from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
-from .following import Followers, Live, text_only, with_recorded_text, with_speakers
+from .offline_replay import Item, ReplayCollector
 from .parts import Parts
-from .reading import parse_states
-from .replays import Findings, Item
-from .runs import Run, RunInfo, Wait, run_uuid
+from .queries import parse_states
+from .subscriptions import Live, Subscriptions, text_only, with_recorded_text, with_speakers
+from .views import Run, RunInfo, Wait, run_uuid
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Problem:
 class Inspection:
     """Part of `Runtime`."""
 
-    _followers: Followers
+    _subscriptions: Subscriptions
     _open: Parts | None
 
     @property
@@ -121,7 +121,7 @@ class Inspection:
         sub_agents: bool = False,
     ) -> Callable[[], None]:
         """Be told of what this runtime commits and streams, until the result is called."""
-        return self._followers.observe(on_events, on_text, sub_agents)
+        return self._subscriptions.observe(on_events, on_text, sub_agents)
 
     async def messages(self, run_id: str) -> builtins.list[Json]:
         """An agent run's conversation, with all the runs that it continues."""
@@ -131,17 +131,17 @@ class Inspection:
 
     async def items(self, run_id: str) -> builtins.list[Item]:
         """The finished items of a run's maps, also while it is parked. It replays to find them."""
-        findings = Findings()
-        await self._replay(run_uuid(run_id), findings, with_code=True)
-        return sorted(findings.items, key=lambda item: (item.map, item.index))
+        collector = ReplayCollector()
+        await self._replay(run_uuid(run_id), collector, with_code=True)
+        return sorted(collector.items, key=lambda item: (item.map, item.index))
 
     async def request(self, run_id: str, seq: int) -> dict[str, Json]:
         """The model request at `seq`, rebuilt by replay from the hash that was stored."""
-        findings = Findings(seq)
-        await self._replay(run_uuid(run_id), findings, with_code=False)
-        if findings.body is None:
+        collector = ReplayCollector(seq)
+        await self._replay(run_uuid(run_id), collector, with_code=False)
+        if collector.body is None:
             raise InvalidValue(f"Event {seq} of run {run_uuid(run_id)} is not a model request.")
-        return findings.body
+        return collector.body
 
     async def check(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Problem]:
         """Replay every unfinished run against the installed code, with no live call or commit."""
@@ -160,11 +160,13 @@ class Inspection:
         document = await self._parts.programs.document(f"graph:{graph_hash}")
         return None if document is None else Graph.load(document)
 
-    async def _replay(self, run_id: str, findings: Findings | None, with_code: bool) -> None:
+    async def _replay(
+        self, run_id: str, collector: ReplayCollector | None, with_code: bool
+    ) -> None:
         parts = self._parts
         events = (await parts.reader.log(run_id))[1]
         program = await parts.programs.load(events[0], with_code=with_code)
-        await parts.replays.replay(events, program, findings)
+        await parts.replays.replay(events, program, collector)
 
     @property
     def _parts(self) -> Parts:

@@ -6,13 +6,13 @@ import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from ..context.tasks import end_tasks
+from ..journal import end_tasks
 from ..specs import Store
+from .create import Starts
 from .drives import UNWINDING, Drives
-from .programs import Programs
-from .reading import Reader
-from .replays import Replays
-from .starts import Starts
+from .offline_replay import Replays
+from .programs.loader import Programs
+from .queries import Reader
 
 
 @dataclass

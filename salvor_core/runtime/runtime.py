@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Literal, Self, TypeVar, overload
 
-from ..context.accounts import budgets_of
+from ..context.budgets import budgets_of
 from ..context.services import Services
 from ..context.writer import Writer
 from ..graph import ForkPlan, Graph
@@ -20,27 +20,27 @@ from ..graph.fork import Alongside, Consent
 from ..log import State, from_datetime
 from ..specs import Agent, Budgets, Clock, Config, ModelClient, Store, Tool
 from ..values import InvalidValue, SalvorError, to_json
-from . import requests
-from .catalog import Catalog
-from .definitions import with_approvals
-from .drives import LACKING, Drive, Drives
-from .flows import Flow
-from .following import Followers
+from . import validation
+from .code.agent_definitions import with_approvals
+from .code.flow import Flow
+from .create import Starts
+from .drives import MISSING_DEPENDENCY_CODES, Drive, Drives
 from .forks import Fork
 from .inspection import Inspection
 from .maintenance import Maintenance
+from .offline_replay import Replays
 from .parts import Parts
-from .plugins import Plugins
-from .programs import Programs
-from .queues import Selection
-from .reading import Reader
-from .replays import Replays
-from .requests import UNSET
-from .runs import Run, run_uuid
-from .schedules import Schedules
-from .starts import Starts
+from .plugins.catalog import Catalog
+from .plugins.manager import Plugins
+from .programs.loader import Programs
+from .queries import Reader
 from .stranded import resolution_for
-from .work import Worker
+from .subscriptions import Subscriptions
+from .validation import UNSET
+from .views import Run, run_uuid
+from .worker.loop import Worker
+from .worker.queues import QueueFilter
+from .worker.schedules import Schedules
 
 T = TypeVar("T")
 StoreTarget = Store | str | os.PathLike[str]
@@ -63,8 +63,8 @@ class Runtime(Inspection, Maintenance):
         self.clock = services.clock
         self.deps = services.deps
         self._target, self._services, self._grace = store, services, shutdown_grace
-        self._followers = Followers()
-        services.around_call = self._followers.around_call
+        self._subscriptions = Subscriptions()
+        services.around_call = self._subscriptions.around_call
         self._open: Parts | None = None
 
     @classmethod
@@ -113,7 +113,7 @@ class Runtime(Inspection, Maintenance):
     async def __aenter__(self) -> Self:
         if self._open is not None:
             raise SalvorError("This runtime is open already.")
-        catalog, services, followers = self.catalog, self._services, self._followers
+        catalog, services, subscriptions = self.catalog, self._services, self._subscriptions
         store = self.store
         async with AsyncExitStack() as stack:
             await store.open()
@@ -126,11 +126,13 @@ class Runtime(Inspection, Maintenance):
             programs = Programs(catalog, store)
             stack.push_async_callback(programs.loans.close)
             services.run_child = partial(programs.run_child, live=True)
-            services.on_events, services.on_text = followers.on_events, followers.on_text
-            followers.load_document = programs.document
-            reader = Reader(store, programs, followers, self.clock, active.__contains__)
+            services.on_events, services.on_text = subscriptions.on_events, subscriptions.on_text
+            subscriptions.load_document = programs.document
+            reader = Reader(store, programs, subscriptions, self.clock, active.__contains__)
             replays = Replays(programs, reader, services)
-            drives = Drives(Writer(store), services, programs, replays, reader, followers, active)
+            drives = Drives(
+                Writer(store), services, programs, replays, reader, subscriptions, active
+            )
             drives.follow_ups.is_stopping = lambda run_id: active[run_id].spare is not None
             starts = Starts(store, programs, drives, reader)
             self._open = Parts(store, programs, reader, replays, drives, starts, stack.pop_all())
@@ -225,7 +227,7 @@ class Runtime(Inspection, Maintenance):
 
         With no input, failed calls are made afresh, and a run that crashed is recovered.
         """
-        request = requests.answer(input, wait)
+        request = validation.answer(input, wait)
         return await self._parts.drives.send(run_uuid(run_id), request, to_json(by), not detach)
 
     async def lend(self, run_id: str, program: Agent[Any] | Flow[Any] | Graph) -> None:
@@ -240,14 +242,16 @@ class Runtime(Inspection, Maintenance):
         """Replay a run and go on from where its log ends. A parked run stays parked."""
         parts, run_id = self._parts, run_uuid(run_id)
         if detach:
-            return await parts.drives.send(run_id, requests.recovery, None, False)
+            return await parts.drives.send(run_id, validation.recovery, None, False)
         if (await parts.reader.info(run_id)).state is not State.COMPLETED:
-            return await parts.drives.recover(run_id, requests.recovery)
+            return await parts.drives.recover(run_id, validation.recovery)
         row, events = await parts.reader.log(run_id)
         try:
             await parts.replays.replay(events, await parts.programs.load(events[0]))
         except SalvorError as error:
-            if error.code not in LACKING:  # Its output stands, with or without the code.
+            if (
+                error.code not in MISSING_DEPENDENCY_CODES
+            ):  # Its output stands, with or without the code.
                 raise
         return parts.reader.run_of(row, events)
 
@@ -262,12 +266,14 @@ class Runtime(Inspection, Maintenance):
     ) -> Run[Any]:
         """Send a named signal, which is kept until the run waits for it."""
         drives, run_id = self._parts.drives, run_uuid(run_id)
-        run = await drives.send(run_id, requests.signal(name, payload), to_json(by), False)
+        run = await drives.send(run_id, validation.signal(name, payload), to_json(by), False)
         try:
             woken = not (detach or run.driven or run.state.terminal)
             return (woken and await drives.take_up(run_id, lambda _: [])) or run
         except SalvorError as error:
-            if error.code in LACKING:  # It is recorded, and a worker that has the code will go on.
+            if (
+                error.code in MISSING_DEPENDENCY_CODES
+            ):  # It is recorded, and a worker that has the code will go on.
                 return run
             raise
 
@@ -292,7 +298,7 @@ class Runtime(Inspection, Maintenance):
         self, run_id: str, reason: str | None = None, *, by: str | None = None
     ) -> Run[Any]:
         """End a run for good. Once this returns, the run starts no further call."""
-        request = requests.abandonment(reason)
+        request = validation.abandonment(reason)
         return await self._parts.drives.send(run_uuid(run_id), request, to_json(by), False)
 
     @overload
@@ -371,7 +377,7 @@ class Runtime(Inspection, Maintenance):
         if concurrency < 1:
             raise InvalidValue("concurrency must be at least 1")
         parts, plugins, dispatcher = self._parts, self.catalog.plugins, None
-        selection = Selection(queues, labels or {})
+        selection = QueueFilter(queues, labels or {})
         schedules = Schedules(parts.programs, parts.starts)
         if not once:
             await schedules.load(plugins.config, selection)

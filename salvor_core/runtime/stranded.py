@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..context import WrongState
-from ..context.dedupe import is_stranded
+from ..context.calls.dedupe import is_stranded
 from ..context.mail import Message
+from ..journal import WrongState
 from ..log import encode_output
 from ..specs import Store
 from ..values import to_json
-from .reading import Reader
-from .requests import UNSET, Request, View, resolution
-from .runs import doubts_of
+from .queries import Reader
+from .validation import UNSET, Request, View, resolution
+from .views import doubts_of
 
 
 async def resolution_for(

@@ -102,7 +102,7 @@ async def serve(
                 trust_agent_definitions=trust_agent_definitions,
                 max_body_bytes=max_body_mb * 2**20,
             )
-            if trouble := runtime.catalog.plugins.trouble():
+            if trouble := runtime.catalog.plugins.failure_note():
                 note(f"salvor: {trouble.strip()}")
             if not is_loopback(host):
                 note("salvor: This is plain HTTP. Put a proxy with TLS in front of it.")

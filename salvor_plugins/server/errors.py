@@ -9,8 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
 
-from salvor_core import ForkError, SalvorError
-from salvor_core.context import AnswerRejected
+from salvor_core import AnswerRejected, ForkError, SalvorError
 from salvor_core.graph import InvalidGraph
 from salvor_core.log import present
 from salvor_core.specs import StoreUnavailable

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from salvor_core import Runtime
-from salvor_core.context import UnknownRun
+from salvor_core import Runtime, UnknownRun
 from salvor_core.log import State, TamperEvident
 from salvor_core.runtime import RunInfo
 from salvor_core.values import Json

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from salvor_core import Runtime
-from salvor_core.context import UnknownRun
+from salvor_core import Runtime, UnknownRun
 from salvor_core.log import State, TamperEvident, present
 from salvor_core.runtime import RunInfo
 from salvor_core.values import Json, serialize

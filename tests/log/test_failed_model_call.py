@@ -4,7 +4,7 @@ import pytest
 from log_samples import log
 
 from salvor_core import Agent, Runtime
-from salvor_core.context.summary import summarize
+from salvor_core.journal.summary import summarize
 from salvor_core.log import GENESIS, Event, MalformedLog, State, check_log, seal
 from salvor_core.runtime import run_uuid
 from salvor_core.specs import Commit, Listing

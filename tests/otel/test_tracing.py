@@ -261,7 +261,7 @@ async def test_tracing_can_be_switched_off_and_a_bad_setting_is_shown(traced):
         await runtime.start(clerk(traced.bank), "go")
     assert not traced.spans
     async with traced.open(contnet=True) as runtime:
-        assert "did you mean `content`" in runtime.catalog.plugins.trouble()
+        assert "did you mean `content`" in runtime.catalog.plugins.failure_note()
 
 
 def test_nothing_is_imported_until_the_application_sets_up_the_sdk():

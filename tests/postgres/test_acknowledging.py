@@ -6,8 +6,7 @@ import threading
 import pytest
 from world import until
 
-from salvor_core import Runtime, flow, tool
-from salvor_core.context import OwnershipLost
+from salvor_core import OwnershipLost, Runtime, flow, tool
 from salvor_core.runtime import run_uuid
 
 

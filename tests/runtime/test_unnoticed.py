@@ -20,7 +20,7 @@ from salvor_core import (
     run_sync,
     tool,
 )
-from salvor_core.context import deadlocks
+from salvor_core.context.scheduling import deadlocks
 
 
 @dataclass

@@ -26,7 +26,7 @@ import orjson
 from ...log import TamperEvident, present
 from ...specs import Listing, RunRow
 from ...values import Json, brief, brief_json, validate_labels
-from ..runs import run_uuid
+from ..views import run_uuid
 from .results import BadExport
 from .verifying import Records
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
-from ...context.claims import DONE, PERFORMED, UNFINISHED, Claim, claim_key_of
+from ...context.calls.dedupe import is_stranded
 from ...context.custody import away_key
-from ...context.dedupe import is_stranded
+from ...journal import DONE, PERFORMED, UNFINISHED, Claim, claim_key_of
 from ...log import Event
 from ...specs import ClaimChange, Store
 from ...values import hash_value
+from ..create import deletion_key
 from ..forks import forks_key
-from ..reading import info_of
-from ..starts import deletion_key
+from ..queries import info_of
 from .results import ImportConflict
 from .selection import row_of
 from .verifying import SoundRun

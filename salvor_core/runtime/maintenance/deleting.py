@@ -6,17 +6,16 @@ the run. A follow-up does: its conversation is rebuilt from the runs before it.
 
 from __future__ import annotations
 
-from ...context import RunBusy, UnknownRun, WrongState
-from ...context.summary import find_row
+from ...journal import RunBusy, UnknownRun, WrongState, find_row
 from ...log import COPY, MOVED, TamperEvident
 from ...specs import ClaimChange, Commit, RunQuery, RunRow, Store
+from ..create import deletion_key
 from ..follow_ups import follow_up_key
-from ..reading import info_of
-from ..runs import run_uuid
-from ..starts import deletion_key
+from ..queries import info_of
+from ..views import run_uuid
 from .handing_over import has_arrived
 from .results import Pruned
-from .selection import Selection, each_row
+from .selection import RunFilter, each_row
 from .verifying import IMPORTING, Documents, SoundRun, read_run
 
 LINK = 8  # Bytes that a deletion keeps of a record's hash.
@@ -60,7 +59,7 @@ class Deleter:
         self._scanned_to = row.position  # A follow-up is always newer.
         await self._delete(row, damaged, dry_run=False, named=True)
 
-    async def prune(self, selection: Selection, dry_run: bool, damaged: bool) -> Pruned:
+    async def prune(self, selection: RunFilter, dry_run: bool, damaged: bool) -> Pruned:
         result, named = Pruned(dry_run), selection.run_ids is not None
         # Newest first, so that a whole conversation can go at once.
         async for row in selection.rows(self._store, newest_first=True):

@@ -12,24 +12,23 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ...context import RunBusy, UnknownRun
-from ...context.summary import find_row, read_log
+from ...journal import RunBusy, UnknownRun, find_row, read_log
 from ...log import COPY, MOVED, RunState, TamperEvident
 from ...specs import RunRow, Store
-from ..reading import info_of
+from ..queries import info_of
 from .archive import Entry, Item, StoredRun, writing
 from .claims import Outgoing
 from .handing_over import Handovers, being_driven, has_arrived, left_from
 from .results import Moved
-from .selection import PAGE, Selection
+from .selection import PAGE, RunFilter
 from .verifying import Documents, SoundRun, is_genuine, read_run
 
 
 async def export_runs(
-    store: Store, path: Path, selection: Selection, all_claims: bool, hands: Handovers | None
+    store: Store, path: Path, selection: RunFilter, all_claims: bool, hands: Handovers | None
 ) -> Moved:
     """It is a move if `hands` is given."""
-    everything, named = selection == Selection(), selection.run_ids is not None
+    everything, named = selection == RunFilter(), selection.run_ids is not None
     move = str(uuid.uuid4())
     with writing(path, move if hands else None) as write:
         claims = Outgoing(others=all_claims, their_outputs=all_claims and everything)
@@ -63,7 +62,7 @@ class _Export:
         self._written: set[str] = set()
         self._needed: set[str] = set()
 
-    async def rows(self, selection: Selection) -> AsyncIterator[RunRow]:
+    async def rows(self, selection: RunFilter) -> AsyncIterator[RunRow]:
         """A move goes by the state that a run had before it left, so that it can be repeated."""
         states = selection.states if self._hands else None
         async for row in (replace(selection, states=None) if states else selection).rows(
@@ -101,7 +100,7 @@ class _Export:
         await self._documents.check(run)
         return run, mail
 
-    async def add_runs(self, selection: Selection, strict: bool) -> None:
+    async def add_runs(self, selection: RunFilter, strict: bool) -> None:
         """Add those that are not in the file yet. Unless `strict`, note why one cannot be."""
         self.moved.skipped.clear()
         async for row in self.rows(selection):

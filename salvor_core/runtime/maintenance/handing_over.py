@@ -7,12 +7,11 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import cast
 
-from ...context import RunBusy, WrongState
 from ...context.custody import Handover, away_key
 from ...context.services import Services
-from ...context.summary import Summary, find_row, read_log
 from ...context.threads import still_running
 from ...context.writer import Writer
+from ...journal import RunBusy, Summary, WrongState, find_row, read_log
 from ...log import MOVED, Event
 from ...specs import Clock, RunRow, Store
 from ...values import Json, to_json

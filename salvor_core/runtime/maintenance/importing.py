@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...context.custody import Handover, away_key
-from ...context.summary import Summary
+from ...journal import Summary
 from ...log import COPY, MOVED, TamperEvident
 from ...specs import ClaimChange, Commit, Listing, RunRow, Store
 from ...values import Json, brief, decode, encode
-from ..reading import info_of
-from ..runs import run_uuid
-from ..starts import deletion_key
+from ..create import deletion_key
+from ..queries import info_of
+from ..views import run_uuid
 from .archive import Archive, Entry, StoredRun, add_receipt, receipt_in
 from .claims import Incoming
 from .deleting import LINK, NEVER_ACTED, last_words, remove

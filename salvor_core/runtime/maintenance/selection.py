@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ...context.summary import find_row
+from ...journal import find_row
 from ...log import State, from_datetime
 from ...specs import RunQuery, RunRow, Store
 from ...values import to_json
-from ..reading import info_of, parse_states
-from ..runs import run_uuid
+from ..queries import info_of, parse_states
+from ..views import run_uuid
 
 PAGE = 500
 
@@ -32,7 +32,7 @@ async def row_of(store: Store, run_id: str) -> RunRow | None:
 
 
 @dataclass
-class Selection:
+class RunFilter:
     run_ids: list[str] | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     states: set[State] | None = None
@@ -44,7 +44,7 @@ class Selection:
         run_ids: str | Iterable[str] | None,
         labels: Mapping[str, str] | None,
         state: str | Iterable[str] | None,
-    ) -> Selection:
+    ) -> RunFilter:
         named = [run_ids] if isinstance(run_ids, str) else run_ids
         ids = None if named is None else list(dict.fromkeys(map(run_uuid, named)))
         return cls(ids, to_json(labels or {}), parse_states(state))

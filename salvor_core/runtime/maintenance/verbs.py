@@ -15,7 +15,7 @@ from ...context.waits import seconds_in
 from ...log import SECOND
 from ...specs import Clock, Store
 from ...values import InvalidValue, to_json
-from ..runs import Run, run_uuid
+from ..views import Run, run_uuid
 
 if TYPE_CHECKING:
     from .results import Moved, Pruned, Verified
@@ -39,10 +39,10 @@ class Maintenance:
         self, run_ids: Names = None, *, labels: Mapping[str, str] | None = None
     ) -> Verified:
         """Check each run's hash chain, its summary and the documents that it needs."""
-        from .selection import Selection
+        from .selection import RunFilter
         from .verifying import verify
 
-        return await verify(self.store, Selection.of(run_ids, labels, None))
+        return await verify(self.store, RunFilter.of(run_ids, labels, None))
 
     async def delete(self, run_id: str, *, damaged: bool = False) -> None:
         """Remove a run that has ended, or a copy. Its claims stay, and its id is not used again.
@@ -68,10 +68,10 @@ class Maintenance:
         `older_than` counts from a run's last event.
         """
         from .deleting import Deleter
-        from .selection import Selection
+        from .selection import RunFilter
 
-        selection = Selection.of(run_ids, labels, state)
-        if older_than is None and selection == Selection():
+        selection = RunFilter.of(run_ids, labels, state)
+        if older_than is None and selection == RunFilter():
             raise InvalidValue("say which runs to prune; an age of 0 means all that have ended")
         if unfinished := [state for state in selection.states or () if not state.terminal]:
             raise InvalidValue(f"only runs that have ended are pruned, not {unfinished[0]} ones")
@@ -102,11 +102,11 @@ class Maintenance:
         """
         from .exporting import export_runs
         from .handing_over import handovers
-        from .selection import Selection
+        from .selection import RunFilter
 
-        selection = Selection.of(run_ids, labels, state)
+        selection = RunFilter.of(run_ids, labels, state)
         if all_claims is None:
-            all_claims = move or selection == Selection()
+            all_claims = move or selection == RunFilter()
         elif move and not all_claims:
             raise InvalidValue(
                 "a move takes every claim along, or its runs could repeat other runs' writes."

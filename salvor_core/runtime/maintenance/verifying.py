@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from ...context.summary import ACTIVE, Summary
 from ...graph import Graph
-from ...log import COPY, HEADS, Event, RunState, TamperEvident, unpack, unseal
+from ...journal import ACTIVE, Summary
+from ...log import COPY, HEADS, Event, Head, RunState, TamperEvident, unpack, unseal
 from ...specs import RunRow, Store
 from ...values import SalvorError, brief, brief_json, hash_value
 from .results import Damage, Verified
-from .selection import Selection, row_of
+from .selection import RunFilter, row_of
 
 IMPORTING = "importing"  # The phase of a run that has not yet arrived whole.
 
@@ -31,7 +31,8 @@ class SoundRun:
     @property
     def after(self) -> str | None:
         """The run whose conversation it continues."""
-        return self.events[0].payload.get("after")
+        head: Head = self.events[0]
+        return head.payload.get("after") if head.kind == "RunStarted" else None
 
     @property
     def can_act(self) -> bool:
@@ -140,7 +141,7 @@ class Documents:
                 self._sound.add(key)
 
 
-async def verify(store: Store, selection: Selection) -> Verified:
+async def verify(store: Store, selection: RunFilter) -> Verified:
     result, documents = Verified(), Documents(store)
     async for row in selection.rows(store):
         result.runs += 1

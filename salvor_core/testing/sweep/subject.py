@@ -11,7 +11,7 @@ from inspect import isawaitable
 from typing import Any, Final, TypeAlias
 
 from ...context.answers import deadline_of
-from ...context.summary import find_row
+from ...journal import find_row
 from ...log import SECOND, Event, RunState, State, wait_kind
 from ...runtime import Doubt, Run, Runtime, Wait
 from ...specs import NOT_PERFORMED, RunQuery

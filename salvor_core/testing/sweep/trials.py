@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from ...context.summary import Summary, read_log
+from ...journal import Summary, read_log
 from ...log import RunState
 from ...runtime import Doubt, Flow, Run, Runtime
-from ...runtime.blocking import block_on
-from ...runtime.programs import Programs
+from ...runtime.programs.loader import Programs
 from ...runtime.runtime import StoreTarget
+from ...runtime.sync import block_on
 from ...specs import ClaimChange, Commit, ConfigError, RunQuery, RunRow, Store
 from ...values import InvalidValue, SalvorError, describe_exception
 from .life import Life, Note

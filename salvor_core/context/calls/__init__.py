@@ -1,0 +1,1 @@
+"""Recorded calls to tools and models."""

@@ -1,0 +1,1 @@
+"""Which lane of a run goes next."""

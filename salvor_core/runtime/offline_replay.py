@@ -1,0 +1,129 @@
+"""Replays with no live call and no commit, for what a log implies but does not hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ..context import ModelRequest, Result, RunCtx, run_session
+from ..context.scheduling.scheduler import Session, Watcher
+from ..context.services import Services
+from ..journal import WrongState
+from ..log import Event, Failure
+from ..loop import Dialogue
+from ..specs import Agent
+from ..values import Json, clone
+from .bounded_cache import BoundedCache
+from .follow_ups import Holdup, may_wait
+from .programs.loader import Program, Programs
+from .queries import Reader
+from .unfinished_calls import result_of_unfinished
+
+
+@dataclass(frozen=True)
+class Item:
+    """A finished item of a map. `map` is the map's position in the program."""
+
+    map: str
+    index: int
+    output: Any
+    failure: Failure | None
+
+
+class ReplayCollector:
+    """A `Watcher` that keeps the finished items, and the request of one model call."""
+
+    def __init__(self, request_seq: int | None = None) -> None:
+        self.items: list[Item] = []
+        self.body: dict[str, Json] | None = None
+        self._request_seq = request_seq
+
+    def request(self, intent: Event, request: ModelRequest) -> None:
+        if intent.seq == self._request_seq:
+            self.body = clone(request.body())
+
+    def item(self, position: str, index: int, result: Result[Any]) -> None:
+        output = None if result.failure else result.output
+        self.items.append(Item(position, index, output, result.failure))
+
+
+class Replays:
+    def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
+        self._programs, self._reader = programs, reader
+        self._services = replace(services, run_child=partial(programs.run_child, live=False))
+        self._dialogues: BoundedCache[Dialogue] = BoundedCache(256)  # By run id and length of log.
+
+    async def replay(
+        self, events: Sequence[Event], program: Program, watcher: Watcher | None = None
+    ) -> None:
+        """Raises what a drive of this log would raise before it went live."""
+        dialogue = await self.dialogue_for(events[0], program)
+        await self._run(events, program, dialogue, watcher)
+
+    async def dialogue_for(
+        self, head: Event, program: Program, holdup: Holdup | None = None
+    ) -> Dialogue | None:
+        """A fresh dialogue for an agent run, holding the history that the run continues."""
+        if not isinstance(program.target, Agent):
+            return None
+        if (previous := _continued_by(head)) is None:
+            return Dialogue(program.target)
+        return _following(head, program.target, await self.conversation(*previous), holdup)
+
+    def keep(self, run_id: str, event_count: int, dialogue: Dialogue) -> None:
+        self._dialogues.put((run_id, event_count), dialogue)
+
+    async def conversation(self, run_id: str, event_count: int | None) -> Dialogue:
+        """The conversation up to this point of a run, rebuilt from each run that it continues."""
+        logs: list[list[Event]] = []
+        earlier: tuple[str, int | None] | None = run_id, event_count
+        while earlier is not None and self._dialogues.get(earlier) is None:
+            events = (await self._reader.log(earlier[0]))[1][: earlier[1]]
+            if events[0].kind != "RunStarted":
+                raise WrongState(f"Run {run_id} is not an agent run, so it has no conversation.")
+            logs.append(events)
+            earlier = _continued_by(events[0])
+        dialogue = self._dialogues.get(earlier)
+        for events in reversed(logs):
+            program = await self._programs.load(events[0], with_code=False)
+            assert isinstance(program.target, Agent)
+            dialogue = _following(events[0], program.target, dialogue, None)
+            await self._run(events, program, dialogue, None)
+            dialogue.close_turn(partial(result_of_unfinished, events))
+        assert dialogue is not None
+        # A run that has yet to ask its model may follow one whose writes are still being settled.
+        asked = logs and any(event.kind == "ModelCallRequested" for event in logs[0])
+        if asked and event_count is not None:
+            self.keep(run_id, event_count, dialogue)
+        return dialogue
+
+    async def _run(
+        self,
+        events: Sequence[Event],
+        program: Program,
+        dialogue: Dialogue | None,
+        watcher: Watcher | None,
+    ) -> None:
+        async def body(ctx: RunCtx) -> None:
+            await program.run(ctx, events[0].payload["input"], dialogue)
+
+        session = Session(events[0].run_id, events, self._services, watcher=watcher)
+        await run_session(session, body)
+        if session.error is not None:
+            raise session.error
+
+
+def _following(
+    head: Event, agent: Agent[Any], earlier: Dialogue | None, holdup: Holdup | None
+) -> Dialogue:
+    async def ready(ctx: RunCtx) -> None:
+        await ctx.await_other_run(*holdup or ("", None, 0.0))
+
+    return Dialogue(agent, after=earlier, ready=ready if may_wait(head) else None)
+
+
+def _continued_by(head: Event) -> tuple[str, int | None] | None:
+    after = head.payload.get("after")
+    return None if after is None else (after, head.payload.get("after_events"))

@@ -1,0 +1,159 @@
+"""Reading runs without owning them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from ..journal import ACTIVE, Summary, UnknownRun, find_row, read_log
+from ..log import GENESIS, Event, RunState, State, TamperEvident, unseal
+from ..specs import Clock, RunQuery, RunRow, Store
+from ..values import InvalidValue, in_bulk
+from .programs.loader import Programs
+from .subscriptions import Live, Subscriptions
+from .views import Run, RunInfo
+
+_PAGE = 1000
+_START_PATIENCE = 1.0  # Seconds for which a stream waits for a run that is only now being started.
+_DAMAGED = Summary(
+    state="running",
+    writing=False,
+    epoch=0,
+    chain="",
+    updated_at=0,
+    input_tokens=0,
+    output_tokens=0,
+    cost_usd=0.0,
+    steps=0,
+    waits=0,
+    held="its summary is damaged",
+    started_at=0,
+    kind="unknown",
+    program="",
+    name=None,
+    forked_from=None,
+    after=None,
+    cache_tokens=0,
+)
+
+
+class Reader:
+    def __init__(
+        self,
+        store: Store,
+        programs: Programs,
+        subscriptions: Subscriptions,
+        clock: Clock,
+        is_active: Callable[[str], bool],
+    ) -> None:
+        self._store, self._programs, self._subscriptions = store, programs, subscriptions
+        self._clock, self._is_active = clock, is_active
+
+    async def log(self, run_id: str) -> tuple[RunRow, list[Event]]:
+        row = await find_row(self._store, run_id)
+        return row, await read_log(self._store, row)
+
+    async def info(self, run_id: str) -> RunInfo:
+        return info_of(await find_row(self._store, run_id))
+
+    async def get(self, run_id: str) -> Run[Any]:
+        return self.run_of(*await self.log(run_id))
+
+    def run_of(self, row: RunRow, events: Sequence[Event]) -> Run[Any]:
+        summary, output_type = Summary.of(row), self._programs.output_type(events[0])
+        self._programs.loans.release_if_over(row.run_id, summary)
+        return Run(RunState(events), summary, row.driven, output_type)
+
+    async def list(
+        self,
+        labels: Mapping[str, str],
+        states: Collection[State] | None,
+        waiting: bool,
+        limit: int | None,
+        after: str | None,
+        newest_first: bool,
+        keep: Callable[[RunInfo], object] | None = None,
+    ) -> list[RunInfo]:
+        # A driven run's state changes too often to index, so those are sifted here.
+        phases = None if states is None else [ACTIVE, *(state.value for state in states)]
+        query = RunQuery(phases=phases, labels=labels, waiting=waiting, newest_first=newest_first)
+        query.after = None if after is None else (await find_row(self._store, after)).position
+        found: list[RunInfo] = []
+        query.limit = _PAGE if limit is None or states else min(_PAGE, limit)
+        while limit is None or len(found) < limit:
+            rows = await self._store.runs(query)
+            with in_bulk():
+                runs = (r for r in map(info_of, rows) if states is None or r.state in states)
+                found += filter(keep, runs) if keep else runs
+            if len(rows) < query.limit:
+                break
+            query.after, query.limit = rows[-1].position, _PAGE
+        return found[:limit]
+
+    def is_resting(self, row: RunRow) -> bool:
+        """Whether nothing more will happen until somebody acts or some time passes."""
+        if row.driven or self._is_active(row.run_id):
+            return False
+        return row.listing.due_at is None or row.listing.due_at > self._clock.now()
+
+    async def wait(self, run_id: str, until_ended: bool) -> Run[Any]:
+        with self._subscriptions.follow(run_id) as subscription:
+            while True:
+                row = await find_row(self._store, run_id)
+                if self._is_over(row, until_ended):
+                    run = await self.get(run_id)
+                    if run.event_count == row.next_seq:
+                        return run
+                await subscription.pause()
+
+    async def stream(self, run_id: str, until_ended: bool) -> AsyncGenerator[Event | Live]:
+        """All of a run's events and live text, internal or not."""
+        seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_PATIENCE
+        with self._subscriptions.follow(run_id) as subscription:
+            await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
+            while True:
+                try:
+                    row = await find_row(self._store, run_id)
+                except UnknownRun:
+                    if seq or (monotonic() > give_up_at and not self._is_active(run_id)):
+                        raise
+                    await subscription.pause()
+                    continue
+                done = self._is_over(row, until_ended)
+                records = await self._store.read(run_id, seq) if row.next_seq > seq else ()
+                events, chain = unseal(run_id, records, seq, chain)
+                if seq + len(events) < row.next_seq:
+                    raise TamperEvident(run_id, seq + len(events), "the end of the log is missing")
+                for event in events:
+                    # Text comes after its call's intent, and before its outcome.
+                    while subscription.text and subscription.text[0].seq < event.seq:
+                        yield subscription.text.popleft()
+                    yield event
+                seq += len(events)
+                while subscription.text and subscription.text[0].seq < seq:
+                    yield subscription.text.popleft()
+                if done:
+                    return
+                await subscription.pause()
+
+    def _is_over(self, row: RunRow, until_ended: bool) -> bool:
+        """Whether somebody who follows the run has seen all that they asked for."""
+        return self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
+
+
+def parse_states(state: str | Iterable[str] | None) -> set[State] | None:
+    try:
+        names = [state] if isinstance(state, str) else state
+        return None if names is None else {State(name) for name in names}
+    except ValueError as error:
+        raise InvalidValue(f"{error}; the states are {', '.join(State)}") from None
+
+
+def info_of(row: RunRow) -> RunInfo:
+    """A damaged run is listed as held, so that it hides no other."""
+    try:
+        return RunInfo(row.run_id, Summary.of(row), row.labels, row.next_seq, row.driven)
+    except (TamperEvident, ValueError):
+        return RunInfo(row.run_id, _DAMAGED, row.labels, row.next_seq, row.driven)

@@ -1,0 +1,1 @@
+"""The work loop, its queues and its schedules."""
