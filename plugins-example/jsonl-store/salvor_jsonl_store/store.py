@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class JsonlStore(Store):
+    _hold: Folder | None
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()
         self._start_afresh()
@@ -101,7 +103,7 @@ class JsonlStore(Store):
         self._log = Log(self.folder / "log.jsonl")
         self._thread = ThreadPoolExecutor(1)  # Off the event loop, and in order.
         self._me = ""
-        self._hold: Folder | None = None
+        self._hold = None
 
     def _leave(self) -> None:
         self._log.close()
