@@ -81,7 +81,11 @@ class MalformedLog(SalvorError):
         self.position, self.detail, self.rule = position, detail, rule
 
 
-Payload = TypeVar("Payload", default=Any, covariant=True)
+STRICT_EVENTS = False  # True for our own mypy, which then refuses a read of an untyped payload.
+if STRICT_EVENTS:
+    Payload = TypeVar("Payload", default=object, covariant=True)
+else:
+    Payload = TypeVar("Payload", default=Any, covariant=True)
 Kind = TypeVar("Kind", bound=str, default=Any, covariant=True)
 
 
