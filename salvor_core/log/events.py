@@ -82,10 +82,10 @@ class MalformedLog(SalvorError):
 
 
 STRICT_EVENTS = False  # True for our own mypy, which then refuses a read of an untyped payload.
-if STRICT_EVENTS:
-    Payload = TypeVar("Payload", default=object, covariant=True)
-else:
+if not STRICT_EVENTS:
     Payload = TypeVar("Payload", default=Any, covariant=True)
+else:
+    Payload = TypeVar("Payload", default=object, covariant=True)  # type: ignore[misc, unused-ignore]
 Kind = TypeVar("Kind", bound=str, default=Any, covariant=True)
 
 
