@@ -10,9 +10,9 @@ async def count(options: Options) -> None:
 from .execution import run_async
 from .group import main
 from .inputs import agents_option, concurrency_option, json_option, label_option, read_json
-from .opening import NoStore, load_runtime, open_runtime
 from .options import Options, global_options
 from .output import echo, echo_json, echo_table, note
+from .runtimes import NoStore, load_runtime, open_runtime
 
 __all__ = [
     "NoStore",

@@ -15,8 +15,8 @@ from ..specs import Agent, ConfigError, RunQuery
 from ..values import Json, SalvorError
 from .inputs import FILE
 from .output import complain, echo, is_terminal, note, show_traceback
-from .pasting import Invocation
 from .progress import showing_progress
+from .shell_hints import Invocation
 
 fixture_option = click.option(
     "--fixture", type=FILE, metavar="DIR", help="An agent with its input and a scripted model."
@@ -24,7 +24,9 @@ fixture_option = click.option(
 
 
 @dataclass(frozen=True)
-class Driver:
+class RunReporter:
+    """Shows the progress of a run, and says how to continue it if it is cut short."""
+
     invocation: Invocation
     as_json: bool
     quiet: bool

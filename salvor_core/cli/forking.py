@@ -9,8 +9,7 @@ import click
 from ..graph import ForkPlan, WriteHazard
 from ..runtime import run_uuid
 from ..values import brief, brief_json
-from .continuing import POSITION, require_recorded_graph
-from .driving import Driver
+from .driving import RunReporter
 from .inputs import (
     agents_option,
     by_option,
@@ -19,11 +18,12 @@ from .inputs import (
     quiet_option,
     recorded_graph_option,
 )
-from .opening import open_runtime
 from .options import Options, global_options
 from .output import echo, echo_json
-from .pasting import Invocation
 from .reports import exit_for, report
+from .run_actions import POSITION, require_recorded_graph
+from .runtimes import open_runtime
+from .shell_hints import Invocation
 
 Consent = list[int] | Literal["all"]
 Alongside = list[str] | Literal["all"]
@@ -104,12 +104,12 @@ async def fork(
         if not detach:  # A fork that is refused must not be given an id.
             await runtime.preflight_run(origin)
         child = run_uuid(run_id or plan.new_id or uuid.uuid4())
-        driver = Driver(invocation, as_json, quiet)
-        driver.announce(f"run {child} (forked from {plan.origin} at {place})")
+        reporter = RunReporter(invocation, as_json, quiet)
+        reporter.announce(f"run {child} (forked from {plan.origin} at {place})")
         # A write or a fork that has been made since the plan was drawn up has no consent.
         planned = [write.seq for write in plan.writes]
         known = [run.run_id for run in plan.other_runs] + ([] if replace else [plan.origin])
-        run = await driver.drive(
+        run = await reporter.drive(
             runtime,
             child,
             lambda: runtime.fork(

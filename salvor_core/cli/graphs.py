@@ -10,10 +10,10 @@ from ..log import project_graph
 from ..specs import StoreError
 from ..values import printable
 from .inputs import FILE, agents_option, json_option, names_file, read_graph
-from .opening import load_runtime, open_runtime
 from .options import Options, accept_global_options, global_options
 from .output import complain, echo, echo_json
-from .pasting import Invocation
+from .runtimes import load_runtime, open_runtime
+from .shell_hints import Invocation
 from .starting import Start, start_options
 
 

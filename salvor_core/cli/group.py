@@ -18,7 +18,7 @@ from .output import complain, note, show_traceback
 
 # Each verb, and where its command is in this package.
 VERBS = {
-    "abandon": "continuing:abandon",
+    "abandon": "run_actions:abandon",
     "agent": "installed:agent",
     "check": "workers:check",
     "completions": "completions:completions",
@@ -34,10 +34,10 @@ VERBS = {
     "prune": "maintaining:prune",
     "replay": "inspecting:replay",
     "request": "inspecting:request",
-    "resolve": "continuing:resolve",
-    "resume": "continuing:resume",
+    "resolve": "run_actions:resolve",
+    "resume": "run_actions:resume",
     "run": "starting:run",
-    "signal": "continuing:signal",
+    "signal": "run_actions:signal",
     "sweep": "sweeping:sweep",
     "take-over": "maintaining:take_over",
     "tool": "installed:tool",

@@ -17,12 +17,12 @@ from ..values import (
     parse_json,
     printable,
 )
-from .continuing import POSITION
 from .inputs import FILE, agents_option, json_option, names_file, read_file
 from .listing import dollars
-from .opening import open_runtime
 from .options import Options, global_options
 from .output import echo, echo_json, echo_table
+from .run_actions import POSITION
+from .runtimes import open_runtime
 
 _REPLAY_KEYS = (
     "status",

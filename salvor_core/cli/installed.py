@@ -12,9 +12,9 @@ from ..specs import HOOK_SPECS, ConfigError
 from ..values import Json, SalvorError, brief, brief_json, printable
 from .group import VERBS
 from .inputs import FILE, agents_option, json_option
-from .opening import find_agent, load_runtime
 from .options import Options, accept_global_options, global_options
 from .output import complain, echo, echo_json, echo_table
+from .runtimes import find_agent, load_runtime
 
 Offers = dict[str, Sequence[tuple[Plugin, Any]]]  # By kind. Whatever is offered has a `name`.
 

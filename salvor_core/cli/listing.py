@@ -8,10 +8,10 @@ from ..log import State
 from ..runtime import RunInfo, Wait
 from ..values import brief, brief_json, short_hash
 from .inputs import json_option, label_option
-from .opening import NoStore, open_runtime
 from .options import Options, global_options
 from .output import complain, echo_json, echo_table
 from .reports import moment, spelled
+from .runtimes import NoStore, open_runtime
 
 _WAITING = {State.SUSPENDED, State.BUDGET_EXCEEDED, State.NEEDS_RECONCILIATION, State.SLEEPING}
 _PROGRESS = {State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL}

@@ -10,11 +10,11 @@ from ..log import State
 from ..runtime import Moved, run_uuid
 from .inputs import FILE, by_option, json_option, label_option
 from .listing import status_option
-from .opening import open_runtime
 from .options import Options, global_options
 from .output import complain, echo, echo_json, note
-from .pasting import Invocation
 from .reports import report
+from .runtimes import open_runtime
+from .shell_hints import Invocation
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _RISK = "If another store goes on with the same run, both make its writes."

@@ -12,7 +12,7 @@ from ..log import COPY, State
 from ..runtime import Doubt, Run, Wait
 from ..values import Json, brief, brief_json, validate_against_schema
 from .output import echo, echo_json
-from .pasting import Invocation
+from .shell_hints import Invocation
 
 _MOST_SHOWN = 10
 _PLACEHOLDER = "<json>"  # Not JSON, so pasting it unchanged answers nothing.

@@ -12,7 +12,7 @@ from ..graph import Graph
 from ..runtime import Flow, Runtime, run_uuid
 from ..specs import Agent, Budgets
 from ..values import InvalidValue, Json
-from .driving import Driver, enter_fixture, fixture_option
+from .driving import RunReporter, enter_fixture, fixture_option
 from .inputs import (
     FILE,
     detach_option,
@@ -22,10 +22,10 @@ from .inputs import (
     read_json,
     source_of,
 )
-from .opening import find_agent, is_agent_file, load_runtime, opening
 from .options import Options, global_options
-from .pasting import Invocation
 from .reports import exit_for, report
+from .runtimes import find_agent, is_agent_file, load_runtime, opening
+from .shell_hints import Invocation
 
 _WHOLE, _AMOUNT = click.IntRange(min=0), click.FloatRange(min=0)
 _START_OPTIONS = (
@@ -81,10 +81,10 @@ class Start:
         budgets = None if set(limits.values()) == {None} else Budgets(**limits)
         runtime.preflight(program, budgets=budgets, detach=self.detach)
         self._check_input(program, input)
-        driver = Driver(invocation, self.as_json, self.quiet)
+        reporter = RunReporter(invocation, self.as_json, self.quiet)
         async with await opening(runtime, invocation.options, create=self.after is None):
-            driver.announce(f"run {run_id}")
-            run = await driver.drive(
+            reporter.announce(f"run {run_id}")
+            run = await reporter.drive(
                 runtime,
                 run_id,
                 lambda: runtime.start(

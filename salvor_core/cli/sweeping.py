@@ -13,9 +13,9 @@ from ..testing import crash_sweep_async
 from ..values import InvalidValue, describe_exception
 from .driving import enter_fixture, fixture_option
 from .inputs import FILE, json_option, read_graph, read_json
-from .opening import find_agent, load_runtime
 from .options import Options, global_options
 from .output import complain, echo, echo_json
+from .runtimes import find_agent, load_runtime
 
 _WORLD = ("reset", "observe", "check", "compare", "resolve", "answers")
 

@@ -6,10 +6,10 @@ import click
 
 from ..values import printable
 from .inputs import agents_option, concurrency_option, json_option, label_option, quiet_option
-from .opening import open_runtime
 from .options import Options, global_options
 from .output import complain, echo, echo_json
 from .progress import show_with_run_id
+from .runtimes import open_runtime
 
 
 @click.command()

@@ -147,7 +147,7 @@ class Connections:
             await self._idle.pop().close()
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+async def retry_while_unavailable(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
     """Repeat something that is safe to repeat, for as long as an outage is waited out."""
     give_up_at, pause = monotonic() + seconds, 0.01
     while True:

@@ -16,7 +16,7 @@ from salvor_core.specs import StoreError
 
 from .connections import Address, Connections
 from .heartbeat import Heartbeat
-from .neighbours import Neighbours
+from .local_drivers import LocalDrivers
 
 _LEAVING_PATIENCE = 2.0  # Seconds. A driver that cannot say goodbye counts as one that crashed.
 _LAPSED = """SELECT id, process FROM salvor.drivers
@@ -41,10 +41,10 @@ class Driver:
         self._connections = connections
         presumption = None if presume_dead_after is None else timedelta(seconds=presume_dead_after)
         name = f"{socket.gethostname()}:{os.getpid()}"
-        self._neighbours = Neighbours(store_identity, self.id)
-        process = self._neighbours.describe_process()
+        self._local = LocalDrivers(store_identity, self.id)
+        process = self._local.describe_process()
         self._terms = (self.id, name, process, timedelta(seconds=lease), presumption)
-        self._heartbeat = Heartbeat(direct, self._terms, lease, self._neighbours)
+        self._heartbeat = Heartbeat(direct, self._terms, lease, self._local)
         self._generation, self._fenced = 1, 0  # The first write joins, so a reader never does.
         self._fencing = asyncio.Lock()
 
@@ -59,19 +59,19 @@ class Driver:
             self._generation = max(self._generation, generation + 1)
             raise
 
-    async def bury_neighbours(self) -> bool:
+    async def bury_local_dead(self) -> bool:
         """Free the runs of this machine's drivers that have ended. Returns whether any had."""
-        _, ended = self._neighbours.census()
+        _, ended = self._local.scan()
         for driver in ended:
             await self._bury(driver)
         return bool(ended)
 
     async def bury_all_known_dead(self) -> None:
-        await self.bury_neighbours()
+        await self.bury_local_dead()
         for driver, process in await self._connections.fetch(_LAPSED, (self.id,)):
-            if self._neighbours.has_ended(process):
+            if self._local.has_ended(process):
                 await self._bury(driver)
-        running, _ = self._neighbours.census()
+        running, _ = self._local.scan()
         await self._connections.fetch("SELECT salvor.sweep($1, $2::bigint[])", (self.id, running))
 
     async def leave(self) -> None:
@@ -88,7 +88,7 @@ class Driver:
                     except StoreError:  # The connection may have been lost long ago.
                         await self._bury(self.id)
         finally:
-            self._neighbours.leave()
+            self._local.leave()
 
     async def _fence(self) -> None:
         async with self._fencing:
@@ -96,7 +96,7 @@ class Driver:
             if self._fenced == generation:
                 return
             if self._heartbeat.ident is None:
-                self._neighbours.join()
+                self._local.join()
                 self._heartbeat.start()
             fence = "SELECT salvor.fence($1, $2, $3, $4, $5, $6)"
             await self._connections.fetch(fence, (*self._terms, generation))
@@ -104,4 +104,4 @@ class Driver:
 
     async def _bury(self, driver: int) -> None:
         await self._connections.fetch("SELECT salvor.bury($1)", (driver,))
-        self._neighbours.forget(driver)
+        self._local.forget(driver)

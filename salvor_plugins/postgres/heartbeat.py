@@ -12,7 +12,7 @@ import psycopg
 
 from .connections import Address
 from .forks import keep_from_children
-from .neighbours import Neighbours
+from .local_drivers import LocalDrivers
 
 _BEATS_PER_LEASE = 5
 _BEAT = "SELECT salvor.heartbeat(%s, %s, %s, %s, %s, %s::bigint[])"
@@ -22,11 +22,11 @@ logger = logging.getLogger("salvor")
 
 class Heartbeat(threading.Thread):
     def __init__(
-        self, address: Address, driver: Sequence[object], lease: float, neighbours: Neighbours
+        self, address: Address, driver: Sequence[object], lease: float, local: LocalDrivers
     ) -> None:
         super().__init__(name="salvor-heartbeat", daemon=True)
         self.stopping = threading.Event()
-        self._address, self._driver, self._neighbours = address, driver, neighbours
+        self._address, self._driver, self._local = address, driver, local
         self._period = lease / _BEATS_PER_LEASE
         self._failing = False
 
@@ -47,8 +47,8 @@ class Heartbeat(threading.Thread):
     def _beat_on(self, connection: psycopg.Connection[object]) -> None:
         while not self.stopping.is_set():
             next_beat = monotonic() + self._period
-            self._neighbours.join()
-            running, _ = self._neighbours.census()
+            self._local.join()
+            running, _ = self._local.scan()
             connection.execute(_BEAT, (*self._driver, running))
             self._failing = False
             self.stopping.wait(next_beat - monotonic())

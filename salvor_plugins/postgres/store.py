@@ -15,7 +15,7 @@ from typing import Any
 from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError
 
 from .commits import Group, clamp
-from .connections import Address, Connections, patiently
+from .connections import Address, Connections, retry_while_unavailable
 from .driver import Driver, new_ticket
 from .listing import COLUMNS, select, to_row
 from .migrations import identify, migrate
@@ -50,7 +50,7 @@ class PostgresStore(Store):
     ) -> None:
         self.address = Address(url)
         self.direct_address = self.address if direct_url is None else Address(direct_url)
-        self._size, self._patience = connections, retry_seconds
+        self._size, self._retry_seconds = connections, retry_seconds
         self.lease_seconds, self._presumption = lease_seconds, presume_dead_after_seconds
         self._open: tuple[Connections, Driver] | None = None
         self._errands: set[asyncio.Task[None]] = set()
@@ -109,21 +109,21 @@ class PostgresStore(Store):
             others_matter = query.due_by is not None or any(
                 driven and owner != driver.id for *_, owner, driven in rows
             )
-            return await find() if others_matter and await driver.bury_neighbours() else rows
+            return await find() if others_matter and await driver.bury_local_dead() else rows
 
-        return list(map(to_row, await patiently(find, self._patience)))
+        return list(map(to_row, await retry_while_unavailable(find, self._retry_seconds)))
 
     async def acquire(self, run_id: str) -> RunRow | None:
         driver, ticket = self._driver, new_ticket()
 
         async def take() -> RunRow | None:
             rows = await driver.write(_ACQUIRE, run_id, ticket)
-            if not rows and await driver.bury_neighbours():
+            if not rows and await driver.bury_local_dead():
                 return await take()
             return to_row(rows[0]) if rows else None
 
         try:
-            return await patiently(take, self._patience)
+            return await retry_while_unavailable(take, self._retry_seconds)
         except BaseException:
             if self._is_open_here:  # The run may be this driver's now, with nobody aware.
                 errand = asyncio.create_task(_give_back(driver, run_id, ticket))
@@ -140,7 +140,7 @@ class PostgresStore(Store):
     async def lingering_at(self, run_id: str, seq: int) -> bool:
         if not await self._fetch(_LINGERING, run_id, seq):
             return False
-        await patiently(self._driver.bury_all_known_dead, self._patience)
+        await retry_while_unavailable(self._driver.bury_all_known_dead, self._retry_seconds)
         return bool(await self._fetch(_LINGERING, run_id, seq))
 
     async def post(self, run_id: str, message: bytes) -> bool:
@@ -198,10 +198,14 @@ class PostgresStore(Store):
         return self._open is not None and self._opened_by == os.getpid()
 
     async def _fetch(self, query: str, *values: object) -> list[Any]:
-        return await patiently(lambda: self.connections.fetch(query, values), self._patience)
+        return await retry_while_unavailable(
+            lambda: self.connections.fetch(query, values), self._retry_seconds
+        )
 
     async def _write(self, query: str, *values: object) -> list[Any]:
-        return await patiently(lambda: self._driver.write(query, *values), self._patience)
+        return await retry_while_unavailable(
+            lambda: self._driver.write(query, *values), self._retry_seconds
+        )
 
     async def _check_direct(self, identity: str) -> None:
         """A lease that was renewed in another database would protect nothing."""
@@ -217,4 +221,4 @@ async def _give_back(driver: Driver, run_id: str, ticket: int) -> None:
         "SELECT salvor.release($1, $2, id, epoch) FROM salvor.runs WHERE id = $3 AND ticket = $4"
     )
     with suppress(StoreError):
-        await patiently(lambda: driver.write(query, run_id, ticket), math.inf)
+        await retry_while_unavailable(lambda: driver.write(query, run_id, ticket), math.inf)

@@ -27,7 +27,7 @@ from .steps import (
 )
 
 
-class Keeping(Fixtures):
+class QueriesAndDocuments(Fixtures):
     @pytest.mark.parametrize(
         ("conditions", "expected"),
         [

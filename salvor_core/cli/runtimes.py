@@ -11,7 +11,7 @@ from ..runtime.runtime import DEFAULT_STORE
 from ..specs import Agent, ConfigError
 from ..values import SalvorError
 from .options import Options
-from .pasting import holds_secret
+from .shell_hints import holds_secret
 
 
 class NoStore(SalvorError):

@@ -17,7 +17,7 @@ from pathlib import Path
 from .forks import files, no_fork
 
 
-class Neighbours:
+class LocalDrivers:
     def __init__(self, store_identity: str, me: int) -> None:
         self._prefix, self._me = f"{store_identity}-", me
         self._folder = _private_folder()
@@ -69,7 +69,7 @@ class Neighbours:
         with suppress(OSError):
             os.unlink(self._file(driver))
 
-    def census(self) -> tuple[list[int], list[int]]:
+    def scan(self) -> tuple[list[int], list[int]]:
         """The other drivers that are running here, and those that have ended."""
         running: list[int] = []
         ended: list[int] = []

@@ -8,7 +8,7 @@ from ..log import State
 from ..runtime import UNSET, Runtime, run_uuid
 from ..specs import RunQuery
 from ..values import InvalidValue, short_hash
-from .driving import Driver, enter_fixture, fixture_option
+from .driving import RunReporter, enter_fixture, fixture_option
 from .inputs import (
     agents_option,
     by_option,
@@ -19,11 +19,11 @@ from .inputs import (
     read_json,
     recorded_graph_option,
 )
-from .opening import open_runtime
 from .options import Options, global_options
 from .output import echo, note
-from .pasting import Invocation
 from .reports import exit_for, report
+from .runtimes import open_runtime
+from .shell_hints import Invocation
 
 POSITION = click.IntRange(min=0)
 
@@ -80,7 +80,7 @@ async def resume(
             before = sum(row.next_seq for row in rows)
             if any(row.driven for row in rows) and not (detach or quiet):
                 note(f"Another process is driving run {run_id}. Waiting until it ends or rests.")
-            run = await Driver(invocation, as_json, quiet).drive(
+            run = await RunReporter(invocation, as_json, quiet).drive(
                 runtime,
                 run_id,
                 lambda: runtime.resume(run_id, answer, wait=wait, by=by, detach=detach),
@@ -121,7 +121,7 @@ async def signal(
         async with open_runtime(options, agents=agents) as runtime:
             if fixture is not None:
                 enter_fixture(stack, runtime.catalog, fixture)
-            run = await Driver(invocation, as_json, quiet).drive(
+            run = await RunReporter(invocation, as_json, quiet).drive(
                 runtime, run_id, lambda: runtime.signal(run_id, name, payload, by=by, detach=detach)
             )
     report(run, invocation, as_json)
