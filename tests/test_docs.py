@@ -17,7 +17,7 @@ from salvor_core.log import EVENT_FIELDS
 from salvor_core.specs import HOOK_SPECS
 
 ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = sorted(
     page
     for pattern in ("*.md", "docs/**/*.md", "[!.]*/README.md", "plugins-example/*/README.md")
@@ -64,7 +64,7 @@ def test_every_hook_is_documented_with_its_arguments():
         for name, hook in vars(specs).items()
         if name.startswith("salvor_")
     ]
-    assert [line for line in signatures if line not in read("docs/plugins.md")] == []
+    assert [line for line in signatures if line not in read("docs/reference/plugins.md")] == []
 
 
 def command_names(group, ctx, prefix=""):
@@ -80,12 +80,14 @@ def test_every_command_is_documented(monkeypatch):
     names = list(command_names(salvor, click.Context(salvor)))
     assert {"graph run", "mock-model"} <= set(names)
     assert [
-        n for n in names if not re.search(rf"^\| `{n}[ `]", read("docs/commands.md"), re.M)
+        n
+        for n in names
+        if not re.search(rf"^\| `{n}[ `]", read("docs/reference/commands.md"), re.M)
     ] == []
 
 
 def test_every_event_kind_is_documented():
-    assert [kind for kind in EVENT_FIELDS if f"`{kind}`" not in read("docs/log.md")] == []
+    assert [kind for kind in EVENT_FIELDS if f"`{kind}`" not in read("docs/reference/log.md")] == []
 
 
 def anchors(page):

@@ -48,7 +48,7 @@ _PLAIN = (type(None), bool, int, str, list, tuple, dict)
 
 
 class ToolOptions(TypedDict, total=False):
-    """What `@tool(...)` takes. docs/tools.md explains each."""
+    """What `@tool(...)` takes. docs/reference/tools.md explains each."""
 
     effect: Effect
     name: str | None

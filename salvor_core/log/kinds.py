@@ -1,7 +1,7 @@
 """Every kind of event, as the type of its payload. Fields are in wire order.
 
 A payload is a plain dict, so these types cost nothing once they are defined. `Event[Suspended]` is
-an event of one kind. docs/log.md says what each field means.
+an event of one kind. docs/reference/log.md says what each field means.
 """
 
 from typing import Literal, NotRequired, TypedDict

@@ -1,7 +1,7 @@
 """The shape of a schema made from a Python type.
 
 These schemas enter agent hashes, so any change to what this module writes changes the hash of
-installed agents. docs/tools.md describes the shape, and literal tests pin it.
+installed agents. docs/reference/tools.md describes the shape, and literal tests pin it.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""Runs as OpenTelemetry traces, once the application has set up the SDK. See docs/tracing.md."""
+"""Runs as OpenTelemetry traces, once the SDK is set up. See docs/reference/tracing.md."""
 
 import sys
 

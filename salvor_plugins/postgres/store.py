@@ -34,7 +34,7 @@ _PUT = """WITH kept AS (
 
 
 class PostgresStore(Store):
-    """A store in the schema `salvor` of a database. docs/deployment.md explains the options."""
+    """A store in the schema `salvor` of a database. For options, see docs/reference/stores.md."""
 
     leases = True
 

@@ -1,6 +1,6 @@
 """Run an agent against a real llama.cpp server, kill it during its second model call, recover it.
 
-This tests the wire and the recovery, not the answers, so a tiny model will do. docs/models.md says
+This tests the wire and the recovery, not the answers, so a tiny model will do. CONTRIBUTING.md says
 how to get one. The exit status is 0 only if every API passed.
 """
 

@@ -37,7 +37,7 @@ _FOR_RUNTIME = ("tools", "agents", "flows", "deps", "config", "client", "plugins
 
 
 class SweepOptions(TypedDict, total=False):
-    """docs/testing.md explains each. Those after `timeout` are `start`'s and `Runtime.open`'s."""
+    """docs/reference/testing.md explains each. Those after `timeout` go to the runtime."""
 
     answers: Answers
     reset: Callable[[], object] | None
