@@ -5,13 +5,27 @@ the error that ends a lane, whose place decides when its parent goes on. Once th
 taken the cursor is exhausted, and only then may anything go live.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
+from . import kinds
 from .describe import event_detail
-from .events import AFTER_THE_END, HEADS, NOTES, OUTCOMES, TERMINALS, Event, MalformedLog
+from .events import (
+    AFTER_THE_END,
+    HEADS,
+    NOTES,
+    OUTCOMES,
+    TERMINALS,
+    AnyEvent,
+    CallOutcome,
+    Event,
+    Intent,
+    MalformedLog,
+)
 from .sentinels import decode_failure
 
 _UNASKED = NOTES | {"RunAbandoned"}
@@ -31,18 +45,19 @@ class Divergence(SalvorError):
         self.position, self.recorded, self.requested = position, recorded, requested
 
     @classmethod
-    def at(cls, event: Event, requested: str) -> "Divergence":
+    def at(cls, event: AnyEvent, requested: str) -> Divergence:
         return cls(event.run_id, event.seq, f"{event.kind} ({event_detail(event)})", requested)
 
 
 class Cursor:
     """`next` is the event whose turn it is, or None once the log is exhausted."""
 
-    def __init__(self, events: Sequence[Event] = ()) -> None:
+    def __init__(self, events: Sequence[AnyEvent] = ()) -> None:
         self.retried: set[int] = set()  # Failures that a wait was opened to retry.
         self.never_ran: set[int] = set()  # Their intents, if the tool refused the input.
         self.interrupted: set[int] = set()  # Intents whose tools have ended a drive.
-        self.failed_lanes: dict[str, Event] = {}  # Lanes whose last word was an uncaught error.
+        # Lanes whose last event is an uncaught error.
+        self.failed_lanes: dict[str, Event[kinds.LaneFailed]] = {}
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
         self.lane_ends: dict[str, int] = {}  # Each lane's last event, apart from the root's.
         self.objected: set[int] = set()  # Their events that a `Decided` follows.
@@ -53,9 +68,9 @@ class Cursor:
         errors = {event.seq for event in self.failed_lanes.values()}
         asked = [event for event in events if event.kind not in _UNASKED or event.seq in errors]
         self._events = iter(list(filter(self._stands, asked)) if self._reopened else asked)
-        self.next: Event | None = next(self._events, None)
+        self.next: AnyEvent | None = next(self._events, None)
 
-    def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
+    def take(self, kind: str, compared: Mapping[str, Json]) -> AnyEvent:
         """Consume the next event, which must be of this kind and have these fields."""
         event = self.next
         assert event is not None
@@ -67,22 +82,26 @@ class Cursor:
             same = recorded == value if type(value) is str else recorded is value
             if not (same or same_json(recorded, value)):
                 sides = _contrast(canonical_json(recorded), canonical_json(value))
-                what = f" of {brief_json(event.payload['tool'])}" if "tool" in compared else ""
+                what = f" of {brief_json(event.payload.get('tool'))}" if "tool" in compared else ""
                 what = f"{kind}{'' if name == 'tool' else what} with {name}"
                 raise Divergence(event.run_id, event.seq, f"{what} {sides[0]}", sides[1])
         self.next = next(self._events, None)
         return event
 
-    def take_outcome(self, intent: Event) -> Event:
+    def take_outcome(self, intent: Intent) -> CallOutcome:
         """Consume the event that closes `intent`."""
         event = self.next
         assert event is not None
-        if OUTCOMES.get(event.kind) != intent.kind or event.payload["seq"] != intent.seq:
+        if (
+            event.kind not in OUTCOMES
+            or OUTCOMES[event.kind] != intent.kind
+            or event.payload["seq"] != intent.seq
+        ):
             raise MalformedLog(event.seq, f"it should close the call at event {intent.seq}")
         self.next = next(self._events, None)
         return event
 
-    def _index(self, events: Sequence[Event]) -> None:
+    def _index(self, events: Sequence[AnyEvent]) -> None:
         ended = False
         for position, event in enumerate(events):
             kind = event.kind
@@ -95,7 +114,7 @@ class Cursor:
             if event.lane:
                 if kind == "LaneStarted":
                     self.starts_left[event.lane.rpartition(".")[0]] += 1
-                elif kind == "LaneFailed":
+                elif event.kind == "LaneFailed":
                     self.failed_lanes[event.lane] = event
                 else:
                     self.failed_lanes.pop(event.lane, None)
@@ -105,15 +124,15 @@ class Cursor:
                     self.lane_ends[event.lane] = position
             if kind in TERMINALS:
                 ended = True
-            elif kind == "Suspended" and "after" in event.payload:
+            elif event.kind == "Suspended" and "after" in event.payload:
                 self.retried.add(after := event.payload["after"])
                 self._reopened[event.lane] = position
-                outcome = events[min(after, position)].payload
-                if (failure := decode_failure(outcome.get("output"))) is not None and (
-                    failure.kind == "invalid_input"
-                ):
-                    self.never_ran.add(outcome["seq"])
-            elif kind == "ToolCallInterrupted":
+                outcome = events[min(after, position)]
+                if outcome.kind == "ToolCallCompleted":
+                    failure = decode_failure(outcome.payload["output"])
+                    if failure is not None and failure.kind == "invalid_input":
+                        self.never_ran.add(outcome.payload["seq"])
+            elif event.kind == "ToolCallInterrupted":
                 self.interrupted.add(event.payload["seq"])
 
     def _stands(self, event: Event) -> bool:
@@ -121,7 +140,7 @@ class Cursor:
         return event.kind != "LaneFinished" or event.seq > self._reopened.get(event.lane, 0)
 
 
-def _old_ends(events: Sequence[Event]) -> dict[str, int]:
+def _old_ends(events: Sequence[AnyEvent]) -> dict[str, int]:
     """Each lane's last event from before the run passed to today's format."""
     if not events or "format" in events[0].payload:
         return {}

@@ -5,7 +5,7 @@ from functools import lru_cache
 from string import Formatter
 
 from ..values import Json, as_text, brief, brief_json, short_hash
-from .events import Event
+from .events import AnyEvent, Event
 from .sentinels import Failure, Suspend, decode_output
 from .timestamps import SECOND, format_time
 
@@ -79,22 +79,22 @@ _SUFFIXES = {
 }
 
 
-def event_kind(event: Event | Mapping[str, Json]) -> str:
+def event_kind(event: AnyEvent | Mapping[str, Json]) -> str:
     """The kind of an event, or of an envelope as JSON."""
     return str(_as_event(event).kind)
 
 
-def event_detail(event: Event | Mapping[str, Json]) -> str:
+def event_detail(event: AnyEvent | Mapping[str, Json]) -> str:
     """The last field of a `history` line. It holds no control characters."""
     event = _as_event(event)
     payload = event.payload
-    text = _outcome(payload["output"]) if event.kind == "ToolCallCompleted" else ""
+    text = _outcome(event.payload["output"]) if event.kind == "ToolCallCompleted" else ""
     for literal, name, show in _layout(event.kind, *payload):
         text += literal + show(event.lane if name == "lane" else payload.get(name, ""))
     return text
 
 
-def history_line(event: Event) -> str:
+def history_line(event: AnyEvent) -> str:
     return f"{event.seq:>4}  {_moment(event.at // SECOND)}  {event.kind:<19}  {event_detail(event)}"
 
 
@@ -128,5 +128,5 @@ def _outcome(recorded: Json) -> str:
             return f"output {brief_json(output)}"
 
 
-def _as_event(event: Event | Mapping[str, Json]) -> Event:
+def _as_event(event: AnyEvent | Mapping[str, Json]) -> AnyEvent:
     return event if isinstance(event, Event) else Event.from_dict(event)

@@ -49,26 +49,38 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("labels", *_RECORDS), dict),
 }
 
-HEADS = frozenset({"RunStarted", "GraphRunStarted", "FlowRunStarted"})
-TERMINALS = frozenset({"RunCompleted", "RunFailed", "RunAbandoned"})
-INTENTS = frozenset({"ModelCallRequested", "ToolCallRequested"})
+# The literal types let `event.kind in HEADS` narrow an `AnyEvent`.
+HEADS: frozenset[Literal["RunStarted", "GraphRunStarted", "FlowRunStarted"]] = frozenset(
+    {"RunStarted", "GraphRunStarted", "FlowRunStarted"}
+)
+TERMINALS: frozenset[Literal["RunCompleted", "RunFailed", "RunAbandoned"]] = frozenset(
+    {"RunCompleted", "RunFailed", "RunAbandoned"}
+)
+INTENTS: frozenset[Literal["ModelCallRequested", "ToolCallRequested"]] = frozenset(
+    {"ModelCallRequested", "ToolCallRequested"}
+)
 # Each kind that closes an intent, and the kind of intent that it closes.
-OUTCOMES = {
+OUTCOMES: dict[
+    Literal["ModelCallCompleted", "ModelCallFailed", "ToolCallCompleted", "ToolCallNotPerformed"],
+    str,
+] = {
     "ModelCallCompleted": "ModelCallRequested",
     "ModelCallFailed": "ModelCallRequested",
     "ToolCallCompleted": "ToolCallRequested",
     "ToolCallNotPerformed": "ToolCallRequested",
 }
 # What became known about a call that stays open.
-CALL_NOTES = frozenset({"ToolCallInDoubt", "ToolCallInterrupted"})
+CALL_NOTES: frozenset[Literal["ToolCallInDoubt", "ToolCallInterrupted"]] = frozenset(
+    {"ToolCallInDoubt", "ToolCallInterrupted"}
+)
 # These say which store may act on a run. They can follow any end.
 CUSTODY_NOTES = frozenset({"RunMoved", "RunCopied", "RunArrived", "RunTakenOver"})
 # Notes say what happened to the run from outside its code, so no operation asks for them.
-NOTES = (
+NOTES: frozenset[str] = (
     CALL_NOTES | CUSTODY_NOTES | {"SignalReceived", "LaneFailed", "WriteResolved", "FormatChanged"}
 )
 # A write that was under way when its run was abandoned is still accounted for.
-AFTER_THE_END = CALL_NOTES | CUSTODY_NOTES | {"WriteResolved"}
+AFTER_THE_END: frozenset[str] = CALL_NOTES | CUSTODY_NOTES | {"WriteResolved"}
 
 
 class MalformedLog(SalvorError):
@@ -140,11 +152,11 @@ class Event(Generic[Payload, Kind]):
         return ordered_json(self.to_dict())
 
     @classmethod
-    def from_json(cls, line: str | bytes) -> Event[Any]:
+    def from_json(cls, line: str | bytes) -> AnyEvent:
         return cls.from_dict(parse_json(line, "the event", MAX_WRAPPED_DEPTH))
 
     @classmethod
-    def from_dict(cls, envelope: Mapping[str, Json]) -> Event[Any]:
+    def from_dict(cls, envelope: Mapping[str, Json]) -> AnyEvent:
         """Read an envelope from outside. Unknown keys are ignored; an unknown kind is not."""
         seq = envelope.get("seq") if isinstance(envelope, Mapping) else None
         if type(seq) is not int or not _is_count(seq):
@@ -157,7 +169,7 @@ class Event(Generic[Payload, Kind]):
             kind, given = envelope["event"]["kind"], envelope["event"]["payload"]
             if kind not in EVENT_FIELDS:
                 raise MalformedLog(seq, f"{brief_json(kind)} is not a kind of event")
-            payload = {
+            payload: Json = {
                 name: _checked(name, given[name])
                 for name in EVENT_FIELDS[kind]
                 if name in REQUIRED_FIELDS[kind] or given.get(name) is not None
@@ -195,29 +207,43 @@ if TYPE_CHECKING:
         Event[kinds.Suspended, Literal["Suspended"]]
         | Event[kinds.BudgetExceeded, Literal["BudgetExceeded"]]
     )
-    AnyEvent: TypeAlias = (
-        Event[kinds.RunStarted, Literal["RunStarted"]]
-        | Event[kinds.GraphRunStarted, Literal["GraphRunStarted"]]
-        | Event[kinds.FlowRunStarted, Literal["FlowRunStarted"]]
-        | Event[kinds.FormatChanged, Literal["FormatChanged"]]
-        | Event[kinds.ModelCallRequested, Literal["ModelCallRequested"]]
-        | Event[kinds.ModelCallCompleted, Literal["ModelCallCompleted"]]
+    CallOutcome: TypeAlias = (
+        Event[kinds.ModelCallCompleted, Literal["ModelCallCompleted"]]
         | Event[kinds.ModelCallFailed, Literal["ModelCallFailed"]]
-        | Event[kinds.ToolCallRequested, Literal["ToolCallRequested"]]
         | Event[kinds.ToolCallCompleted, Literal["ToolCallCompleted"]]
+        | Event[kinds.ToolCallNotPerformed, Literal["ToolCallNotPerformed"]]
+    )
+    Closing: TypeAlias = (
+        Event[kinds.Resumed, Literal["Resumed"]] | Event[kinds.WaitExpired, Literal["WaitExpired"]]
+    )
+    Terminal: TypeAlias = (
+        Event[kinds.RunCompleted, Literal["RunCompleted"]]
+        | Event[kinds.RunFailed, Literal["RunFailed"]]
+        | Event[kinds.RunAbandoned, Literal["RunAbandoned"]]
+    )
+    CustodyNote: TypeAlias = (
+        Event[kinds.RunMoved, Literal["RunMoved"]]
+        | Event[kinds.RunCopied, Literal["RunCopied"]]
+        | Event[kinds.RunArrived, Literal["RunArrived"]]
+        | Event[kinds.RunTakenOver, Literal["RunTakenOver"]]
+    )
+    AnyEvent: TypeAlias = (
+        Head
+        | Intent
+        | CallOutcome
+        | Opening
+        | Closing
+        | Terminal
+        | CustodyNote
+        | Event[kinds.FormatChanged, Literal["FormatChanged"]]
         | Event[kinds.ToolCallInDoubt, Literal["ToolCallInDoubt"]]
         | Event[kinds.ToolCallInterrupted, Literal["ToolCallInterrupted"]]
-        | Event[kinds.ToolCallNotPerformed, Literal["ToolCallNotPerformed"]]
         | Event[kinds.WriteResolved, Literal["WriteResolved"]]
         | Event[kinds.NowObserved, Literal["NowObserved"]]
         | Event[kinds.RandomObserved, Literal["RandomObserved"]]
         | Event[kinds.Decided, Literal["Decided"]]
         | Event[kinds.PatchApplied, Literal["PatchApplied"]]
-        | Event[kinds.Suspended, Literal["Suspended"]]
-        | Event[kinds.Resumed, Literal["Resumed"]]
-        | Event[kinds.WaitExpired, Literal["WaitExpired"]]
         | Event[kinds.SignalReceived, Literal["SignalReceived"]]
-        | Event[kinds.BudgetExceeded, Literal["BudgetExceeded"]]
         | Event[kinds.BudgetAwaited, Literal["BudgetAwaited"]]
         | Event[kinds.LanesOpened, Literal["LanesOpened"]]
         | Event[kinds.LaneStarted, Literal["LaneStarted"]]
@@ -225,13 +251,6 @@ if TYPE_CHECKING:
         | Event[kinds.LaneFailed, Literal["LaneFailed"]]
         | Event[kinds.ChildStarted, Literal["ChildStarted"]]
         | Event[kinds.ChildFinished, Literal["ChildFinished"]]
-        | Event[kinds.RunCompleted, Literal["RunCompleted"]]
-        | Event[kinds.RunFailed, Literal["RunFailed"]]
-        | Event[kinds.RunAbandoned, Literal["RunAbandoned"]]
-        | Event[kinds.RunMoved, Literal["RunMoved"]]
-        | Event[kinds.RunCopied, Literal["RunCopied"]]
-        | Event[kinds.RunArrived, Literal["RunArrived"]]
-        | Event[kinds.RunTakenOver, Literal["RunTakenOver"]]
         | Event[kinds.NodeEntered, Literal["NodeEntered"]]
         | Event[kinds.NodeExited, Literal["NodeExited"]]
         | Event[kinds.NodeSkipped, Literal["NodeSkipped"]]
@@ -244,7 +263,7 @@ if TYPE_CHECKING:
         | Event[kinds.FoldConverged, Literal["FoldConverged"]]
     )
 else:
-    Head = Intent = Opening = AnyEvent = Event
+    Head = Intent = CallOutcome = Opening = Closing = Terminal = CustodyNote = AnyEvent = Event
 
 
 def present(**fields: Json) -> dict[str, Json]:

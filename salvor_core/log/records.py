@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from ..values import Json, SalvorError, brief_json, decode, in_bulk, serialize
-from .events import REQUIRED_FIELDS, ROOT_LANE, Event
+from .events import REQUIRED_FIELDS, ROOT_LANE, AnyEvent, Event
 
 GENESIS = bytes(32)
 
@@ -85,9 +85,9 @@ def seal(events: Sequence[Event], previous: bytes) -> bytes:
 @in_bulk()
 def unseal(
     run_id: str, records: Iterable[tuple[int, bytes]], seq: int = 0, previous: bytes = GENESIS
-) -> tuple[list[Event], bytes]:
+) -> tuple[list[AnyEvent], bytes]:
     """Verify records that continue a chain at `seq`. Returns their events and the last hash."""
-    events: list[Event] = []
+    events: list[AnyEvent] = []
     for position, record in records:
         if position != seq:
             raise TamperEvident(run_id, seq, "the record that starts there is missing")
@@ -100,13 +100,14 @@ def unseal(
                 if len(row) == 3:
                     row.append(ROOT_LANE)
                 kind, offset, payload, lane = row
+                event = Event(run_id, seq, start + offset, kind, payload, lane)
                 if (required := REQUIRED_FIELDS.get(kind)) is None:
                     raise ValueError(f"only a newer Salvor knows {brief_json(kind)} events")
                 if type(payload) is not dict or not payload.keys() >= required:
                     raise ValueError(f"its {kind} event lacks a field")
-                if type(at := start + offset) is not int or type(lane) is not str:
+                if type(event.at) is not int or type(lane) is not str:
                     raise ValueError(f"its {kind} event has a bad time or lane")
-                events.append(Event(run_id, seq, at, kind, payload, lane))
+                events.append(event)
                 seq += 1
         except _UNREADABLE as error:
             raise TamperEvident(run_id, seq, f"the record cannot be read: {error}") from None

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from ..values import Json
 from .events import Event
 
 _POSITION_FIELDS = ("seq", "wait", "after", "signal")
 
 
-def renumber(events: Iterable[Event], start: int) -> None:
+def renumber(events: Iterable[Event[Json]], start: int) -> None:
     """Number `events` from `start`, in place, keeping their references to one another."""
     moved: dict[int, int] = {}
     for seq, event in enumerate(events, start):

@@ -9,7 +9,7 @@ from .events import (
     INTENTS,
     NOTES,
     OUTCOMES,
-    Event,
+    AnyEvent,
     MalformedLog,
 )
 from .state import RunState
@@ -18,13 +18,13 @@ from .state import RunState
 _BESIDE_A_CALL = NOTES - {"LaneFailed"} | {"RunAbandoned"}
 
 
-def check_next(state: RunState, event: Event) -> None:
+def check_next(state: RunState, event: AnyEvent) -> None:
     """Raise `MalformedLog` unless `event` may follow the log that `state` was folded from."""
     if broken := _broken_rule(state, event):
         raise MalformedLog(event.seq, broken[1], broken[0])
 
 
-def check_log(events: Iterable[Event]) -> RunState:
+def check_log(events: Iterable[AnyEvent]) -> RunState:
     """Check a whole log, and return its fold."""
     state = RunState()
     for event in events:
@@ -33,7 +33,7 @@ def check_log(events: Iterable[Event]) -> RunState:
     return state
 
 
-def _broken_rule(state: RunState, event: Event) -> tuple[str, str] | None:
+def _broken_rule(state: RunState, event: AnyEvent) -> tuple[str, str] | None:
     kind, intent = event.kind, state.calls.get(event.lane)
     if event.seq != state.next_seq:
         return "NonContiguousSeq", f"event {state.next_seq} should come next"
@@ -49,12 +49,12 @@ def _broken_rule(state: RunState, event: Event) -> tuple[str, str] | None:
     if intent is not None and kind not in _BESIDE_A_CALL:
         if (intent.kind, kind) == ("ModelCallRequested", "RunFailed"):
             return None  # Salvor (Rust) records no outcome for a model call that fails.
-        if OUTCOMES.get(kind) != intent.kind:
+        if event.kind not in OUTCOMES or OUTCOMES[event.kind] != intent.kind:
             return "ExpectedCompletion", f"the call at event {intent.seq} has no outcome yet"
         if event.payload["seq"] != intent.seq:
             return "MiscorrelatedCompletion", f"the open call is the one at event {intent.seq}"
     if intent is None and kind in OUTCOMES:
         return "UncorrelatedCompletion", "no call is open"
-    if kind in INTENTS and event.payload["seq"] != event.seq:
+    if event.kind in INTENTS and event.payload["seq"] != event.seq:
         return "IntentSeqMismatch", "an intent must carry its own position"
     return None

@@ -5,13 +5,30 @@ finished, or has unfinished lanes beneath it. Across lanes the first of these wi
 doubt, active, over budget, suspended, sleeping.
 """
 
+from __future__ import annotations
+
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
+from typing import Any, Literal
 
 from ..values import Json
 from . import kinds
-from .events import HEADS, ROOT_LANE, TERMINALS, Event, Intent, in_wire_order, present
+from .events import (
+    HEADS,
+    ROOT_LANE,
+    TERMINALS,
+    AnyEvent,
+    Closing,
+    CustodyNote,
+    Event,
+    Head,
+    Intent,
+    Opening,
+    Terminal,
+    in_wire_order,
+    present,
+)
 from .timestamps import parse_time
 
 
@@ -49,7 +66,7 @@ def parent_lane(lane: str) -> str:
     return lane.rpartition("/")[0]
 
 
-def wait_kind(opening: Event) -> str:
+def wait_kind(opening: Opening) -> str:
     """gate, ask, tool, approval, budget, timer, signal, failure or claim."""
     return "budget" if opening.kind == "BudgetExceeded" else str(opening.payload.get("kind", "ask"))
 
@@ -63,7 +80,7 @@ def worst_case_of(intent: Event[kinds.ModelCallRequested]) -> float | None:
     return intent.payload.get("reserved_usd", intent.payload.get("worst_case_usd"))
 
 
-def copied_count(head: Event) -> int:
+def copied_count(head: Head) -> int:
     """How many events a fork copied, whose calls another run has paid for."""
     count = head.payload.get("forked_from", {}).get("copied")
     return count if type(count) is int else 0
@@ -72,15 +89,20 @@ def copied_count(head: Event) -> int:
 class RunState:
     """The fold, kept up to date one event at a time at constant cost."""
 
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[AnyEvent] = ()) -> None:
         self.next_seq = 0
         self.updated_at = 0
-        self.head: Event | None = None
-        self.terminal: Event | None = None
+        self.head: Head | None = None
+        self.terminal: Terminal | None = None
         self.custody: str | None = None  # `COPY` or `MOVED`, unless the run is this store's own.
-        self.custody_note: Event | None = None  # The event that made it so.
+        self.custody_note: CustodyNote | None = None  # The event that made it so.
         self.writes_moved = 0  # Open writes that left with the run.
-        self._moved: tuple[Event | None, dict[int, Event], dict[str, Event], dict[int, Event]]
+        self._moved: tuple[
+            Terminal | None,
+            dict[int, Opening],
+            dict[str, Intent],
+            dict[int, Event[kinds.ToolCallInDoubt]],
+        ]
         self.format = 0  # Of the latest events.
         self.input_tokens = self.output_tokens = self.cache_tokens = self.steps = 0
         self.cost_usd = 0.0
@@ -88,13 +110,14 @@ class RunState:
         # What the open model calls add to those two, if they never finish.
         self.open_cost_usd, self.open_unpriced_calls = 0.0, 0
         self._copied = 0
-        self.calls: dict[str, Event] = {}  # Open intents, by lane.
-        self.doubts: dict[int, Event] = {}  # The latest ToolCallInDoubt of an open write.
-        self.waits: dict[int, Event] = {}  # Open waits, by id.
-        self.signals: dict[str, deque[Event]] = {}  # Received, and not yet taken by a wait.
+        self.calls: dict[str, Intent] = {}  # Open intents, by lane.
+        self.doubts: dict[int, Event[kinds.ToolCallInDoubt]] = {}  # The latest, by open write.
+        self.waits: dict[int, Opening] = {}  # Open waits, by id.
+        # Signals that were received, and not yet taken by a wait.
+        self.signals: dict[str, deque[Event[kinds.SignalReceived]]] = {}
         self.open_write_count = self._open_model_calls = 0
         self._writing: tuple[str, ...] = ("write",)  # The effects whose open calls are writes.
-        self._wait_of_lane: dict[str, Event] = {}
+        self._wait_of_lane: dict[str, Opening] = {}
         self._wait_counts = dict.fromkeys(_WAIT_STATES, 0)
         self._sharing: dict[int, list[str]] = {}  # Lanes held by another lane's budget wait.
         self._active: set[str] = set()
@@ -102,7 +125,7 @@ class RunState:
         for event in events:
             self.apply(event)
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: AnyEvent) -> None:
         self.next_seq = event.seq + 1
         self.updated_at = event.at
         if event.lane not in self._children:
@@ -124,17 +147,17 @@ class RunState:
                     return state
         return State.RUNNING if self.head else State.NOT_STARTED
 
-    def wait_of(self, lane: str) -> Event | None:
+    def wait_of(self, lane: str) -> Opening | None:
         return self._wait_of_lane.get(lane)
 
-    def open_writes(self) -> list[Event]:
+    def open_writes(self) -> list[Event[kinds.ToolCallRequested, Literal["ToolCallRequested"]]]:
         return [
             intent
             for intent in self.calls.values()
-            if intent.payload.get("effect") in self._writing
+            if intent.kind == "ToolCallRequested" and intent.payload["effect"] in self._writing
         ]
 
-    def pending_call(self) -> Event | None:
+    def pending_call(self) -> Intent | None:
         """The open intent that matters most: one in doubt, else a write, else the oldest."""
         return min(
             self.calls.values(),
@@ -155,12 +178,16 @@ class RunState:
             return fields
         if state not in _WAIT_STATES:
             return {}
-        payload = next(w for w in self.waits.values() if _wait_state(w) is state).payload
         if state is State.SLEEPING:
-            timers = (wait.payload.get("deadline", "") for wait in self.waits.values())
+            timers = (
+                w.payload.get("deadline", "") for w in self.waits.values() if w.kind == "Suspended"
+            )
             return {"wake_at": min(filter(None, timers), key=parse_time, default=None)}
-        names = ("reason", "input_schema") if state is State.SUSPENDED else ("budget", "observed")
-        return {name: in_wire_order(name, payload[name]) for name in names}
+        wait = next(w for w in self.waits.values() if _wait_state(w) is state)
+        if wait.kind == "Suspended":
+            return {"reason": wait.payload["reason"], "input_schema": wait.payload["input_schema"]}
+        budget = in_wire_order("budget", wait.payload["budget"])
+        return {"budget": budget, "observed": wait.payload["observed"]}
 
     def to_dict(self) -> dict[str, Json]:
         """The fold in the format of Salvor (Rust)."""
@@ -176,15 +203,15 @@ class RunState:
             result["pending_call"] = call | {"kind": call["kind"].title()} | key
         return result
 
-    def _start(self, event: Event) -> None:
+    def _start(self, event: Head) -> None:
         self.head, self.format = event, event.payload.get("format", 1)
         self._copied = copied_count(event)
         self._active.add(ROOT_LANE)
 
-    def _change_format(self, event: Event) -> None:
+    def _change_format(self, event: Event[kinds.FormatChanged]) -> None:
         self.format = event.payload["format"]
 
-    def _end(self, event: Event) -> None:
+    def _end(self, event: Terminal) -> None:
         self.terminal = event
         self.waits = {}
         if event.kind == "RunAbandoned" and self.format > 1:
@@ -192,18 +219,20 @@ class RunState:
             self._writing = ("write", "idempotent")
             self.open_write_count = len(self.open_writes())
 
-    def _move_away(self, event: Event) -> None:
+    def _move_away(self, event: Event[kinds.RunMoved]) -> None:
         """The run ends here. Its waits and calls are put aside, for wherever its log goes on."""
         self._come_back(event)
         self.custody, self.custody_note, self.updated_at = MOVED, event, event.at
         self._moved = self.terminal, self.waits, self.calls, self.doubts
         self.waits, self.calls, self.doubts = {}, {}, {}
         self.writes_moved, self.open_write_count = self.open_write_count, 0
-        reason = {"reason": f"it was moved to another store, in {event.payload['file']}"}
-        ending = Event(event.run_id, event.seq, event.at, "RunAbandoned", reason)
-        self.terminal = self.terminal or ending
+        if self.terminal is None:
+            reason = f"it was moved to another store, in {event.payload['file']}"
+            self.terminal = Event[kinds.RunAbandoned, Literal["RunAbandoned"]](
+                event.run_id, event.seq, event.at, "RunAbandoned", {"reason": reason}
+            )
 
-    def _become_copy(self, event: Event) -> None:
+    def _become_copy(self, event: Event[kinds.RunCopied]) -> None:
         self._come_back(event)
         self.custody, self.custody_note = COPY, event
 
@@ -215,7 +244,7 @@ class RunState:
         if self.terminal is not None:  # A move does not make an old run young again for `prune`.
             self.updated_at = self.terminal.at
 
-    def _open_call(self, event: Event) -> None:
+    def _open_call(self, event: Intent) -> None:
         if event.lane in self.calls:
             self._close_call(event)
         self.calls[event.lane] = event
@@ -234,7 +263,7 @@ class RunState:
             self.open_write_count -= 1
         self.doubts.pop(intent.seq, None)
 
-    def _count_model_call(self, intent: Event, change: int) -> None:
+    def _count_model_call(self, intent: Event[kinds.ModelCallRequested], change: int) -> None:
         self._open_model_calls += change
         if not self._open_model_calls:  # So that no rounding error is left over.
             self.open_cost_usd, self.open_unpriced_calls = 0.0, 0
@@ -243,23 +272,27 @@ class RunState:
             self.open_cost_usd += change * (worst or 0.0)
             self.open_unpriced_calls += change * (worst is None)
 
-    def _close_model_call(self, event: Event) -> None:
+    def _close_model_call(
+        self,
+        event: Event[kinds.ModelCallCompleted, Literal["ModelCallCompleted"]]
+        | Event[kinds.ModelCallFailed, Literal["ModelCallFailed"]],
+    ) -> None:
         self._close_call(event)
         if self._copied and event.payload["seq"] < self._copied:
             return
         self.unpriced_calls += "unpriced" in event.payload
         self.cost_usd += event.payload.get("cost_usd", 0.0)
-        if usage := event.payload.get("usage"):
+        if event.kind == "ModelCallCompleted" and (usage := event.payload["usage"]):
             self.unpriced_calls += "cost_usd" not in event.payload
             self.input_tokens += usage["input_tokens"]
             self.output_tokens += usage["output_tokens"]
             self.cache_tokens += usage.get("cache_tokens", 0)
 
-    def _doubt(self, event: Event) -> None:
+    def _doubt(self, event: Event[kinds.ToolCallInDoubt]) -> None:
         if event.lane in self.calls:
             self.doubts[self.calls[event.lane].seq] = event
 
-    def _open_wait(self, event: Event) -> None:
+    def _open_wait(self, event: Opening) -> None:
         if event.payload.get("fails"):
             return
         self._close_wait(event)
@@ -267,23 +300,25 @@ class RunState:
         self._wait_counts[_wait_state(event)] += 1
         self._active.discard(event.lane)
 
-    def _share_wait(self, event: Event) -> None:
+    def _share_wait(self, event: Event[kinds.BudgetAwaited]) -> None:
         if event.payload["wait"] in self.waits:
             self._sharing.setdefault(event.payload["wait"], []).append(event.lane)
             self._active.discard(event.lane)
 
-    def _close_wait(self, event: Event) -> None:
+    def _close_wait(self, event: Opening | Closing) -> None:
         if (opening := self._wait_of_lane.pop(event.lane, None)) is None:
             return
         self.waits.pop(opening.seq, None)
         self._wait_counts[_wait_state(opening)] -= 1
         self._active.update((event.lane, *self._sharing.pop(opening.seq, ())))
-        if "signal" in event.payload and (
-            inbox := self.signals.get(opening.payload.get("name", ""))
+        if (
+            "signal" in event.payload
+            and opening.kind == "Suspended"
+            and (inbox := self.signals.get(opening.payload.get("name", "")))
         ):
             inbox.popleft()
 
-    def _receive_signal(self, event: Event) -> None:
+    def _receive_signal(self, event: Event[kinds.SignalReceived]) -> None:
         self.signals.setdefault(event.payload["name"], deque()).append(event)
 
     def _open_lane(self, lane: str) -> None:
@@ -306,7 +341,8 @@ class RunState:
             self._active.add(parent)
 
 
-_RULES: dict[str, Callable[[RunState, Event], None]] = {
+# A rule takes the kinds that it is listed under, which the type of a dict cannot say.
+_RULES: dict[str, Callable[[RunState, Any], None]] = {
     **dict.fromkeys(HEADS, RunState._start),
     **dict.fromkeys(TERMINALS, RunState._end),
     "RunMoved": RunState._move_away,
@@ -333,15 +369,16 @@ _RULES: dict[str, Callable[[RunState, Event], None]] = {
 }
 
 
-def describe_call(intent: Event) -> dict[str, Json]:
+def describe_call(intent: Intent) -> dict[str, Json]:
     """An open intent, as the `pending` object of the HTTP API."""
     if intent.kind == "ModelCallRequested":
         return {"kind": "model", "seq": intent.seq, "request_hash": intent.payload["request_hash"]}
-    fields = {name: intent.payload[name] for name in ("tool", "input", "effect", "idempotency_key")}
+    payload: Mapping[str, object] = intent.payload
+    fields = {name: payload[name] for name in ("tool", "input", "effect", "idempotency_key")}
     return {"kind": "tool", "seq": intent.seq, **fields}
 
 
-def _wait_state(opening: Event) -> State:
+def _wait_state(opening: Opening) -> State:
     if opening.kind == "BudgetExceeded":
         return State.BUDGET_EXCEEDED
     return State.SLEEPING if wait_kind(opening) == "timer" else State.SUSPENDED
