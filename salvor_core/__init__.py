@@ -1,4 +1,11 @@
-"""Run AI agents and graphs of them durably, on one replayable log."""
+"""Run AI agents and graphs of them durably, on one replayable log.
+
+The public API is this package, `salvor_core.specs`, `salvor_core.toolkit`, `salvor_core.testing`
+and `salvor_core.cli`: the names in their `__all__`, which docs/reference/api.md describes. Every
+other package and module is internal, and may change in any release.
+"""
+
+from typing import TYPE_CHECKING
 
 from .authoring import GraphBuilder, document, flow, image, tool
 from .context import (
@@ -12,7 +19,7 @@ from .context import (
     RunCtx,
     ToolFailed,
 )
-from .engine import EngineError, GraphOutcome, run_graph
+from .engine import EngineError, GraphOutcome, NodeError, UnclearCondition, run_graph
 from .graph import (
     ForkError,
     ForkPlan,
@@ -25,9 +32,11 @@ from .graph import (
 )
 from .journal import AnswerRejected, OwnershipLost, RunBusy, UnknownRun, WrongState
 from .log import (
+    AnyEvent,
     Divergence,
     Event,
     Failure,
+    MalformedLog,
     State,
     Suspend,
     TamperEvident,
@@ -39,9 +48,26 @@ from .log import (
     encode_suspension,
     event_detail,
     event_kind,
+    kinds,
 )
 from .loop import AgentStopped, FailureTracker, compact_error_message, drive_loop
-from .runtime import Doubt, Flow, Run, RunInfo, Runtime, Wait, resume_sync, run_sync
+from .runtime import (
+    UNSET,
+    Doubt,
+    Flow,
+    Item,
+    PluginClash,
+    Problem,
+    Run,
+    RunDeleted,
+    RunIdTaken,
+    RunInfo,
+    Runtime,
+    Wait,
+    resume_sync,
+    run_sync,
+    run_uuid,
+)
 from .specs import (
     NOT_PERFORMED,
     Agent,
@@ -61,28 +87,43 @@ from .specs import (
     ToolError,
     ToolResolver,
     hookimpl,
+    lazy_exports,
 )
 from .values import (
     InvalidValue,
+    Json,
+    LimitExceeded,
     SalvorError,
+    SchemaViolation,
+    Violation,
     canonical_json,
     hash_value,
     validate_against_schema,
     validate_labels,
 )
 
+if TYPE_CHECKING:
+    from .runtime import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
+else:  # Only maintenance needs these, so a plain run does not load them.
+    _LAZY = ("BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified")
+    __getattr__ = lazy_exports(__name__, **dict.fromkeys(_LAZY, "runtime"))
+
 __all__ = [
     "NOT_PERFORMED",
+    "UNSET",
     "Agent",
     "AgentResolver",
     "AgentStopped",
     "AnswerRejected",
+    "AnyEvent",
     "AttemptRestarted",
+    "BadExport",
     "BudgetExhausted",
     "Budgets",
     "CallFailed",
     "ConfigError",
     "ContextError",
+    "Damage",
     "Divergence",
     "Doubt",
     "EngineError",
@@ -96,23 +137,36 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GraphOutcome",
+    "ImportConflict",
     "InvalidGraph",
     "InvalidValue",
+    "Item",
+    "Json",
+    "LimitExceeded",
     "LogStore",
+    "MalformedLog",
     "ModelClient",
     "ModelError",
     "ModelFailed",
+    "Moved",
+    "NodeError",
     "OwnershipLost",
+    "PluginClash",
     "Pricing",
+    "Problem",
+    "Pruned",
     "Reply",
     "Result",
     "Run",
     "RunBusy",
     "RunCtx",
+    "RunDeleted",
     "RunHazard",
+    "RunIdTaken",
     "RunInfo",
     "Runtime",
     "SalvorError",
+    "SchemaViolation",
     "State",
     "Store",
     "StoreError",
@@ -124,7 +178,10 @@ __all__ = [
     "ToolError",
     "ToolFailed",
     "ToolResolver",
+    "UnclearCondition",
     "UnknownRun",
+    "Verified",
+    "Violation",
     "Wait",
     "WriteHazard",
     "WrongState",
@@ -145,10 +202,12 @@ __all__ = [
     "hash_value",
     "hookimpl",
     "image",
+    "kinds",
     "plan_fork",
     "resume_sync",
     "run_graph",
     "run_sync",
+    "run_uuid",
     "tool",
     "validate_against_schema",
     "validate_labels",

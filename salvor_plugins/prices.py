@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from salvor_core import Json
 from salvor_core.specs import Config, Prices, hookimpl
-from salvor_core.values import Json
 
 _CACHE_WRITES = ((), ("cache_write_tokens",), ("cache_write_tokens", "cache_write_1h_tokens"))
 _TIERS = ("service_tier", "speed")

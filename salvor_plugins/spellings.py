@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from salvor_core.values import canonical_json
+from salvor_core import canonical_json
 
 
 def spellings_of(secret: str) -> set[str]:

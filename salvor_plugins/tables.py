@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from salvor_core.values import InvalidValue, brief
+from salvor_core import InvalidValue
+from salvor_core.toolkit import brief
 
 
 class Kind(NamedTuple):

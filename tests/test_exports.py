@@ -51,7 +51,14 @@ def test_a_package_of_the_core_lists_all_its_public_names(name):
         for key, value in vars(package).items()
         if not key.startswith("_") and not isinstance(value, ModuleType)
     }
-    used_there = {"TYPE_CHECKING", "lazy_exports"} | ({"Agent"} if "runtime" in name else set())
+    used_there = {
+        "TYPE_CHECKING",
+        "lazy_exports",
+        "Agent",
+        "ANSWER_TOOL",
+        "HOOK_SPECS",
+        "structured_part",
+    }
     assert public - set(package.__all__) <= used_there
 
 

@@ -1,4 +1,7 @@
-"""Ways to write tools, flows and graphs in Python."""
+"""Ways to write tools, flows and graphs in Python.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .builder import GraphBuilder
 from .flows import flow

@@ -1,4 +1,7 @@
-"""`RunCtx`: recorded calls, lanes, waits, spending and commits."""
+"""`RunCtx`: recorded calls, lanes, waits, spending and commits.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .asking import typed_problem
 from .budgets import describe_budget

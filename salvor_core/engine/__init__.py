@@ -1,4 +1,7 @@
-"""The graph engine, written on the public `RunCtx` alone."""
+"""The graph engine, written on the public `RunCtx` alone.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .errors import (
     AgentHashMismatch,

@@ -1,4 +1,7 @@
-"""Graph documents, validation, expressions, walk order and fork plans. No IO."""
+"""Graph documents, validation, expressions, walk order and fork plans. No IO.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .answer_schemas import AnswerSchema
 from .check_conditions import prefix_advice

@@ -1,4 +1,7 @@
-"""Events, the replay cursor, the state fold, the graph projection and the hash chain. No IO."""
+"""Events, the replay cursor, the state fold, the graph projection and the hash chain. No IO.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from ..values import ordered_json
 from . import kinds

@@ -1,4 +1,7 @@
-"""The agent loop, written on the public `RunCtx` alone."""
+"""The agent loop, written on the public `RunCtx` alone.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .dialogue import Dialogue, drive_loop
 from .failures import FailureTracker, compact_error_message

@@ -1,4 +1,7 @@
-"""`Runtime`: the verbs of a run's life, the work loop, and plugin discovery."""
+"""`Runtime`: the verbs of a run's life, the work loop, and plugin discovery.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,10 +1,15 @@
-"""What plugins provide and the hooks they provide it through."""
+"""What plugins provide and the hooks they provide it through.
 
-from .agent import ANSWER_TOOL, Agent
+The names in `__all__` are public. Those imported as `name as name` are for the core's own layers.
+"""
+
+from .agent import ANSWER_TOOL as ANSWER_TOOL
+from .agent import Agent
 from .budgets import Budgets, Prices, Pricing
 from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
-from .hooks import HOOK_SPECS, AgentResolver, Config, LogStore, ToolResolver, hookimpl
+from .hooks import HOOK_SPECS as HOOK_SPECS
+from .hooks import AgentResolver, Config, LogStore, ToolResolver, hookimpl
 from .lazy import lazy_exports
 from .model import (
     AttemptRestarted,
@@ -44,14 +49,12 @@ from .tool import (
     UnusableOutput,
     check_key_path,
     key_at_path,
-    structured_part,
 )
+from .tool import structured_part as structured_part
 
 __all__ = [
-    "ANSWER_TOOL",
     "DEFAULT_QUEUE",
     "EFFECTS",
-    "HOOK_SPECS",
     "NOT_PERFORMED",
     "QUEUE_LABEL",
     "Agent",
@@ -101,5 +104,4 @@ __all__ = [
     "key_at_path",
     "lazy_exports",
     "refusal_for",
-    "structured_part",
 ]

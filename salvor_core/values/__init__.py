@@ -1,4 +1,7 @@
-"""Canonical JSON, hashes and schema checks. No IO."""
+"""Canonical JSON, hashes and schema checks. No IO.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .bulk import in_bulk
 from .canonical import (

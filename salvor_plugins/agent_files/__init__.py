@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from salvor_core import Json
 from salvor_core.specs import Agent, Config, hookimpl, lazy_exports
-from salvor_core.values import Json
 
 if TYPE_CHECKING:
     from .definition import FindTool

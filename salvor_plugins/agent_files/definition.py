@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from salvor_core import Agent, Budgets, Pricing, Tool
-from salvor_core.log import present
+from salvor_core import Agent, Budgets, InvalidValue, Json, Pricing, Tool
 from salvor_core.specs import Config, ConfigError, ModelClient, ModelError, OnText
-from salvor_core.values import InvalidValue, Json, brief, parse_json, require_schema, to_json
+from salvor_core.toolkit import brief, parse_json, present, require_schema, to_json
 
 from ..mcp import read_servers, tools_of
 from ..tables import URL

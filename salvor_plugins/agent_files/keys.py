@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from salvor_core.values import InvalidValue, brief
+from salvor_core import InvalidValue
+from salvor_core.toolkit import brief
 
 from ..mcp import SERVER_SHAPE
 from ..tables import (

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from salvor_core import Agent
+from salvor_core import Agent, Json
 from salvor_core.specs import Config
-from salvor_core.values import Json, parse_json
+from salvor_core.toolkit import parse_json
 
 from .definition import Definition, FindTool
 from .reading import located, read_text

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from salvor_core import SalvorError
-from salvor_core.values import InvalidValue, Json, brief, parse_json, parse_toml, printable
+from salvor_core import InvalidValue, Json, SalvorError
+from salvor_core.toolkit import brief, parse_json, parse_toml, printable
 
 MAX_FILE_BYTES = 8 * 2**20
 

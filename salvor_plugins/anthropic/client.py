@@ -4,7 +4,8 @@ Thinking is signed against everything before it, so a block is changed only wher
 refuse it, and always in the same way.
 """
 
-from salvor_core.values import Json, serialize
+from salvor_core import Json
+from salvor_core.toolkit import serialize
 
 from ..providers.blocks import OUR_KEYS, OUR_TYPES, wire_name
 from ..providers.client import HttpModelClient, Reply

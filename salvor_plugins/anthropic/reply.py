@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from salvor_core.log import present
-from salvor_core.values import Json
+from salvor_core import Json
+from salvor_core.toolkit import present
 
 from ..providers.blocks import tool_input
 from ..providers.client import Reply

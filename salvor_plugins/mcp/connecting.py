@@ -7,7 +7,7 @@ from typing import Unpack
 from weakref import WeakValueDictionary
 
 from salvor_core.specs import ConfigError, Tool
-from salvor_core.values import serialize
+from salvor_core.toolkit import serialize
 
 from ..tables import checked
 from .settings import SERVER_SHAPE, ServerOptions, ServerSettings

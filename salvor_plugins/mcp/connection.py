@@ -11,8 +11,9 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
+from salvor_core import Json
 from salvor_core.specs import UnusableOutput
-from salvor_core.values import Json, brief, json_path
+from salvor_core.toolkit import brief, json_path
 
 from .errors import ErrorAnswer, McpCallError, McpUnavailable, Redactor
 from .http import BadStatus, SessionLost, http_transport, never_arrived

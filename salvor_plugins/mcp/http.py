@@ -8,7 +8,7 @@ from typing import Any
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
-from salvor_core.values import MAX_VALUE_BYTES
+from salvor_core.toolkit import MAX_VALUE_BYTES
 
 from .errors import McpUnavailable, Redactor
 from .settings import Target

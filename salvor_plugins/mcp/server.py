@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import mcp_types as types
 
-from salvor_core.values import Json
+from salvor_core import Json
 
 from .connection import Connection, SessionEnded
 from .errors import McpUnavailable, Redactor

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from salvor_core import InvalidValue
 from salvor_core.specs import EFFECTS, Effect, check_key_path
-from salvor_core.values import InvalidValue, brief
+from salvor_core.toolkit import brief
 
 from ..tables import BOOLEAN, SECONDS, TEXT, URL, VARIABLE, Kind, MapOf, Shape, one_of
 

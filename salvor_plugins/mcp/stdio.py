@@ -13,7 +13,7 @@ from typing import Any
 
 from mcp.client.stdio import StdioServerParameters, get_default_environment, stdio_client
 
-from salvor_core.values import brief
+from salvor_core.toolkit import brief
 
 from .errors import McpUnavailable, Redactor
 from .settings import Target

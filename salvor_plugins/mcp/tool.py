@@ -7,18 +7,19 @@ from collections.abc import Sequence
 
 import mcp_types as types
 
-from salvor_core import Tool, ToolCall, ToolError
-from salvor_core.specs import Attempt, Effect, UnusableOutput, key_at_path
-from salvor_core.values import (
+from salvor_core import (
     InvalidValue,
     Json,
     SchemaViolation,
+    Tool,
+    ToolCall,
+    ToolError,
     Violation,
-    brief,
     canonical_json,
-    join_violations,
     validate_against_schema,
 )
+from salvor_core.specs import Attempt, Effect, UnusableOutput, key_at_path
+from salvor_core.toolkit import brief, join_violations
 
 from ..tables import suggest
 from . import pool

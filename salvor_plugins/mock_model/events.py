@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from salvor_core.values import Json, ordered_json
+from salvor_core import Json
+from salvor_core.toolkit import ordered_json
 
 _PIECE = 24  # Characters in a delta.
 _STREAMED = {"text": ("text",), "thinking": ("thinking", "signature")}

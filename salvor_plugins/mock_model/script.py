@@ -4,7 +4,8 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from salvor_core.values import MAX_VALUE_BYTES, InvalidValue, Json, SalvorError, brief, parse_json
+from salvor_core import InvalidValue, Json, SalvorError
+from salvor_core.toolkit import MAX_VALUE_BYTES, brief, parse_json
 
 from ..providers.blocks import text_of
 

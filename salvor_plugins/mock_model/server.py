@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+from salvor_core import Json
 from salvor_core.specs import ConfigError
-from salvor_core.values import MAX_VALUE_BYTES, Json, decode, serialize
+from salvor_core.toolkit import MAX_VALUE_BYTES, decode, serialize
 
 from .events import stream_events
 from .script import Miss, Script

@@ -1,6 +1,6 @@
 """Requests to Chat Completions: OpenAI, Gemini, Ollama, vLLM, llama.cpp and their like."""
 
-from salvor_core.values import Json
+from salvor_core import Json
 
 from ..providers.blocks import blocks_of, native_data, text_of
 from ..providers.client import HttpModelClient, Reply

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from salvor_core.values import Json, as_text
+from salvor_core import Json
+from salvor_core.toolkit import as_text
 
 from ..providers.blocks import native, tool_input
 from ..providers.client import Reply

@@ -1,6 +1,7 @@
 """OpenAI's Responses API, used statelessly: the log holds the history, reasoning included."""
 
-from salvor_core.values import Json, as_text, ordered_json
+from salvor_core import Json
+from salvor_core.toolkit import as_text, ordered_json
 
 from ..providers.blocks import blocks_of, native, native_data, text_of, wire_name
 from ..providers.client import HttpModelClient, Reply

@@ -1,6 +1,7 @@
 """What Responses and Chat Completions have in common."""
 
-from salvor_core.values import Json, as_text, ordered_json
+from salvor_core import Json
+from salvor_core.toolkit import as_text, ordered_json
 
 from ..providers.blocks import blocks_of, tool_input, wire_name
 

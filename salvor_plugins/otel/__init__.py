@@ -2,8 +2,8 @@
 
 import sys
 
+from salvor_core import InvalidValue
 from salvor_core.specs import Config, ConfigError, Observer, hookimpl
-from salvor_core.values import InvalidValue
 
 from ..tables import BOOLEAN, Kind, checked
 

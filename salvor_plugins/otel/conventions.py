@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from salvor_core.log import (
+from salvor_core import Event, Json, decode_failure, decode_output
+from salvor_core.toolkit import (
     HEADS,
-    Event,
-    decode_failure,
-    decode_output,
+    as_text,
+    ordered_json,
     present,
+    short_hash,
     wait_kind,
     worst_case_of,
 )
-from salvor_core.values import Json, as_text, ordered_json, short_hash
 
 from .outline import Span, closes
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from salvor_core.log import HEADS, INTENTS, OUTCOMES, TERMINALS, Event, copied_count, parent_lane
+from salvor_core import Event
+from salvor_core.toolkit import HEADS, INTENTS, OUTCOMES, TERMINALS, copied_count, parent_lane
 
 _WAITS = ("Suspended", "BudgetExceeded")
 _NOTES = ("SignalReceived", "WriteResolved", "FormatChanged")

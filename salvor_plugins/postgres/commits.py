@@ -17,7 +17,7 @@ from salvor_core.specs import (
     Refusal,
     RunExists,
 )
-from salvor_core.values import encode
+from salvor_core.toolkit import encode
 
 _CLAIM_LOCKS = 64  # Claims share locks, so that a large group cannot fill the server's lock table.
 

@@ -14,7 +14,7 @@ from croniter import CroniterError, croniter
 from procrastinate import App, RetryStrategy
 
 from salvor_core.specs import ConfigError, WorkLoop
-from salvor_core.values import brief_json
+from salvor_core.toolkit import brief_json
 
 from .commits import queue_key
 from .jobs import Connector, install

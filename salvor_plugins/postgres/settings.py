@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from salvor_core import InvalidValue
 from salvor_core.specs import Config, ConfigError
-from salvor_core.values import InvalidValue
 
 from ..tables import SECONDS, VARIABLE, Shape, checked, whole
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from salvor_core.log import present
 from salvor_core.specs import Config, ConfigError
-from salvor_core.values import brief
+from salvor_core.toolkit import brief, present
 
 from .catalog import BUILT_IN, Provider, provider_for
 

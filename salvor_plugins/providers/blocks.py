@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from hashlib import sha256
 from itertools import count
 
-from salvor_core.values import InvalidValue, Json, brief, encode, parse_json
+from salvor_core import InvalidValue, Json
+from salvor_core.toolkit import brief, encode, parse_json
 
 OUR_KEYS = ("native", "invalid_arguments")
 OUR_TYPES = ("reasoning", "native")

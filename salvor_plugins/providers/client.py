@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from salvor_core import Json
 from salvor_core.specs import ConfigError, ModelClient, ModelError, OnText, Surcharge
-from salvor_core.values import Json, brief, decode, describe_exception, serialize
+from salvor_core.toolkit import brief, decode, describe_exception, serialize
 
 from .blocks import estimate_tokens, make_ids_unique, wire_name, without_attachments
 from .catalog import BUILT_IN, Provider

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
+from salvor_core import Json
 from salvor_core.specs import ModelError
-from salvor_core.values import Json, as_text, decode
+from salvor_core.toolkit import as_text, decode
 
 _OUT_OF_MONEY = ("spend_limit_reached", "insufficient_quota", "billing_error")
 _OUR_FAULT = ("invalid", "authentication", "permission", "not_found", "policy", "context", "image")

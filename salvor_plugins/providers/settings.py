@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from salvor_core.log import present
 from salvor_core.specs import ConfigError
-from salvor_core.values import brief
+from salvor_core.toolkit import brief, present
 from salvor_plugins.spellings import spellings_of
 
 from ..tables import BOOLEAN, TEXT, URL, VARIABLE, Kind

@@ -5,8 +5,9 @@ Vendors keep adding fields, so the harmless ones are listed and any other counts
 
 from collections.abc import Iterator, Mapping
 
+from salvor_core import Json
 from salvor_core.specs import Surcharge, SurchargeKind
-from salvor_core.values import Json, as_text
+from salvor_core.toolkit import as_text
 
 _HARMLESS = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_sequences", "logit_bias"),

@@ -5,10 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
-from salvor_core import Budgets
-from salvor_core.log import State
-from salvor_core.runtime import UNSET
-from salvor_core.values import InvalidValue, Json, validate_labels
+from salvor_core import UNSET, Budgets, InvalidValue, Json, State, validate_labels
 
 from . import bodies, replies
 from .catalog_routes import find_graph

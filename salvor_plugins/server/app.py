@@ -13,9 +13,8 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from salvor_core import SalvorError
-from salvor_core.log import present
-from salvor_core.values import Json
+from salvor_core import Json, SalvorError
+from salvor_core.toolkit import present
 
 from . import (
     action_routes,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool
 
-from salvor_core.runtime import UNSET
+from salvor_core import UNSET
 
 Seq = Annotated[int, Field(ge=0)]
 Limit = Literal["max_steps", "max_tokens", "max_cost_usd", "max_wall_time_seconds"]

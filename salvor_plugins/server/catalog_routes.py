@@ -6,10 +6,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from salvor_core import Agent, Graph, Runtime
-from salvor_core.graph import InvalidGraph
-from salvor_core.log import present, unpack
-from salvor_core.values import InvalidValue, Json, brief, canonical_json
+from salvor_core import Agent, Graph, InvalidGraph, InvalidValue, Json, Runtime, canonical_json
+from salvor_core.toolkit import brief, present, unpack
 
 from . import replies
 from .control import Server

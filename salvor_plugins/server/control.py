@@ -7,10 +7,9 @@ from typing import Annotated, Any
 from fastapi import Depends, Path, Query, Request
 from pydantic import Field
 
-from salvor_core import Runtime, UnknownRun
-from salvor_core.runtime import Run, RunInfo, run_uuid
+from salvor_core import InvalidValue, Run, RunInfo, Runtime, UnknownRun, run_uuid, validate_labels
 from salvor_core.specs import ConfigError
-from salvor_core.values import InvalidValue, brief, brief_json, validate_labels
+from salvor_core.toolkit import brief, brief_json
 
 from .registry import Registry
 

@@ -9,11 +9,18 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
 
-from salvor_core import AnswerRejected, ForkError, SalvorError
-from salvor_core.graph import InvalidGraph
-from salvor_core.log import present
+from salvor_core import (
+    AnswerRejected,
+    ForkError,
+    InvalidGraph,
+    InvalidValue,
+    Json,
+    SalvorError,
+    SchemaViolation,
+    Violation,
+)
 from salvor_core.specs import StoreUnavailable
-from salvor_core.values import InvalidValue, Json, SchemaViolation, Violation, printable
+from salvor_core.toolkit import present, printable
 
 from .wire import Refused, explain, own_path, reply
 

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from salvor_core.specs import ConfigError
-from salvor_core.values import brief
+from salvor_core.toolkit import brief
 
 from .errors import error_response
 from .wire import Refused, own_path

@@ -6,10 +6,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from salvor_core import Runtime, UnknownRun
-from salvor_core.log import State, TamperEvident
-from salvor_core.runtime import RunInfo
-from salvor_core.values import Json
+from salvor_core import Json, RunInfo, Runtime, State, TamperEvident, UnknownRun
 
 from . import replies
 from .control import After, Labels, Server

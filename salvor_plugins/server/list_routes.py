@@ -8,10 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from salvor_core import Runtime, UnknownRun
-from salvor_core.log import State, TamperEvident, present
-from salvor_core.runtime import RunInfo
-from salvor_core.values import Json, serialize
+from salvor_core import Json, RunInfo, Runtime, State, TamperEvident, UnknownRun
+from salvor_core.toolkit import present, serialize
 
 from . import replies
 from .control import After, Control, Labels, Server

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
-from salvor_core.log import Event, project_graph
-from salvor_core.values import Json
+from salvor_core import Event, Json
+from salvor_core.toolkit import project_graph
 
 from . import replies
 from .control import Server, ThisRun

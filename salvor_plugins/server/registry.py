@@ -4,9 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from salvor_core import Agent, Runtime, SalvorError
-from salvor_core.log import pack, unpack
-from salvor_core.values import Json, hash_value, printable
+from salvor_core import Agent, Json, Runtime, SalvorError, hash_value
+from salvor_core.toolkit import pack, printable, unpack
 
 from ..agent_files import parse_agent
 

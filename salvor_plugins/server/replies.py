@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from salvor_core.log import State
+from salvor_core import State
 
 Object = dict[str, Any]
 

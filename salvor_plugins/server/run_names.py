@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from salvor_core.runtime import run_uuid
+from salvor_core import run_uuid
 
 _NAME_WITH_SLASH = re.compile(r".*/v1/runs/([^/]*%2[Ff][^/]*)(.*)")
 

@@ -11,10 +11,9 @@ from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
 from starlette.types import Send
 
-from salvor_core import SalvorError
-from salvor_core.log import Event, State
+from salvor_core import Event, Json, SalvorError, State
 from salvor_core.specs import StoreUnavailable, TextDelta
-from salvor_core.values import Json, ordered_json
+from salvor_core.toolkit import ordered_json
 
 from .control import Control, Server, ThisRun
 

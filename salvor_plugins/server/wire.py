@@ -10,15 +10,8 @@ from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from salvor_core import SalvorError
-from salvor_core.values import (
-    MAX_WRAPPED_DEPTH,
-    InvalidValue,
-    Json,
-    brief,
-    parse_json,
-    serialize,
-)
+from salvor_core import InvalidValue, Json, SalvorError
+from salvor_core.toolkit import MAX_WRAPPED_DEPTH, brief, parse_json, serialize
 
 Body = TypeVar("Body", bound=BaseModel)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from salvor_core.specs import Commit, Listing, Refusal, StoreError, refusal_for
-from salvor_core.values import decode, encode
+from salvor_core.toolkit import decode, encode
 
 from .database import Database
 from .drivers import NOBODY

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from salvor_core.specs import Listing, RunQuery, RunRow
-from salvor_core.values import decode
+from salvor_core.toolkit import decode
 
 from .commits import clamp
 from .database import Database

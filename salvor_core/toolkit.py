@@ -1,0 +1,73 @@
+"""Helpers for plugins: Salvor's JSON, safe text for messages, and ways to read a log.
+
+This is everything that the built-in plugins take from the internal packages, so that any other
+plugin can do what they do. Applications seldom need it.
+"""
+
+from .log import (
+    HEADS,
+    INTENTS,
+    OUTCOMES,
+    TERMINALS,
+    copied_count,
+    pack,
+    parent_lane,
+    present,
+    project_graph,
+    unpack,
+    wait_kind,
+    worst_case_of,
+)
+from .values import (
+    MAX_VALUE_BYTES,
+    MAX_WRAPPED_DEPTH,
+    as_text,
+    brief,
+    brief_json,
+    decode,
+    describe_exception,
+    encode,
+    join_violations,
+    json_path,
+    ordered_json,
+    parse_json,
+    parse_toml,
+    printable,
+    require_schema,
+    serialize,
+    short_hash,
+    to_json,
+)
+
+__all__ = [
+    "HEADS",
+    "INTENTS",
+    "MAX_VALUE_BYTES",
+    "MAX_WRAPPED_DEPTH",
+    "OUTCOMES",
+    "TERMINALS",
+    "as_text",
+    "brief",
+    "brief_json",
+    "copied_count",
+    "decode",
+    "describe_exception",
+    "encode",
+    "join_violations",
+    "json_path",
+    "ordered_json",
+    "pack",
+    "parent_lane",
+    "parse_json",
+    "parse_toml",
+    "present",
+    "printable",
+    "project_graph",
+    "require_schema",
+    "serialize",
+    "short_hash",
+    "to_json",
+    "unpack",
+    "wait_kind",
+    "worst_case_of",
+]
