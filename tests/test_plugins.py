@@ -284,6 +284,10 @@ async def test_a_missing_setting_is_reported_before_a_run_starts(install):
         ("@hookimpl\ndef salvor_tools(): return [len]", "is not a Tool; decorate it with @tool"),
         ("def salvor_tools(): return []", "salvor_tools is not marked"),
         ("@hookimpl\nasync def salvor_tools(): return []", "salvor_tools is async"),
+        ("@hookimpl(specname='salvor_tools')\nasync def mine(): ...", "salvor_tools is async"),
+        ("@hookimpl(specname='salvor_tolls')\ndef mine(): return []", "salvor_tolls"),
+        ("@hookimpl(wrapper=True)\ndef salvor_open_store(): return (yield)", "has wrapper=True"),
+        ("@hookimpl(hookwrapper=True)\ndef salvor_tools(): yield", "has hookwrapper=True"),
         ("tools = []", "it has no @hookimpl function"),
         ("@hookimpl\ndef salvor_resolve_tool(name): raise OSError('no disk')", "OSError: no disk"),
         ("@hookimpl\ndef salvor_tolls(): return []", "salvor_tolls"),
@@ -299,6 +303,47 @@ async def test_a_broken_plugin_breaks_only_what_needs_it(install, source, cause)
             await call(runtime, "charge")
         assert "acme-broken 1.0" in str(refusal.value) and cause in str(refusal.value)
         assert [p.package for p in runtime.catalog.plugins.all if p.error] == ["acme-broken"]
+
+
+async def test_tryfirst_and_trylast_order_the_calls_and_load_order_does_the_rest():
+    entered = []
+
+    def plugin(name, **order):
+        class Noting:
+            @hookimpl(**order)
+            def salvor_lifespan(self):
+                entered.append(name)
+
+        return Noting()
+
+    orders = {"first": {"tryfirst": True}, "plain": {}, "last": {"trylast": True}}
+    loaded = [plugin(f"{k} {n}", **orders[k]) for n in (1, 2) for k in ("plain", "last", "first")]
+    async with Runtime.open("memory://", extra_plugins=loaded):
+        assert entered == ["first 1", "first 2", "plain 1", "plain 2", "last 1", "last 2"]
+
+
+async def test_tryfirst_settles_no_clash(install):
+    install("acme-web", offering("search").replace("@hookimpl", "@hookimpl(tryfirst=True)"))
+    install("acme-docs", offering("search"))
+    async with Runtime.open("memory://") as runtime:
+        with pytest.raises(PluginClash):
+            await call(runtime, "search")
+
+
+async def test_specname_lets_a_plugin_implement_a_hook_twice(install):
+    more = offering("charge", "too").replace("offered", "other").replace("def salvor_", "def more_")
+    more = more.replace("@hookimpl", "@hookimpl(specname='salvor_tools')")
+    install("acme-web", offering("search") + more)
+    async with Runtime.open("memory://") as runtime:
+        assert [await call(runtime, name) for name in ("search", "charge")] == ["installed", "too"]
+
+
+async def test_an_optional_hook_that_is_not_known_troubles_no_plugin(install):
+    install("acme-a", offering("search") + "@hookimpl(optionalhook=True)\ndef warm_up(): 1 / 0")
+    install("acme-b", offering("charge") + "def warm_up(): ...")
+    async with Runtime.open("memory://") as runtime:
+        assert [await call(runtime, name) for name in ("search", "charge")] == ["installed"] * 2
+        assert runtime.catalog.plugins.failure_note() == ""
 
 
 async def test_a_clash_names_both_packages_and_only_when_the_name_is_needed(install):

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from ..runtime import Catalog, Plugin, PluginClash
-from ..runtime.plugins.manager import only
-from ..specs import HOOK_SPECS, ConfigError
+from ..runtime.plugins.manager import HOOK_NAMES, only
+from ..specs import ConfigError
 from ..values import Json, SalvorError, brief, brief_json, printable
 from .group import VERBS
 from .inputs import FILE, agents_option, json_option
@@ -17,8 +17,6 @@ from .output import complain, echo, echo_json, echo_table
 from .runtimes import find_agent, load_runtime
 
 Offers = dict[str, Sequence[tuple[Plugin, Any]]]  # By kind. Whatever is offered has a `name`.
-
-_HOOKS = [name for specs in HOOK_SPECS for name in vars(specs) if name.startswith("salvor_")]
 
 
 @click.command()
@@ -61,7 +59,7 @@ def _describe_plugin(plugin: Plugin, catalog: Catalog, offers: Offers) -> dict[s
             f"{kind}s": [thing.name or thing.hash for owner, thing in listed if owner is plugin]
             for kind, listed in offers.items()
         },
-        "hooks": list(filter(implements, _HOOKS)),
+        "hooks": list(filter(implements, HOOK_NAMES)),
     }
 
 

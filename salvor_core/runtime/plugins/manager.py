@@ -1,4 +1,9 @@
-"""Finding plugins and calling their hooks, so that a broken one breaks only what needs it."""
+"""Finding plugins and calling their hooks, so that a broken one breaks only what needs it.
+
+pluggy registers and validates the hooks. We call each implementation ourselves, because pluggy's
+own call stops at the first exception and does not say which plugin gave which answer. That is also
+why pluggy's wrappers are refused: there is no single call for them to wrap.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,7 @@ from ...values import SalvorError, brief, describe_exception
 
 T = TypeVar("T")
 
+HOOK_NAMES = [name for specs in HOOK_SPECS for name in vars(specs) if name.startswith("salvor_")]
 _OWN_PACKAGE = "salvor-core"
 _DECORATE = {"salvor_tools": "; decorate it with @tool", "salvor_flows": "; decorate it with @flow"}
 
@@ -33,12 +39,14 @@ class PluginClash(SalvorError):
 
 @dataclass(eq=False)
 class Plugin:
+    """One plugin that was found, whether or not it loaded."""
+
     name: str
     package: str | None = None
     version: str | None = None
     module: object = None
     error: str | None = None  # Why it offers nothing, or less than it should.
-    usable: bool = True
+    usable: bool = True  # False once its lifespan has failed to start.
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}" if self.package else self.name
@@ -70,16 +78,21 @@ class Plugins:
             self._load_extra(source)
 
     def implementations(self, hook: str) -> list[tuple[Plugin, pluggy.HookImpl]]:
+        """In calling order: `tryfirst`, unmarked, then `trylast`, each group in load order."""
         impls = getattr(self._manager.hook, hook).get_hookimpls()
-        return [(self._registered[id(impl.plugin)], impl) for impl in impls]
+        found = [(self._registered[id(impl.plugin)], impl) for impl in impls]
+        return sorted(
+            found, key=lambda each: (each[1].trylast - each[1].tryfirst, self.all.index(each[0]))
+        )
 
     def call(self, impl: pluggy.HookImpl, **arguments: object) -> Any:
+        """Call one implementation with those of the arguments that it asks for."""
         arguments["config"] = self.config
         wanted = (name for name in (*impl.argnames, *impl.kwargnames) if name in arguments)
         return impl.function(**{name: arguments[name] for name in wanted})
 
     def collect(self, hook: str, kind: type[T], **arguments: object) -> Iterator[tuple[Plugin, T]]:
-        """What every plugin lists for this hook. One that fails is marked, and lists nothing."""
+        """Everything that plugins list for a hook. A plugin that fails is noted and skipped."""
         for plugin, impl in self.implementations(hook):
             try:
                 offers = list(self.call(impl, **arguments) or ())
@@ -92,7 +105,10 @@ class Plugins:
                 yield from ((plugin, offer) for offer in offers)
 
     def one(self, hook: str, what: str, **arguments: object) -> Any:
-        """The one answer to a hook, or None. A plugin's refusal counts only if nobody answers."""
+        """The only answer to a hook, or None. `what` names the thing in a `PluginClash`.
+
+        A `SalvorError` from one plugin is raised only if no other plugin answers.
+        """
         answers, refusal = [], None
         for plugin, impl in self.implementations(hook):
             try:
@@ -130,7 +146,7 @@ class Plugins:
                 plugin.record_failure("salvor_observer", error)
 
     def failure_note(self) -> str:
-        """For the end of a message about something that was not found."""
+        """A sentence that names the broken plugins, to end a "not found" message with."""
         broken = [f"{plugin} ({plugin.error})" for plugin in self.all if plugin.error]
         return f" These plugins are broken: {'; '.join(broken)}." if broken else ""
 
@@ -175,17 +191,29 @@ class Plugins:
         return True
 
     def _check_hooks(self, module: object) -> None:
-        """Refuse the slips that pluggy lets through, each of which would offer nothing."""
-        marked = {caller.name for caller in self._manager.get_hookcallers(module) or ()}
-        for name in vars(self._manager.hook):
-            function = getattr(module, name, None)
-            if inspect.iscoroutinefunction(function):
-                raise TypeError(f"{name} is async; write hooks with a plain `def`")
-            # What a plugin inherits from a class of specs is no implementation.
-            if function and name not in marked and not hasattr(function, "salvor_spec"):
+        """Refuse the mistakes that pluggy lets through, with which a hook would do nothing."""
+        marked = {caller.name: caller for caller in self._manager.get_hookcallers(module) or ()}
+        for name in HOOK_NAMES:
+            if name in marked:
+                for impl in marked[name].get_hookimpls():
+                    if impl.plugin is module:
+                        _check_implementation(name, impl)
+            # A plugin may subclass a class of specs. What it inherits is no implementation.
+            elif (found := getattr(module, name, None)) and not hasattr(found, "salvor_spec"):
                 raise TypeError(f"{name} is not marked; decorate it with @hookimpl")
         if not marked:
             raise TypeError("it has no @hookimpl function, such as salvor_tools or salvor_flows")
+
+
+def _check_implementation(hook: str, impl: pluggy.HookImpl) -> None:
+    if inspect.iscoroutinefunction(impl.function):
+        raise TypeError(f"{hook} is async; write hooks with a plain `def`")
+    if impl.wrapper or impl.hookwrapper:
+        option = "wrapper" if impl.wrapper else "hookwrapper"
+        raise TypeError(
+            f"{hook} has {option}=True, which Salvor does not support; to wrap model and tool"
+            " calls, implement salvor_interceptors"
+        )
 
 
 def only(offers: list[tuple[Plugin, T]], what: str) -> T | None:
