@@ -1,7 +1,7 @@
 """Applying a group of commits, inside a write transaction.
 
-Each statement serves the whole group. A thread must win the interpreter back from the event
-loop after every statement and every row, so their number matters more than their size.
+Each statement serves the whole group. On a thread, every statement and every row gives up the GIL
+and must win it back from the event loop, so their number matters more than their size.
 """
 
 from collections import defaultdict
@@ -55,7 +55,8 @@ class _Head(NamedTuple):
     unread: int
 
 
-def apply(db: Database, commits: Sequence[Commit], me: int) -> list[Refusal | None]:
+def apply(commits: Sequence[Commit], me: int, db: Database) -> list[Refusal | None]:
+    """Make each commit that the driver `me` may make, and return a refusal for each other one."""
     if len(commits) == 1 and commits[0].is_step and _take_one_step(db, commits[0], me):
         return [None]
     found = _execute(db, _HEADS, [(commit.run_id,) for commit in commits])
@@ -108,11 +109,11 @@ def apply(db: Database, commits: Sequence[Commit], me: int) -> list[Refusal | No
 
 
 def _take_one_step(db: Database, commit: Commit, me: int) -> bool:
-    """The commonest commit, in two fixed statements. False leaves it to the general way."""
-    fence = (commit.run_id, me, commit.epoch, commit.seq)
-    if not db.run(_STEP, (commit.next_seq, commit.summary, *fence)):
+    """Make a commit that only adds a record. False if it is refused: `apply` then finds why."""
+    run_id, seq = commit.run_id, commit.seq
+    if not db.run(_STEP, (commit.next_seq, commit.summary, run_id, me, commit.epoch, seq)):
         return False
-    db.run(_STEP_RECORD, (commit.seq, commit.record, commit.run_id))
+    db.run(_STEP_RECORD, (seq, commit.record, run_id))
     return True
 
 

@@ -31,7 +31,7 @@ class InUse(StoreError):
 
 
 class Database:
-    """It never creates its file, and never waits for a lock."""
+    """One SQLite connection. It never creates its file, and never waits for a lock."""
 
     def __init__(self, path: Path, mode: str = "rw") -> None:
         self._connection = sqlite3.connect(

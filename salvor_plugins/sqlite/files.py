@@ -60,7 +60,7 @@ class _Log(NamedTuple):
 
 
 class Files:
-    """`writer`, and all methods but `check_in_place`, are for one thread at a time."""
+    """The database and its side files. Only `check_in_place` is thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._name, self._log_name = path, str(path), f"{path}-wal"
@@ -90,6 +90,7 @@ class Files:
         self.drivers = Drivers(self._locks)
 
     def transact(self, work: Callable[[Database], T], small: bool) -> T:
+        """Run `work` in a write transaction, once the files are known to be where they were."""
         db = self.writer
         try:
             db.run("BEGIN IMMEDIATE")
@@ -99,13 +100,16 @@ class Files:
                 self._save_moved_file()
                 raise
             self._commits_until_look -= 1 if small else _COMMITS_PER_LOOK
-            if (found.st_size, found.st_mtime_ns) != self._seen or self._log_is_long():
+            if (found.st_size, found.st_mtime_ns) != self._seen or (
+                self._commits_until_look <= 0 and self._log_is_long()
+            ):
                 self._tend_log()
             result = work(db)
             db.run("COMMIT")
-            return result
-        finally:
+        except BaseException:
             db.roll_back()
+            raise
+        return result
 
     def check_in_place(self) -> os.stat_result:
         """Refuse to go on with files that the next process to open the store would not find."""
@@ -119,7 +123,7 @@ class Files:
         raise self._displaced()
 
     def shrink(self) -> None:
-        """The files get shorter only at a checkpoint, and as the log starts again."""
+        """Give free space back to the disk, which takes a checkpoint and a restart of the log."""
         needed = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         on_disk = self._file.size() + os.path.getsize(self._log_name)
         if on_disk - self.writer.value(needed) > _WORTH_SHRINKING and self._checkpoint_alone():
@@ -130,7 +134,7 @@ class Files:
                 self._keeper.rows(_LIMIT_LOG)
 
     def make_whole(self) -> None:
-        """Before closing. SQLite would not if the file was moved, or if two close at once."""
+        """Move the log into the file. SQLite skips that if the file moved or two close at once."""
         try:
             self.check_in_place()
         except StoreError:
@@ -209,8 +213,6 @@ class Files:
         return _Log(frames, salt, checkpointed < frames)
 
     def _log_is_long(self) -> bool:
-        if self._commits_until_look > 0:
-            return False
         self._commits_until_look = _COMMITS_PER_LOOK
         return self._log().frames >= _FRAMES_PER_CHECKPOINT
 

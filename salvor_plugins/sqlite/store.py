@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from .drivers import NOBODY, Drivers
 from .listing import COLUMNS, find, read_labels, to_row
 from .pairing import log_is_left
 
-_FEW = 32  # Commits that may be made on the event loop.
-_BODY = "CAST(body AS BLOB)"  # One that was edited with SQL has become text.
+_FEW = 32  # The most commits in a group that may be written on the event loop.
+_BODY = "CAST(body AS BLOB)"  # A body that someone edited with SQL has become text.
 _HELD = "id = ? AND epoch = ? AND driver = ?"
 
 
@@ -35,7 +36,7 @@ class SqliteStore(Store):
         self._connections: Connections | None = None
 
     async def exists(self) -> bool:
-        # With only its log left, opening creates nothing, and says what has happened.
+        # A -wal file without its database counts, so that `open` can report the missing file.
         return os.path.exists(self.path) or log_is_left(os.path.realpath(self.path))
 
     async def open(self) -> None:
@@ -56,15 +57,16 @@ class SqliteStore(Store):
         drivers = self._drivers
         return await asyncio.wrap_future(
             self._db.write_later(
-                lambda db: apply(db, commits, drivers.join()), small=_is_small(commits)
+                lambda db: apply(commits, drivers.join(), db), small=_is_small(commits)
             )
         )
 
     def append_now(self, commits: Sequence[Commit]) -> Sequence[Refusal | None] | None:
-        me = self._drivers.me
+        connections = self._db
+        me = connections.drivers.me
         if me is None or not _is_small(commits):
             return None
-        done = self._db.write_now(lambda db: apply(db, commits, me))
+        done = connections.write_now(partial(apply, commits, me))
         return done[0] if done else None
 
     async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
@@ -72,7 +74,7 @@ class SqliteStore(Store):
 
     async def runs(self, query: RunQuery) -> Sequence[RunRow]:
         drivers = self._drivers
-        self._db.check_in_place()  # Or a worker would go on polling a file that nobody writes to.
+        self._db.check_in_place()  # A worker must not go on polling a file that has been moved.
         return await self._db.read(lambda db: find(db, query, drivers))
 
     async def acquire(self, run_id: str) -> RunRow | None:
@@ -96,10 +98,10 @@ class SqliteStore(Store):
                 _release(db, run_id, taken.epoch, drivers)
 
         try:
-            # Only a power cut can undo an unsynced change of owner, and that ends every owner.
+            # No sync is needed: only a power cut could undo this, and that ends the owner too.
             return await connections.write(take, sync=False, small=True)
         except asyncio.CancelledError:
-            # Or the run would have a driver that is unaware.
+            # The write may have happened, and the run must not stay with a caller that has gone.
             if connections is self._connections and not connections.inherited:
                 connections.write_later(give_back, sync=False)
             raise
@@ -173,14 +175,15 @@ class SqliteStore(Store):
 
     @property
     def _db(self) -> Connections:
-        if self._connections is None or not self._connections.ready.done():
+        connections = self._connections
+        if connections is None or not connections.is_open:
             raise StoreError(f"The store {self.path} is not open. Await its open() first.")
-        if self._connections.inherited:
+        if connections.inherited:
             raise StoreError(
                 f"The store {self.path} was opened before this process was forked, and belongs to"
                 " the parent. Open it again in this process."
             )
-        return self._connections
+        return connections
 
     @property
     def _drivers(self) -> Drivers:
