@@ -7,7 +7,7 @@ other package and module is internal, and may change in any release.
 
 from typing import TYPE_CHECKING
 
-from .authoring import GraphBuilder, document, flow, image, tool
+from .authoring import flow, tool
 from .context import (
     BudgetExhausted,
     CallFailed,
@@ -103,10 +103,16 @@ from .values import (
 )
 
 if TYPE_CHECKING:
+    from .authoring import GraphBuilder, document, image
     from .runtime import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
-else:  # Only maintenance needs these, so a plain run does not load them.
-    _LAZY = ("BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified")
-    __getattr__ = lazy_exports(__name__, **dict.fromkeys(_LAZY, "runtime"))
+else:  # A plain run needs none of these, so they are imported when they are first used.
+    __getattr__ = lazy_exports(
+        __name__,
+        **dict.fromkeys(["GraphBuilder", "document", "image"], "authoring"),
+        **dict.fromkeys(
+            ["BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified"], "runtime"
+        ),
+    )
 
 __all__ = [
     "NOT_PERFORMED",

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, Tables, hookimpl
+from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, hookimpl
+
+__all__ = ["MemoryStore"]
 
 
 @hookimpl
@@ -17,6 +19,8 @@ class MemoryStore(Store):
     """Its data outlives `close`, and can still be read then. Use it from one thread at a time."""
 
     def __init__(self) -> None:
+        from salvor_core.specs import Tables  # Here, since every start imports this module.
+
         self._tables = Tables()
         self._closed: set[str] = set()
         self._name = os.urandom(8).hex()

@@ -3,9 +3,16 @@
 This package is internal. Import public names from `salvor_core`.
 """
 
-from .builder import GraphBuilder
+from typing import TYPE_CHECKING
+
+from ..specs import lazy_exports
 from .flows import flow
-from .media import document, image
 from .tools import FunctionTool, tool
+
+if TYPE_CHECKING:
+    from .builder import GraphBuilder
+    from .media import document, image
+else:
+    __getattr__ = lazy_exports(__name__, GraphBuilder="builder", document="media", image="media")
 
 __all__ = ["FunctionTool", "GraphBuilder", "document", "flow", "image", "tool"]

@@ -3,6 +3,8 @@
 The names in `__all__` are public. Those imported as `name as name` are for the core's own layers.
 """
 
+from typing import TYPE_CHECKING
+
 from .agent import ANSWER_TOOL as ANSWER_TOOL
 from .agent import Agent
 from .budgets import Budgets, Prices, Pricing
@@ -36,8 +38,8 @@ from .store import (
     Store,
     StoreError,
     StoreUnavailable,
+    refusal_for,
 )
-from .tables import Tables, refusal_for
 from .tool import (
     EFFECTS,
     NOT_PERFORMED,
@@ -51,6 +53,11 @@ from .tool import (
     key_at_path,
 )
 from .tool import structured_part as structured_part
+
+if TYPE_CHECKING:
+    from .tables import Tables
+else:
+    __getattr__ = lazy_exports(__name__, Tables="tables")
 
 __all__ = [
     "DEFAULT_QUEUE",

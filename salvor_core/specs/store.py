@@ -8,7 +8,7 @@ it was made under, so a driver that has lost a run can write nothing more to it.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..values import SalvorError
 
@@ -115,6 +115,38 @@ class RunQuery:
     after: int | None = None  # Only runs beyond this position, in the order asked for.
     newest_first: bool = False
     limit: int | None = None
+
+
+class RunHead(Protocol):
+    """What a commit is checked against."""
+
+    @property
+    def owner(self) -> object: ...
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def next_seq(self) -> int: ...
+    @property
+    def unread(self) -> int: ...
+
+
+def refusal_for(
+    commit: Commit, driver: object, run: RunHead | None, claims: Mapping[str, bytes | None]
+) -> Refusal | None:
+    """Why `driver` may not make this commit, given its run and the claims as they stand."""
+    if commit.epoch == 0:
+        if run is not None:
+            return RunExists(f"run {commit.run_id} exists already")
+    elif run is None or (run.owner, run.epoch, run.next_seq) != (driver, commit.epoch, commit.seq):
+        return Fenced(f"run {commit.run_id} is not held at epoch {commit.epoch}, seq {commit.seq}")
+    if commit.mail != (run.unread if run else 0):
+        return MailWaiting(f"run {commit.run_id} has mail")
+    changed: dict[str, bytes | None] = {}
+    for key, value, guarded, expected in commit.claims:
+        if guarded and changed.get(key, claims.get(key)) != expected:
+            return ClaimTaken(key)
+        changed[key] = value
+    return None
 
 
 class Store(ABC):

@@ -1,7 +1,6 @@
-"""The store contract's rules as plain synchronous code, for stores to build on.
+"""A whole store in memory, as plain synchronous code, for other stores to build on.
 
-`refusal_for` judges one commit, wherever the data is kept. `Tables` is a whole store in memory,
-less durability and knowing which drivers are alive.
+A store adds durability, and a way to know which drivers are alive.
 """
 
 from bisect import bisect_left
@@ -9,51 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import nsmallest
 from itertools import islice
-from typing import Protocol
 
 from .store import (
-    ClaimTaken,
     Commit,
-    Fenced,
     Listing,
-    MailWaiting,
     Refusal,
-    RunExists,
     RunQuery,
     RunRow,
+    refusal_for,
 )
-
-
-class RunHead(Protocol):
-    """What a commit is checked against."""
-
-    @property
-    def owner(self) -> object: ...
-    @property
-    def epoch(self) -> int: ...
-    @property
-    def next_seq(self) -> int: ...
-    @property
-    def unread(self) -> int: ...
-
-
-def refusal_for(
-    commit: Commit, driver: object, run: RunHead | None, claims: Mapping[str, bytes | None]
-) -> Refusal | None:
-    """Why `driver` may not make this commit, given its run and the claims as they stand."""
-    if commit.epoch == 0:
-        if run is not None:
-            return RunExists(f"run {commit.run_id} exists already")
-    elif run is None or (run.owner, run.epoch, run.next_seq) != (driver, commit.epoch, commit.seq):
-        return Fenced(f"run {commit.run_id} is not held at epoch {commit.epoch}, seq {commit.seq}")
-    if commit.mail != (run.unread if run else 0):
-        return MailWaiting(f"run {commit.run_id} has mail")
-    changed: dict[str, bytes | None] = {}
-    for key, value, guarded, expected in commit.claims:
-        if guarded and changed.get(key, claims.get(key)) != expected:
-            return ClaimTaken(key)
-        changed[key] = value
-    return None
 
 
 @dataclass(slots=True)
@@ -105,7 +68,7 @@ class _Run:
 
 @dataclass(slots=True)
 class Tables:
-    """Each method is its namesake in `Store`, but `claims` is called `claims_after`.
+    """Each method does what its namesake in `Store` does. `Store.claims` is `claims_after` here.
 
     A `driver` is a name used for one opening only, and `alive` says whether it is still open.
 
