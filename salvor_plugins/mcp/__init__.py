@@ -6,20 +6,15 @@ from typing import TYPE_CHECKING
 from salvor_core.specs import Config, Tool, hookimpl, lazy_exports
 
 if TYPE_CHECKING:
-    from .connecting import mcp_tools, read_servers, stop_servers, tools_of
+    from .connecting import mcp_tools, stop_servers
+    from .connecting import read_servers as read_servers
+    from .connecting import tools_of as tools_of
     from .errors import McpCallError, McpUnavailable
-    from .settings import SERVER_SHAPE, ServerSettings
+    from .settings import SERVER_SHAPE as SERVER_SHAPE
+    from .settings import ServerSettings as ServerSettings
 
-__all__ = [
-    "SERVER_SHAPE",
-    "McpCallError",
-    "McpUnavailable",
-    "ServerSettings",
-    "mcp_tools",
-    "read_servers",
-    "stop_servers",
-    "tools_of",
-]
+# The other names below are for the agent files plugin.
+__all__ = ["McpCallError", "McpUnavailable", "mcp_tools", "stop_servers"]
 __getattr__ = lazy_exports(
     __name__,
     SERVER_SHAPE="settings",

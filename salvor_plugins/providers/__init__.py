@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from salvor_core.specs import Config, ConfigError
 from salvor_core.toolkit import brief, present
 
-from .catalog import BUILT_IN, Provider, provider_for
+from .catalog import BUILT_IN
+from .catalog import provider_for as provider_for
 
 if TYPE_CHECKING:
     from .client import HttpModelClient
 
-__all__ = ["Provider", "client_for", "provider_for"]
+__all__ = ["client_for"]
 
 _CLIENTS = {
     "messages": ("salvor_plugins.anthropic.client", "AnthropicClient"),
