@@ -1,23 +1,28 @@
 """The manual's examples run, its links lead somewhere, and it leaves nothing out."""
 
 import inspect
+import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from urllib.parse import unquote
 
 import click
 import pytest
 from commands import Salvor
-from run_page import python_blocks
+from run_page import blocks
 
 from salvor_core.cli.group import salvor
 from salvor_core.log import EVENT_FIELDS
 from salvor_core.specs import HOOK_SPECS
 
 ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = sorted(
     page
     for pattern in ("*.md", "docs/**/*.md", "[!.]*/README.md", "plugins-example/*/README.md")
@@ -43,16 +48,62 @@ def run_examples(page, folder):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("page", [p for p in MANUAL if any(python_blocks(read(p)))], ids=name_of)
+def has_examples(page):
+    return any(block.language in ("python", "console") for block in blocks(read(page)))
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in MANUAL if has_examples(p) and p != TUTORIAL], ids=name_of
+)
 def test_a_page_s_examples_run(page, tmp_path):
     result = run_examples(page, tmp_path)
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.skipif(
+    os.environ.get("CI") != "true", reason="installs from the package index; set CI=true"
+)
+@pytest.mark.timeout(600)
+def test_the_tutorial_runs_as_written_from_a_clone(tmp_path):
+    clone = tmp_path / "salvor"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "tests"))
+    result = run_examples(TUTORIAL, clone)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_tutorial_runs_without_its_installation_steps(tmp_path):
+    sections = re.split(r"^(?=## )", read(TUTORIAL), flags=re.M)
+    page = tmp_path / "tutorial.md"
+    page.write_text("".join(s for s in sections if "$ pip install" not in s), encoding="utf-8")
+    result = run_examples(page, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert len(Salvor(tmp_path).lines("bank.txt")) == 3
+
+
+def test_the_readme_s_program_pays_once_across_a_kill(tmp_path):
+    [program] = (block for block in blocks(read("README.md")) if block.language == "python")
+    shell = Salvor(tmp_path)
+    command = [sys.executable, shell.write(program.file, program.text)]
+    with subprocess.Popen(command, cwd=tmp_path, env=shell.env) as first:
+        shell.await_file("bank.txt", first)
+        first.kill()
+    assert first.returncode == -signal.SIGKILL
+    assert shell.paste("python refund.py").stdout == "Your refund is on its way.\n"
+    assert len(shell.lines("bank.txt")) == 1
+
+
+@pytest.mark.parametrize("session", ["$ echo one\ntwo", "$ echo one", "$ false"])
+def test_a_command_that_fails_or_prints_something_else_fails_its_page(session, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```console\n{session}\n```\n")
+    result = run_examples(page, tmp_path)
+    assert result.returncode == 1 and 'page.md", line 2' in result.stderr
+
+
 def test_a_wrong_example_fails_at_its_line(tmp_path):
     page = tmp_path / "page.md"
-    blocks = ("python\nimport asyncio", "py\n?", "python\nassert await asyncio.sleep(0, False)")
-    page.write_text("".join(f"```{block}\n```\n" for block in blocks))
+    fences = ("python\nimport asyncio", "py\n?", "python\nassert await asyncio.sleep(0, False)")
+    page.write_text("".join(f"```{block}\n```\n" for block in fences))
     result = run_examples(page, tmp_path)
     assert result.returncode == 1 and 'page.md", line 8' in result.stderr
 
@@ -107,6 +158,12 @@ def test_relative_links_lead_somewhere(page):
             ):
                 dead.append(link)
     assert dead == []
+
+
+def test_the_site_s_navigation_has_every_page():
+    navigation = str(tomllib.loads(read("zensical.toml"))["project"]["nav"])
+    pages = [str(page.relative_to(ROOT / "docs")) for page in MANUAL]
+    assert sorted(re.findall(r"[\w/-]+\.md", navigation)) == sorted(pages)
 
 
 def test_every_test_that_holds_a_promise_exists():

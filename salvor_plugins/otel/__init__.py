@@ -1,4 +1,4 @@
-"""Runs as OpenTelemetry traces, once the SDK is set up. See docs/reference/tracing.md."""
+"""Runs as OpenTelemetry traces, once the SDK is set up. See docs/how-to/tracing.md."""
 
 import sys
 
