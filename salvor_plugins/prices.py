@@ -15,7 +15,7 @@ _SAME_TIER = {"priority": "fast", "fast": "priority"}  # OpenAI takes both, and 
 
 @hookimpl
 def salvor_prices(model: str, config: Config) -> Prices | None:
-    """Only a string that names a hosted provider pays for loading the price list."""
+    """List prices for a hosted model. The price list is loaded only for such a model."""
     from .providers.catalog import BUILT_IN, provider_for
 
     provider = provider_for(model, config)
@@ -100,7 +100,7 @@ class ListPrices:
         )
 
     def _variant(self, name: str, value: str) -> dict[str, str]:
-        """A tier in the list's spelling, or nothing if it has no price of its own there."""
+        """A tier as the price list spells it. Empty if the list has no separate price for it."""
         if (name, value) not in self._variants:
             price = partial(self._price, at=datetime.now(UTC), input_tokens=1, output_tokens=1)
             spellings = ({name: each} for each in (value, _SAME_TIER.get(value, value)))

@@ -1,4 +1,4 @@
-"""From a tool's JSON input to the arguments of its function, and of the functions beside it."""
+"""Turning a tool's JSON input into arguments, for its function and for its companions."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -63,7 +63,10 @@ class Arguments:
         return [name for name in self.function.named(*_BY_KEYWORD) if name not in self.calls]
 
     def parse(self, input: Json) -> dict[str, Any]:
-        """Fresh values by parameter name. Those that the input leaves out keep their defaults."""
+        """Validate an input, and return new values by parameter name.
+
+        A parameter that the input leaves out is absent, so that the function's default applies.
+        """
         typed = self._typed
         if self.whole:
             if input is None and not self.function.is_required(self.whole):
@@ -89,7 +92,8 @@ class Arguments:
             try:
                 values = self.parse(input)
             except InvalidValue:
-                self.check_names(input, False)  # A misspelt name says more than a missing one.
+                # If a name is misspelt, report that and not the missing one.
+                self.check_names(input, False)
                 raise
             parsed = values[self.whole] if self.whole else values
             check_intact(given, input, self.subject, self._form, parsed)
@@ -111,8 +115,8 @@ class Arguments:
         return self._typed.fill_defaults({} if input is None else input)
 
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """The input for a call written in Python. The `ToolCall` is not the caller's to give."""
-        if withheld := self.output.withheld:  # Said now, while nothing has been done.
+        """The input for a call with Python arguments, which do not include the `ToolCall`."""
+        if withheld := self.output.withheld:  # Refuse now, before the call has had any effect.
             raise InvalidValue(
                 f"ctx.call cannot rebuild the output of {self.function.title}: its field"
                 f" `{withheld[0]}` is excluded, so it is not recorded. Remove `exclude` from the"
@@ -188,7 +192,10 @@ class Arguments:
 
     @cached_property
     def _simple_names(self) -> set[str] | None:
-        """The parameters, if they have no aliases and no fields: most calls need no closer look."""
+        """The parameter names, if checking an input's top-level keys is enough, or else None.
+
+        It is enough when no parameter has an alias or a type with fields, as with most tools.
+        """
         form = self._form
         if self.whole or self._aliases or any(each.fields for each in form.within[1:]):
             return None
@@ -196,7 +203,7 @@ class Arguments:
 
     @cached_property
     def _aliases(self) -> dict[str, str]:
-        """The key for each parameter that input does not spell by its name."""
+        """The input key of each parameter that has an alias."""
         fields = () if self.whole else self._form.members[0].fields or ()
         return {
             each.name: each.spellings[0] if len(each.reads[0]) == 1 else each.writes[0]
@@ -239,7 +246,10 @@ class Arguments:
 
 
 class Companion:
-    """An approval predicate, key function or probe. It gets those arguments that it names."""
+    """A function that goes with a tool: its approval predicate, key function or probe.
+
+    It is passed only those of the tool's arguments that it has parameters for.
+    """
 
     def __init__(self, function: Function, of: Arguments) -> None:
         self.function, self._of = function, of
@@ -256,7 +266,7 @@ class Companion:
         wanted = [name for name in self._names if name not in self.calls]
         if of.unbound and wanted[:1] == ["self"]:
             del wanted[0]
-        # Next to a tool that takes its input whole, the first parameter may have any name.
+        # If the tool takes its whole input as one value, the first parameter may have any name.
         self._whole = wanted.pop(0) if wanted and of.whole else None
         for name in wanted:
             if function.is_required(name) and name not in known and not of.rest:
@@ -282,7 +292,10 @@ def _is_field(default: object) -> bool:
 
 
 def _is_constant(default: object) -> bool:
-    """Other defaults, such as today's date, could differ between processes and change the hash."""
+    """Whether a default is the same in every process, so that it may go into the schema.
+
+    A default such as today's date would change the agent's hash from one process to the next.
+    """
     if isinstance(default, list | tuple):
         return all(map(_is_constant, default))
     if isinstance(default, dict):

@@ -21,7 +21,7 @@ _YES_OR_NO = {
 
 @dataclass(frozen=True)
 class Ref:
-    """Names a value. `ref["key"]` and `ref[0]` name a part of it."""
+    """A reference to a value in the graph. `ref["key"]` and `ref[0]` refer to a part of it."""
 
     path: Path
 
@@ -41,7 +41,7 @@ class Ref:
 
 @dataclass(frozen=True)
 class Exit:
-    """One way out of a node, to put in `after=`."""
+    """An outgoing edge of a node, such as its error edge, to put in `after=`."""
 
     source: str
     label: str | None = None
@@ -49,7 +49,7 @@ class Exit:
 
 @dataclass(frozen=True)
 class Node(Ref):
-    """A node. In `after=` it is its ordinary way out; anywhere else, its output."""
+    """A node. In `after=` it stands for its ordinary edge, and anywhere else for its output."""
 
     id: str
 
@@ -71,7 +71,7 @@ class Node(Ref):
         return Exit(self.id, ERROR)
 
     def case(self, name: str) -> Exit:
-        """The way out of a branch that is taken for this case."""
+        """The edge that a branch takes for this case."""
         return Exit(self.id, name)
 
 
@@ -305,7 +305,7 @@ class GraphBuilder:
         return self.tool(program, after=after, input=input)
 
     def _give_body(self, body: Body, input: Arguments | None) -> None:
-        """Finish the map or fold that was added last."""
+        """Set the body of the map or fold that was added last."""
         payload = self._nodes[-1]["payload"]
         if not isinstance(body, Graph | GraphBuilder):
             payload["body"] = _tagged("node", self._call(body, (), input).id)
@@ -346,7 +346,7 @@ class GraphBuilder:
 
 
 def _name_twins(nodes: list[_AgentNode]) -> None:
-    """Where one hash stands for agents with different tools or clients, write their names."""
+    """Refer to agents by name where several share a hash but differ in tools or client."""
     first: dict[str, Agent[Any]] = {}
     shared = {a.hash for _, a in nodes if not first.setdefault(a.hash, a).runs_like(a)}
     for payload, agent in nodes:

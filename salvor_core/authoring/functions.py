@@ -36,7 +36,8 @@ class Function:
             raise InvalidValue(f"{title} must be a Python function, not {call!r}") from None
         layers = layers_of(call)
         self._inner, self._returns = layers[-1], signature.return_annotation
-        # What a partial has fixed may be a credential: it is neither shown nor overridden.
+        # An argument that a partial has fixed may be a credential, so the model must not see or set
+        # it.
         self.fixed = {k for f in layers if isinstance(f, functools.partial) for k in f.keywords}
         self.parameters = {k: p for k, p in signature.parameters.items() if k not in self.fixed}
         self.fixed |= inspect.signature(self._inner).parameters.keys() - self.parameters.keys()
@@ -57,7 +58,7 @@ class Function:
         return self.parameters[name].default is Parameter.empty
 
     def hint(self, name: str) -> Any:
-        """One parameter's type. The others, and the return type, need not be resolvable."""
+        """One parameter's type. It is resolved alone, so other hints that cannot be do no harm."""
         try:
             return self._resolve(self.parameters[name].annotation)
         except Exception as error:
@@ -97,7 +98,8 @@ class Function:
         else:
             from anyio import CapacityLimiter, to_thread
 
-            # Threads that have been given up must not hold up a timeout, or use up anyio's places.
+            # A timeout abandons the thread. A limiter of our own keeps such threads from filling
+            # anyio's.
             call, limiter = functools.partial(self.call, *args, **kwargs), CapacityLimiter(math.inf)
             result = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
         while inspect.isawaitable(result):
@@ -112,7 +114,10 @@ class Function:
         return typing.get_type_hints(holder, scope, self._locals, include_extras=True)["it"]
 
     def _local_names(self) -> dict[str, Any]:
-        """The names in postponed hints that belong to enclosing scopes, while those still run."""
+        """The local variables of enclosing functions that string annotations refer to.
+
+        They can be read only while those functions are still running.
+        """
         qualname = getattr(self._inner, "__qualname__", "")
         found: dict[str, Any] = {}
         if "." not in qualname:
@@ -163,7 +168,8 @@ def name_of(call: Any) -> str:
 def docstring_of(call: Any) -> str | None:
     for layer in layers_of(call):
         doc = vars(layer).get("__doc__") if isinstance(layer, functools.partial) else layer.__doc__
-        if doc and not doc.startswith(f"{type(layer).__name__}("):  # A dataclass makes one up.
+        # Skip the docstring that a dataclass generates.
+        if doc and not doc.startswith(f"{type(layer).__name__}("):
             return str(doc)
     return None
 

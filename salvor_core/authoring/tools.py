@@ -63,7 +63,10 @@ class ToolOptions(TypedDict, total=False):
 
 
 class _LabelsOnly(ToolCall):
-    """The `call` of a key function. Anything else in it would differ in a fork or on replay."""
+    """The `call` that a key function gets. It has only the run's labels.
+
+    The other fields of a `ToolCall` would give another key in a fork or on replay.
+    """
 
     def __init__(self, labels: Mapping[str, str]) -> None:
         self.labels = labels
@@ -212,7 +215,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def key_in_run(self, input: Json, labels: Mapping[str, str]) -> str | None:
         if self._key_path is not None:
             declared = key_at_path(self.name, self._key_path, input)
-            # `5.0` is the same argument as `5`, so it must not slip past that claim.
+            # `5.0` is the same argument as `5`, so it must give the same key.
             is_float = type(reduce(getitem, self._key_path.split("."), input)) is float
             return declared.removesuffix(".0") if is_float else declared
         if (companion := self._companions.get("idempotency_key")) is None:
@@ -258,14 +261,21 @@ class FunctionTool(Tool, Generic[P, R]):
         return read_docstring(self.__doc__)
 
     def _may_output(self, value: object) -> bool:
-        """`return ledger.get(key)` and `return key in ledger` must not pass for a write found."""
+        """Whether a falsy value from a probe, such as None or False, is really the output.
+
+        A probe that ends in `return ledger.get(key)` or `return key in ledger` means "not found" by
+        such a value, which must not be recorded as a write that happened.
+        """
         hint = self._function.return_hint()
         allowed = (get_origin(each) or each for each in (hint, *get_args(hint)))
         can_say_no = self._companions["reconcile"].function.mentions("NOT_PERFORMED")
         return can_say_no and (hint is Any or type(value) in allowed)
 
     def _guards(self, effect: Effect, fixed: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that keep it safe, for a wrapper that has `fixed` some of its arguments."""
+        """This tool's approval, key and probe options, for a tool that wraps it.
+
+        `fixed` holds the arguments that the wrapper supplies, which the companions then get too.
+        """
         guards: dict[str, Any] = {"idempotency_key": self._key_path}
         if self.asks_approval:
             guards |= {"approval": True, "editable": [n for n in self.editable if n not in fixed]}

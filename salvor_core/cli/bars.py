@@ -1,4 +1,4 @@
-"""A progress bar for each long map, which stands in for the lines of its items."""
+"""A progress bar for each long map, shown in place of a line for each of its events."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class _Map:
     lane: str
     total: int
     node: tuple[str, object] | None = None  # A graph's node and scope; None in a flow.
-    on_lanes: bool | None = True  # None until the event after a graph's fan-out tells.
+    # For a graph's map, None until the event after the fan-out shows whether items get lanes.
+    on_lanes: bool | None = True
     done: int = 0
     task: TaskID | None = None
 
@@ -43,7 +44,7 @@ class Bars:
         return bool(self._open)
 
     def follow(self, event: Event) -> bool:
-        """Count the event, and say whether it still needs a line."""
+        """Update the bars with an event. Returns whether it should be printed as a line too."""
         kind, payload, lane = event.kind, event.payload, event.lane
         while lane and lane not in self._open:
             lane = parent_lane(lane)
@@ -111,5 +112,5 @@ def _start_display() -> Progress:
         redirect_stdout=False,
     )
     display.start()
-    display.console.show_cursor(True)  # A killed process could not bring it back.
+    display.console.show_cursor(True)  # A killed process would leave it hidden.
     return display

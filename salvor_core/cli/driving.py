@@ -32,7 +32,7 @@ class RunReporter:
     quiet: bool
 
     def announce(self, line: str) -> None:
-        """Name the run before any work, so that a crash leaves its id behind."""
+        """Print the run's id before any work, so that the user has it even after a crash."""
         (note if self.as_json else echo)(line)
 
     async def drive(

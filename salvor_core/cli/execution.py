@@ -24,7 +24,7 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
         loop = runner.get_loop()
         task = loop.create_task(work)
 
-        # Not the loop's own kind of handler, which code that blocks the loop would keep waiting.
+        # Not loop.add_signal_handler, whose handlers cannot run while user code blocks the loop.
         def stop(number: int, _frame: object) -> None:
             if received:
                 with suppress(OSError):

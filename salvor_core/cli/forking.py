@@ -101,12 +101,12 @@ async def fork(
                 flags += (["--run-id", run_id] if run_id else []) + (["--detach"] if detach else [])
                 echo("\n".join(_describe(plan, place, invocation, flags, replace)))
             raise click.exceptions.Exit(0 if dry_run else 1)
-        if not detach:  # A fork that is refused must not be given an id.
+        if not detach:  # Check first, so that no id is printed for a fork that is then refused.
             await runtime.preflight_run(origin)
         child = run_uuid(run_id or plan.new_id or uuid.uuid4())
         reporter = RunReporter(invocation, as_json, quiet)
         reporter.announce(f"run {child} (forked from {plan.origin} at {place})")
-        # A write or a fork that has been made since the plan was drawn up has no consent.
+        # The user agreed to this plan only, and not to writes or forks that were made after it.
         planned = [write.seq for write in plan.writes]
         known = [run.run_id for run in plan.other_runs] + ([] if replace else [plan.origin])
         run = await reporter.drive(

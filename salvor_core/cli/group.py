@@ -1,4 +1,4 @@
-"""The top command. A verb's module is imported when it is used, and plugins only if need be."""
+"""The `salvor` command group. Each verb's module, and the plugins, are loaded only when needed."""
 
 import importlib
 import io
@@ -117,10 +117,14 @@ class _Warnings(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """A refusal is one line and exit code 1, misuse is one line and 2, and a bug is a traceback."""
+    """Run the `salvor` command.
+
+    A `SalvorError` prints one line and exits with 1, and wrong usage exits with 2. Any other
+    exception is a bug, and prints its traceback.
+    """
     logging.lastResort = _Warnings(logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # As JSON must be, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON must be UTF-8, whatever the locale.
     try:
         code = salvor.main(arguments, "salvor", standalone_mode=False)
         sys.exit(code if type(code) is int else 0)

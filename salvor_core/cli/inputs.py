@@ -17,11 +17,15 @@ from ..values import (
     validate_labels,
 )
 
-FILE = click.Path(readable=False)  # Shells complete it; reading it reports what is wrong.
+# Shells complete it as a path. The code that reads the file reports any problem.
+FILE = click.Path(readable=False)
 
 
 def read_file(path: str, limit: int = MAX_VALUE_BYTES + 1) -> bytes:
-    """One byte past the limit is enough for a parser to refuse. `-` is standard input."""
+    """Read a file, or standard input for `-`.
+
+    Reading stops one byte past the size limit, which is enough for the parser to refuse it.
+    """
     try:
         if path == "-":
             return sys.stdin.buffer.read(limit)
@@ -32,7 +36,7 @@ def read_file(path: str, limit: int = MAX_VALUE_BYTES + 1) -> bytes:
 
 
 def names_file(argument: str) -> bool:
-    """For an argument that is either a file or a run's id."""
+    """Whether an argument that may be a file or a run's id is meant as a file."""
     suffixed = argument.lower().endswith((".json", ".jsonl"))
     return suffixed or argument == "-" or (os.path.exists(argument) and not os.path.isdir(argument))
 
@@ -83,12 +87,12 @@ def _user_name() -> str | None:
 
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under a number that has no name.
+    except (KeyError, OSError):  # In a container, the user id may have no name.
         return None
 
 
 def label_option(text: str = "Only runs with this label.") -> Callable[[Any], Any]:
-    """Passes `labels`, a dictionary."""
+    """Add `--label`. The command gets the values as the dictionary `labels`."""
     return click.option(
         "--label",
         "labels",

@@ -1,4 +1,4 @@
-"""What there is to run with: `plugins`, `agent` and `tool`."""
+"""The verbs that show what is installed: `plugins`, `agent` and `tool`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -67,7 +67,8 @@ def _clashes(offers: Offers, loaded: Sequence[Plugin]) -> Iterator[str]:
     for kind, listed in offers.items():
         by_name: dict[str, list[tuple[Plugin, object]]] = {}
         for plugin, thing in listed:
-            if plugin in loaded and thing.name:  # What the application gives wins; it is no clash.
+            # The application's own objects override a plugin's, so they cannot clash.
+            if plugin in loaded and thing.name:
                 by_name.setdefault(thing.name, []).append((plugin, thing))
         for name, rivals in by_name.items():
             if kind == "command" and name in VERBS:
@@ -185,7 +186,7 @@ async def list_tools(options: Options, agents: tuple[str, ...], as_json: bool) -
         for source, offered in (*given, *catalog.tools()):
             try:
                 found.append({**offered.definition(), "from": str(source)})
-            except SalvorError as error:  # Its hints make no schema.
+            except SalvorError as error:  # No schema can be built from its type hints.
                 complain(f"{source}: {error}")
     rows = (
         (t["name"], t["effect"], t["from"], brief(t["description"].partition("\n")[0]))

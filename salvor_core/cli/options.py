@@ -25,7 +25,7 @@ _GIVEN = "salvor.options"
 
 @dataclass(frozen=True)
 class Options:
-    """Each comes from its flag, or else from its environment variable."""
+    """The global options. Each comes from its flag, or else from its environment variable."""
 
     store: str | None = None
     plugins: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ class Options:
         return read_toml(DEFAULT_CONFIG if self.config_file is None else self.config_file)
 
     def allow_local_imports(self) -> None:
-        """A module named by `--plugin` or `--app` may be in the current folder."""
+        """Let `--plugin` and `--app` name a module in the current folder."""
         if (self.plugins or self.app) and os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
 

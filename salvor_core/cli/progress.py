@@ -38,7 +38,7 @@ def showing_progress(runtime: Runtime, run_id: str, earlier: Sequence[Event]) ->
 
 
 def show_with_run_id(events: Sequence[Event]) -> None:
-    """For a worker, whose runs are interleaved."""
+    """Print each event with its run's id, because a worker's runs are interleaved."""
     write_aside(_lines(events, f"{events[0].run_id}  "))
 
 
@@ -53,7 +53,8 @@ class _Terminal:
         self._run_id = run_id
         self._bars = Bars(earlier)
         self._speaker: int | None = None  # The one model call whose text is being shown.
-        self._passed_over: set[int] = set()  # Calls that began while another had the floor.
+        # Calls that began while another's text was being shown.
+        self._passed_over: set[int] = set()
         self._mid_line = False
 
     def on_events(self, events: Sequence[Event]) -> None:
@@ -76,7 +77,8 @@ class _Terminal:
         if item.seq in self._passed_over:
             return
         text = item.text if isinstance(item, TextDelta) else " [starting again]\n"
-        if item.internal and self._speaker is None:  # The operator sees it, but not as the answer.
+        # Show a sub-agent's text, but not as if it were the answer.
+        if item.internal and self._speaker is None:
             text = f"[{item.agent or 'an agent'}, internal] {text}"
         self._speaker = item.seq
         if text := printable(text.replace("\r\n", "\n"), keep="\n\t"):

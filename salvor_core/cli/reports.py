@@ -1,4 +1,4 @@
-"""What a command says about the run that it leaves, and the commands that would continue it."""
+"""What a command prints about a run when it is done, with the commands that would continue it."""
 
 import json
 import math
@@ -27,7 +27,7 @@ def moment(time: datetime) -> str:
 
 
 def report(run: Run[Any], invocation: Invocation, as_json: bool) -> None:
-    """Print a run's output, or else where it rests and how to go on."""
+    """Print a run's output, or else why it has stopped and how to continue it."""
     if as_json:
         echo_json(run.to_dict())
     elif run.state is State.COMPLETED:
@@ -37,7 +37,7 @@ def report(run: Run[Any], invocation: Invocation, as_json: bool) -> None:
 
 
 def exit_for(run: Run[Any]) -> None:
-    """Parking is no error, unless the run parked because something went wrong."""
+    """Set the exit code. A parked run is a success, unless it parked on something going wrong."""
     if run.state is State.FAILED or run.doubts or any(w.kind == "failure" for w in run.waits):
         raise click.exceptions.Exit(1)
 
@@ -146,7 +146,7 @@ def _yes(wait: Wait) -> Json | None:
 
 
 def _extension(wait: Wait) -> Json:
-    """As much again, and at least enough to go on."""
+    """The budget extension to suggest: the limit again, or more if that would not be enough."""
     kind, limit = wait.value["budget"]["kind"], wait.value["budget"]["limit"]
     amount = max(limit, 2 * (wait.value["observed"] - limit))
     if kind == "cost_usd":

@@ -29,7 +29,7 @@ POSITION = click.IntRange(min=0)
 
 
 async def require_recorded_graph(runtime: Runtime, run_id: str, file: str | None) -> None:
-    """A run goes on with its stored graph, which must not surprise whoever names another."""
+    """Refuse a graph that differs from the run's, since a run always uses its stored graph."""
     if file is None:
         return
     given, head = read_graph(file).hash, (await runtime.history(run_id))[0].payload

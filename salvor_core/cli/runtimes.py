@@ -1,4 +1,4 @@
-"""From the global options to a `Runtime`."""
+"""Making and opening the `Runtime` that the global options describe."""
 
 import inspect
 import os
@@ -24,7 +24,10 @@ class NoStore(SalvorError):
 async def open_runtime(
     options: Options, *, create: bool = False, agents: Iterable[str] = ()
 ) -> AsyncIterator[Runtime]:
-    """The open runtime, which knows these agent files. Raises `NoStore` unless `create` is set."""
+    """Open the runtime, with the agent files in `agents` loaded.
+
+    Raises `NoStore` if the store does not exist, unless `create` is set.
+    """
     async with (
         load_runtime(options, agents=agents) as runtime,
         await opening(runtime, options, create),
@@ -51,7 +54,7 @@ async def load_runtime(options: Options, *, agents: Iterable[str] = ()) -> Async
 async def opening(
     runtime: Runtime, options: Options, create: bool
 ) -> AbstractAsyncContextManager[object]:
-    """What is left to enter for a loaded runtime to be open."""
+    """A context that opens a loaded runtime. It does nothing if the runtime is open already."""
     if runtime.is_open:
         return nullcontext()
     if not create and not await runtime.store.exists():
@@ -107,7 +110,7 @@ def _find_factory(app: str) -> Any:
         module = import_source(source)
     except ModuleNotFoundError as error:
         if not f"{source}.".startswith(f"{error.name}."):
-            raise  # One of the application's own imports, which its traceback shows.
+            raise  # An import inside the application failed, so show the traceback.
         raise ConfigError(f"--app {app}: there is no module {error.name}.") from None
     if not hasattr(module, name):
         raise ConfigError(f"--app {app}: {source} has no `{name}`.")

@@ -25,7 +25,7 @@ def quote(word: str) -> str:
 
 @dataclass(frozen=True)
 class Invocation:
-    """How this command found its store and its code, so that the next one finds the same."""
+    """The options that this command was given, to be repeated in the commands that it prints."""
 
     options: Options
     agents: Sequence[str] = ()
@@ -36,7 +36,7 @@ class Invocation:
         return holds_secret(self.options.store or "")
 
     def command(self, *words: object, code: bool = True) -> str:
-        """Without `code`, for a verb that runs none and takes no `--agent`."""
+        """A command line for a verb. Pass `code=False` for a verb that takes no `--agent`."""
         options = self.options
         flags = [
             ("--store", None if self.hides_store else options.store),

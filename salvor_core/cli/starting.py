@@ -45,7 +45,7 @@ _START_OPTIONS = (
 
 
 def start_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes the arguments of `Start`."""
+    """Add the options whose values are the fields of `Start`."""
     for option in reversed(_START_OPTIONS):
         function = option(function)
     return function
@@ -75,7 +75,7 @@ class Start:
         program: Agent[Any] | Graph | Flow[Any],
         input: Json,
     ) -> None:
-        """All that can be refused is checked before the store is opened, and so perhaps made."""
+        """Start the run. The checks come first, so that a refused start creates no store."""
         run_id = run_uuid(uuid.uuid4() if self.run_id is None else self.run_id)
         limits = {name: limit for name, limit in vars(self).items() if name.startswith("max_")}
         budgets = None if set(limits.values()) == {None} else Budgets(**limits)

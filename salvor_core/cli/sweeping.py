@@ -95,7 +95,7 @@ async def sweep(
 
 
 def _settings_of(runtime: Runtime) -> dict[str, Any]:
-    """What makes each life's runtime like this one."""
+    """The arguments with which the sweep opens a runtime like this one after each crash."""
     catalog, plugins = runtime.catalog, runtime.catalog.plugins
     return {
         **catalog.given(),

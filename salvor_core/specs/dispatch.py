@@ -23,7 +23,11 @@ class WorkLoop(Protocol):
         """The cron expression of each schedule, by name."""
 
     async def wake(self) -> None:
-        """Have it look for due runs. Returns once it has had room to, so hints go to the idle."""
+        """Tell the worker to look for due runs.
+
+        This returns only once the worker has had a free slot to look with. A busy worker so takes
+        no further hints, and they go to idle ones.
+        """
 
     async def tick(self, schedule: str, at: int) -> None:
         """Start a schedule's run for this Unix second, unless some worker has done so."""
@@ -32,10 +36,10 @@ class WorkLoop(Protocol):
 class Dispatcher(Protocol):
     @property
     def poll_seconds(self) -> float:
-        """How often a worker that has this dispatcher still needs to look for itself."""
+        """How often the worker must still poll the store, in case a hint is lost."""
 
     def check(self, loop: WorkLoop) -> None:
-        """Raise `ConfigError` if the loop cannot be fed. Called before it drives anything."""
+        """Raise `ConfigError` if this worker cannot be served. Called before it drives a run."""
 
     async def feed(self, loop: WorkLoop) -> None:
         """Call `wake` and `tick` until cancelled. If this ends or raises, it is called again."""

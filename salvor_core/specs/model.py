@@ -72,7 +72,7 @@ class ModelClient(ABC):
 
 @dataclass(frozen=True)
 class TextDelta:
-    """Reply text on its way, for the model call at `seq`. It is never recorded."""
+    """A piece of a reply, streamed from the model call at `seq`. It is never recorded."""
 
     run_id: str
     seq: int

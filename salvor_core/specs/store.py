@@ -36,7 +36,7 @@ class Fenced(Refusal):
 
 
 class MailWaiting(Refusal):
-    """The run's mailbox holds another number of messages than the commit consumes."""
+    """The number of messages in the run's mailbox is not the number that the commit consumes."""
 
 
 class ClaimTaken(Refusal):
@@ -48,7 +48,7 @@ class ClaimTaken(Refusal):
 
 
 class Listing(NamedTuple):
-    """What runs are searched by. It changes rarely, so a store can index it cheaply."""
+    """The fields that runs are searched by. They change rarely, so indexing them is cheap."""
 
     phase: str
     due_at: int | None  # Unix nanoseconds from which the run wants a driver; 0 is at once.
@@ -103,7 +103,7 @@ class RunRow(NamedTuple):
 
 @dataclass(slots=True)
 class RunQuery:
-    """Every condition that is set must hold."""
+    """A search for runs. A run must meet every condition that is set."""
 
     run_id: str | None = None
     phases: Sequence[str] | None = None
@@ -118,7 +118,7 @@ class RunQuery:
 
 
 class RunHead(Protocol):
-    """What a commit is checked against."""
+    """The fields of a stored run that a commit is checked against."""
 
     @property
     def owner(self) -> object: ...
@@ -133,7 +133,7 @@ class RunHead(Protocol):
 def refusal_for(
     commit: Commit, driver: object, run: RunHead | None, claims: Mapping[str, bytes | None]
 ) -> Refusal | None:
-    """Why `driver` may not make this commit, given its run and the claims as they stand."""
+    """Why `driver` may not make this commit, given the stored run and claims. None if it may."""
     if commit.epoch == 0:
         if run is not None:
             return RunExists(f"run {commit.run_id} exists already")

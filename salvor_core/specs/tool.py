@@ -110,12 +110,12 @@ class Tool(ABC):
         check_names(input, self.input_schema, exact, f"input for tool `{self.name}`")
 
     def check_values(self, given: object, input: Json) -> None:
-        """Raise `InvalidValue` if `input`, the JSON of a Python value, has lost some of it."""
+        """Raise `InvalidValue` if turning a Python value into this `input` lost part of it."""
         check_intact(given, input, f"input for tool `{self.name}`")
 
     @property
     def withheld(self) -> Sequence[str]:
-        """The fields that the type of its output excludes, and that the log therefore lacks."""
+        """The fields that its output type excludes from JSON, which are therefore not recorded."""
         return ()
 
     def arguments(self, input: Json) -> Json:
@@ -123,7 +123,10 @@ class Tool(ABC):
         return input
 
     def fill_defaults(self, input: Json) -> Json | None:
-        """A valid input with the defaults that would differ in a second attempt, if it has any."""
+        """The input with its factory-made defaults filled in, or None if it has none.
+
+        Such defaults, new ids for example, are recorded so that every attempt gets the same.
+        """
         return None
 
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

@@ -120,7 +120,8 @@ class _Conversation:
 class Requests(Sequence[Request]):
     """Every request so far, read like a list.
 
-    A conversation only grows, so its requests share one list of messages and keep a length each.
+    Each request of a conversation extends the one before. To save memory, they share one list of
+    messages, and each keeps only its own length.
     """
 
     def __init__(self) -> None:

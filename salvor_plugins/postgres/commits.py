@@ -65,7 +65,7 @@ class Group:
         return fields
 
     def _describe_claims(self, changes: Sequence[ClaimChange]) -> list[dict[str, Any]]:
-        """A guard on a claim that this same commit has set is settled here."""
+        """A commit's claim changes. A guard on a claim that the same commit set is checked here."""
         described, changed = [], dict[str, bytes | None]()
         for key, value, guarded, expected in changes:
             fields: dict[str, Any] = {"key": self._span(key.encode()), "value": self._span(value)}
@@ -91,12 +91,12 @@ def label_key(name: str, value: str) -> str:
 
 
 def queue_key(queue: str) -> str | None:
-    """Short enough for the name of a notification channel, whatever the queue is called."""
+    """A key for a queue that is short enough to go in a notification channel's name."""
     return None if queue == DEFAULT_QUEUE else sha256(queue.encode()).hexdigest()[:16]
 
 
 def clamp(number: int) -> int:
-    """The nearest `bigint`. As nanoseconds, they end in the year 2262."""
+    """The nearest `bigint`. A time in nanoseconds outgrows that type in the year 2262."""
     return max(1 - 2**63, min(number, 2**63 - 1))
 
 

@@ -37,7 +37,7 @@ _BAD_URL = (
 
 
 class Address:
-    """Where the server is. As text it shows no credentials."""
+    """Where the server is. Its `str` shows no credentials."""
 
     def __init__(self, url: str) -> None:
         # libpq would take the rest of such a password for the host or database, and quote it.
@@ -78,7 +78,7 @@ def _may_pass(error: psycopg.Error) -> bool:
 
 
 class Connections:
-    """Connections are made on demand, so the first request after an outage is also its test."""
+    """A pool that connects on demand, so the first request after an outage finds it over."""
 
     def __init__(self, address: Address, size: int) -> None:
         self.address = address
@@ -123,7 +123,7 @@ class Connections:
                 return result
             except psycopg.Error as error:
                 if connection is not None and connection.broken:
-                    await self._close_idle()  # They went the same way.
+                    await self._close_idle()  # The idle connections are probably lost too.
                 raise self.address.failure(error) from error
             finally:
                 if connection is not None and reusable:
@@ -140,7 +140,7 @@ class Connections:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # Or it would be logged, if its caller has left.
+            task.exception()  # Mark it as seen, or asyncio logs it when the caller has gone.
 
     async def _close_idle(self) -> None:
         while self._idle:
@@ -148,7 +148,7 @@ class Connections:
 
 
 async def retry_while_unavailable(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
-    """Repeat something that is safe to repeat, for as long as an outage is waited out."""
+    """Repeat an attempt for up to `seconds` while the server is away. It must be safe to repeat."""
     give_up_at, pause = monotonic() + seconds, 0.01
     while True:
         try:

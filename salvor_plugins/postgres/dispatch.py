@@ -42,7 +42,8 @@ class PostgresDispatcher:
     async def feed(self, loop: WorkLoop) -> None:
         await install(self._store)
         connector = Connector(self._store)
-        # A full worker keeps its wake waiting, so ticks need a procrastinate worker of their own.
+        # A wake job blocks while the worker is full, so ticks get a procrastinate worker of their
+        # own.
         parts = [_wake(loop, connector), self._tidy(connector)]
         parts += [_tick(loop, connector)] if loop.schedules else []
         tasks = list(map(asyncio.create_task, parts))

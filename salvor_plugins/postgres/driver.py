@@ -18,7 +18,7 @@ from .connections import Address, Connections
 from .heartbeat import Heartbeat
 from .local_drivers import LocalDrivers
 
-_LEAVING_PATIENCE = 2.0  # Seconds. A driver that cannot say goodbye counts as one that crashed.
+_CLOSE_TIMEOUT = 2.0  # Seconds. A driver that cannot sign off in time counts as crashed.
 _LAPSED = """SELECT id, process FROM salvor.drivers
     WHERE id = ANY ((SELECT salvor.lapsed($1))::bigint[]) AND process IS NOT NULL"""
 
@@ -45,7 +45,8 @@ class Driver:
         process = self._local.describe_process()
         self._terms = (self.id, name, process, timedelta(seconds=lease), presumption)
         self._heartbeat = Heartbeat(direct, self._terms, lease, self._local)
-        self._generation, self._fenced = 1, 0  # The first write joins, so a reader never does.
+        # The first write registers the driver, so one that only reads is never registered.
+        self._generation, self._fenced = 1, 0
         self._fencing = asyncio.Lock()
 
     async def write(self, query: str, *values: object) -> list[Any]:
@@ -80,8 +81,9 @@ class Driver:
         self._heartbeat.stopping.set()
         try:
             with suppress(StoreError, TimeoutError):
-                async with asyncio.timeout(_LEAVING_PATIENCE):
-                    while self._heartbeat.is_alive():  # A last beat would enrol the driver again.
+                async with asyncio.timeout(_CLOSE_TIMEOUT):
+                    # A late heartbeat would register the driver again.
+                    while self._heartbeat.is_alive():
                         await asyncio.sleep(0.001)
                     try:
                         await self._bury(self.id)

@@ -27,7 +27,7 @@ def _drop_inherited() -> None:
     no_fork.release()
     for file in files:
         file.close()
-    # Closing a connection would say goodbye to the server, so its socket is swapped for nothing.
+    # Closing would end the parent's session too, so the child's socket is replaced instead.
     with open(os.devnull, "r+b", buffering=0) as nothing:
         for connection in _connections:
             with suppress(psycopg.Error, OSError):

@@ -1,7 +1,8 @@
-"""The drivers on this machine. Each locks an empty file, which the system unlocks as it ends.
+"""Telling at once whether another driver on this machine has died, without waiting for its lease.
 
-An unlocked file proves at once that its driver is gone, and a locked one that it is not. Neither a
-pooler nor a restart of Postgres affects that. A file that is missing proves nothing.
+Each driver locks an empty file, and the system unlocks it when the process ends. So an unlocked
+file proves that its driver is gone, and a locked one that it is alive. Neither a pooler nor a
+restart of Postgres affects that. A missing file proves nothing.
 """
 
 import fcntl
@@ -26,7 +27,7 @@ class LocalDrivers:
 
     def join(self) -> None:
         """Lock this driver's file, or a new one if a cleaner has removed it."""
-        with no_fork, suppress(OSError):  # Without the file, the others go by the lease.
+        with no_fork, suppress(OSError):  # Without the file, others wait for the lease instead.
             if self._left or self._folder is None:
                 return
             if self._lock is not None and os.path.exists(self._file(self._me)):
@@ -41,7 +42,10 @@ class LocalDrivers:
                 os.rename(unnamed, self._file(self._me))  # So it is never seen unlocked.
 
     def leave(self) -> None:
-        """The file stays until `forget`, in case the server could not be told."""
+        """Unlock this driver's file.
+
+        The file stays until `forget`, so that others can free its runs if the server was not told.
+        """
         with no_fork:
             self._left = True
             if self._lock is not None:
@@ -54,7 +58,7 @@ class LocalDrivers:
         return None
 
     def has_ended(self, process: str) -> bool:
-        """True only if that process ran here, where its id meant what it does now, and is gone."""
+        """Whether that process is certainly gone. False for one on another machine or namespace."""
         pid, started, place = process.split(" ", 2)
         with suppress(OSError):
             if place == self._place():
@@ -108,7 +112,7 @@ def _start_time(pid: int) -> str:
 
 
 def _private_folder() -> Path | None:
-    """None if there is none that only this user can write to."""
+    """The folder for the lock files, or None if there is none that only this user can write to."""
     with suppress(OSError):
         folder = Path(tempfile.gettempdir(), f"salvor-drivers-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)

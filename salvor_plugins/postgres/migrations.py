@@ -37,7 +37,7 @@ END"""
 
 
 async def migrate(connections: Connections) -> str:
-    """Returns a name that tells this store from every other."""
+    """Create or upgrade the schema, and return the store's unique identity."""
     where = f"The store at {connections.address}"
 
     async def migrate(connection: Connection) -> str:
@@ -62,7 +62,7 @@ async def migrate(connections: Connections) -> str:
 
 
 async def identify(address: Address) -> str:
-    """What `migrate` would return, or nothing if there is no store. This changes nothing."""
+    """The store's identity, or nothing if there is no store. This changes nothing."""
     connections = Connections(address, 1)
     try:
         return (await connections.use(_describe))[2]

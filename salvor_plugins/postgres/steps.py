@@ -1,6 +1,7 @@
-"""A lone run's next commit, sent straight through libpq.
+"""The quick path for a single commit that only adds a record, sent straight through libpq.
 
-Such commits cannot share a round trip, and psycopg's cursor costs as much as the server's work.
+A run on its own cannot share a round trip with others, and psycopg's cursor would cost as much time
+as the server's work.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ _BINARY = [pq.Format.BINARY] * 7
 
 
 async def append_step(connection: Connection, commit: Commit, driver: int) -> bool:
-    """Whether the commit was made. If not, nothing has changed."""
+    """Try to make the commit. If this returns False, nothing has changed."""
     link, loop = connection.pgconn, asyncio.get_running_loop()
     numbers = (n.to_bytes(4) for n in (commit.epoch, commit.seq, commit.next_seq))
     values = [driver.to_bytes(8), *numbers, commit.run_id.encode(), commit.summary, commit.record]

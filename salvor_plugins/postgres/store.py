@@ -125,7 +125,7 @@ class PostgresStore(Store):
         try:
             return await retry_while_unavailable(take, self._retry_seconds)
         except BaseException:
-            if self._is_open_here:  # The run may be this driver's now, with nobody aware.
+            if self._is_open_here:  # The run may have been taken, and its caller has gone.
                 errand = asyncio.create_task(_give_back(driver, run_id, ticket))
                 self._errands.add(errand)
                 errand.add_done_callback(self._errands.discard)
@@ -208,7 +208,7 @@ class PostgresStore(Store):
         )
 
     async def _check_direct(self, identity: str) -> None:
-        """A lease that was renewed in another database would protect nothing."""
+        """Refuse a `direct_url` that leads to another database, where a lease would be useless."""
         if await identify(self.direct_address) != identity:
             raise StoreError(
                 f"The direct URL leads to {self.direct_address}, which is not the database behind"

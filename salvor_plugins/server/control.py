@@ -30,7 +30,7 @@ class Control:
         self._runs: OrderedDict[str, Run[Any]] = OrderedDict()
 
     async def start(self) -> None:
-        """Every request calls this, because a mounted application is told of no start-up."""
+        """Start the work loop if need be. Requests call this, as a mounted app gets no lifespan."""
         if not self._loaded:
             await self.registry.refresh()
             self._loaded = True
@@ -38,7 +38,7 @@ class Control:
             self.runtime.work_in_background(self.work)
 
     async def read(self, info: RunInfo) -> Run[Any]:
-        """The run behind a summary. Pages ask again and again, mostly about unchanged runs."""
+        """The full run for a summary. Long runs are cached, because pages poll unchanged runs."""
         run = self._runs.pop(info.id, None)
         if run is None or RunInfo.to_dict(run) != info.to_dict():
             await asyncio.sleep(0)  # Reading many logs in a row must not starve the runs.

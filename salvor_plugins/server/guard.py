@@ -80,7 +80,7 @@ class Policy:
         return None
 
     def _check_host(self, authority: str) -> None:
-        """Another site can point a name of its own at this server, but never an address."""
+        """Refuse unknown host names, since another site can point its own name at this server."""
         name = _name_of(authority)
         left_to_the_application = callable(self._auth) and not self._hosts
         if left_to_the_application or name in (*self._hosts, "localhost") or _is_address(name):

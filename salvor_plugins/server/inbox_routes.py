@@ -18,9 +18,10 @@ router = APIRouter(tags=["runs"])
 Kind = Literal["gate", "ask", "tool", "approval", "budget", "timer", "signal", "failure", "claim"]
 
 _AWAKE: list[State] = [state for state in State if state is not State.SLEEPING]
-# A driver that died in a write had no chance to mark its run as waiting, so these are sought apart.
+# A driver that died in a write could not mark its run as waiting, so runs in doubt are searched for
+# separately, and first.
 _IN_DOUBT = State.NEEDS_RECONCILIATION
-_STUCK = "stuck:"  # Begins a cursor that is still among them.
+_STUCK = "stuck:"  # The prefix of a cursor that points into the runs in doubt.
 
 
 @router.get("/waits", response_model=replies.Waits)

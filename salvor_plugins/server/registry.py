@@ -9,7 +9,8 @@ from salvor_core.toolkit import pack, printable, unpack
 
 from ..agent_files import parse_agent
 
-# Then the agent's hash, a digest of its name, and the time: a stored document never changes.
+# A key goes on with the agent's hash, a digest of its name, and the time. A stored document never
+# changes, so each posting needs a new key.
 _PREFIX = "registered:"
 
 logger = logging.getLogger("salvor")
@@ -34,7 +35,8 @@ class Registry:
             is_new = all(known.hash != agent.hash for _, known in self._runtime.catalog.agents())
             _, known_text = self._posted.get((agent.name, agent.hash), (None, None))
             if known_text != text or (agent.name and self._newest[agent.name] != agent.hash):
-                # It must sort after all that it replaces, whatever their servers' clocks said.
+                # The key must sort after those that it replaces, even if another server's clock is
+                # ahead.
                 self._last_time = time = max(self._runtime.clock.now(), self._last_time + 1)
                 key = f"{_PREFIX}{agent.hash}:{hash_value(agent.name)[-16:]}:{time:020}"
                 await self._runtime.store.put_documents({key: pack(text)})

@@ -36,7 +36,7 @@ class _Server(uvicorn.Server):
         )
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """uvicorn would raise the signal again, and kill the process before the runtime closes."""
+        """Leave signals to us. uvicorn would raise them again, before the runtime has closed."""
         return nullcontext()
 
 

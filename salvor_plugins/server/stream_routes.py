@@ -82,7 +82,11 @@ class _Last(str):
 
 
 class _Tail:
-    """Tasks do all the reading, so frames go out in batches and a slow store delays nothing."""
+    """Follows one run for one client.
+
+    Background tasks read the run and queue the frames. So frames go out in batches, and a slow
+    store does not delay those that are ready.
+    """
 
     def __init__(
         self,
@@ -131,7 +135,7 @@ class _Tail:
         return batch
 
     async def _repeat(self, step: Callable[[], Awaitable[str | None]]) -> None:
-        """Until the step gives the last frame."""
+        """Run a step again and again, until it gives the last frame."""
         try:
             while (last := await step()) is None:
                 pass
@@ -156,7 +160,7 @@ class _Tail:
         return await self._end()
 
     async def _end(self) -> str | None:
-        """None if the run has moved on since the last event that was read."""
+        """The `end` frame, or None if the run has more events than have been read."""
         run = await self._server.read(await self._runtime.info(self._run_id))
         if run.event_count > self._cursor or (run.driven and not run.state.terminal):
             return None
@@ -165,7 +169,7 @@ class _Tail:
         return _frame("event: end", {"status": run.status, **detached, **held})
 
     async def _end_if_held(self) -> str | None:
-        """A run whose code this server lacks stays runnable, so its own stream would never end."""
+        """End the stream of a held run. It stays runnable, so it would otherwise never end."""
         await asyncio.sleep(_TICK_SECONDS)
         try:
             return await self._end() if (await self._runtime.info(self._run_id)).held else None

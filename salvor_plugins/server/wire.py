@@ -35,7 +35,7 @@ def own_path(request: Request) -> str:
 
 @contextmanager
 def until_client_leaves(request: Request) -> Iterator[None]:
-    """For a long read with no body, which would otherwise go on for nobody."""
+    """Cancel the block if the client disconnects. For long reads in requests with no body."""
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":

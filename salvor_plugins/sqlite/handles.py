@@ -35,12 +35,12 @@ class Handle:
             self.identity = _in_use[self._descriptor] = identity(os.fstat(self._descriptor))
 
     def lock(self, start: int, length: int = 1, *, shared: bool = False) -> None:
-        """Raises `BlockingIOError` if another holder is in the way."""
+        """Lock a range of bytes. Raises `BlockingIOError` if somebody else holds it."""
         if RANGE_LOCKS:
             _request(self._descriptor, fcntl.F_RDLCK if shared else fcntl.F_WRLCK, start, length)
 
     def unlock(self, start: int = 0, length: int = 0) -> None:
-        """A length of 0 has no end."""
+        """Unlock a range of bytes. A length of 0 means all the rest."""
         if RANGE_LOCKS:
             _request(self._descriptor, fcntl.F_UNLCK, start, length)
 
@@ -85,7 +85,7 @@ def create_private(path: Path) -> None:
 
 
 def drop_inherited() -> None:
-    """In a forked child. Closing leaves the locks to the parent, where unlocking would end them."""
+    """Close the descriptors in a forked child. Unlocking them would end the parent's locks too."""
     for descriptors in (_in_use, _spare):
         while descriptors:
             with suppress(OSError):

@@ -17,7 +17,7 @@ class LockFiles:
         self._held: tuple[Path, Database] | None = None
 
     def take(self, driver: int) -> bool:
-        """A probe may remove the file before it is locked, and then another number is tried."""
+        """Lock a new file. False if another process took it for a dead driver's and removed it."""
         self.sweep()
         self._folder.mkdir(mode=0o700, exist_ok=True)
         file = self._file(driver)
@@ -37,7 +37,7 @@ class LockFiles:
         return self._held is not None
 
     def is_held(self, driver: int) -> bool:
-        """If it is not, remove the file, under a lock that keeps a joiner out."""
+        """Whether the driver is alive. A dead one's file is removed, while it is locked by us."""
         file = self._file(driver)
         try:
             with closing(Database(file, "ro")) as db, db.transaction("DEFERRED"):

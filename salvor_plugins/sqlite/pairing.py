@@ -55,7 +55,7 @@ def log_is_left(path: str | Path) -> bool:
 
 
 def check_no_log_is_left(path: Path) -> None:
-    """SQLite deletes a log that it finds beside a new file."""
+    """Refuse to create a database beside an old -wal file, which SQLite would delete."""
     if log_is_left(path):
         raise StoreError(
             f"The store {path} is gone, but {path}-wal still holds its latest commits. If the store"
@@ -84,7 +84,7 @@ def check_pair(file: Handle, path: Path) -> None:
 
 
 def log_is_foreign(file: Handle, path: Path) -> bool:
-    """Whether the log begins with a stamp, and none of its stamps names the file's token."""
+    """Whether the log belongs to another file: it has stamps, and none has this file's token."""
     with suppress(FileNotFoundError), open(f"{path}-wal", "rb") as log:
         header = log.read(_LOG_HEADER)
         page_size, salt = min(int.from_bytes(header[8:12]), 65536), header[16:24]

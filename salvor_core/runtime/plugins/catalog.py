@@ -1,8 +1,8 @@
 """What a runtime can run with: tools, agents, flows, model clients, prices and stores.
 
 Objects given to `Runtime.open` win over installed ones, and both win over agents that were posted
-to a server. Among equals nothing wins: the lookup is refused, naming both. Plugins are asked on
-first need.
+to a server. If two of the same rank fit, the lookup is refused and names both. Each plugin hook is
+called when its answer is first needed.
 """
 
 from __future__ import annotations
@@ -41,6 +41,8 @@ class UnknownFlow(SalvorError):
 
 
 class Catalog:
+    """Finds a runtime's tools, agents and flows, and its clients and prices by model string."""
+
     def __init__(
         self,
         plugins: Plugins,
@@ -80,13 +82,13 @@ class Catalog:
                 )
 
     def add_posted(self, agent: Agent[Any]) -> None:
-        """Make known an agent that a caller sent. It is the new version of those of its name."""
+        """Add an agent that a server's client sent. It replaces posted agents of the same name."""
         key = agent.name, agent.hash
         others = [o for o in self._posted_agents if (o[1].name, o[1].hash) != key]
         self._posted_agents = [*others, (_POSTED, agent)]
 
     def given(self) -> dict[str, list[Any]]:
-        """What was given rather than installed, as arguments for `Runtime.open`."""
+        """What the application passed in, as arguments for another `Runtime.open`."""
         tools, flows = [*self._given_tools.values()], [*self._given_flows.values()]
         return {"tools": tools, "agents": [a for _, a in self._given_agents], "flows": flows}
 
@@ -105,11 +107,11 @@ class Catalog:
         return self._find_tool(name, lambda _: True)
 
     def find_tool_for(self, agent_name: str | None, name: str) -> Tool:
-        """A tool for a stored agent, which never gets one that belongs to another agent."""
+        """Find a tool for a stored agent. Tools that belong to other agents are left out."""
         return self._find_tool(name, lambda agent: agent.name == agent_name)
 
     def known_tools(self, name: str, owner: Agent[Any] | None = None) -> list[Tool]:
-        """What `find_tool` or `find_tool_for` would choose among, with no plugin asked anew."""
+        """The candidates of `find_tool` or `find_tool_for`, without calling any more hooks."""
         if name in self._given_tools:
             return [self._given_tools[name]]
         installed = vars(self).get("_installed_tools", {}).get(name, ())
@@ -140,11 +142,11 @@ class Catalog:
             return self._named_agent(name)
         alike = self._agents_where(lambda agent: could_succeed(agent, document))
         if len(alike) > 1 and not document["own_client"]:
-            return None  # It needs only tools, and these may well agree on them.
+            return None  # Only their tools are needed, and those are looked up one by one.
         return one_agent(alike, agent_hash)
 
     def known_successors(self, agent_hash: str, document: Json) -> list[Agent[Any]]:
-        """What `successor` would choose among. Plugins are asked only about a name."""
+        """The candidates of `successor`. Hooks are called only if the stored agent has a name."""
         name = document["name"]
         found: list[Agent[Any]] = []
         for offers in self._agent_sources() if name else [self._known_agents()]:
@@ -154,19 +156,19 @@ class Catalog:
         return found
 
     def known_agent(self, name: str | None, agent_hash: str) -> Agent[Any] | None:
-        """The one agent with this name and hash, with no plugin asked for anything new."""
+        """The one agent with this name and hash, without calling any more hooks."""
         for offers in (self._given_agents, self._known_agents()):
             if found := [a for _, a in offers if a.hash == agent_hash and a.name == name]:
                 return found[0] if all(map(found[0].runs_like, found)) else None
         return None
 
     def known_flow(self, name: str) -> Flow[Any] | None:
-        """The one flow with this name, with no plugin asked for anything new."""
+        """The one flow with this name, without calling any more hooks."""
         installed = vars(self).get("_installed_flows", {}).get(name, ())
         return self._given_flows.get(name) or (installed[0][1] if len(installed) == 1 else None)
 
     def flows_named(self, name: str) -> list[Flow[Any]]:
-        """What `find_flow` would choose among."""
+        """The candidates of `find_flow`."""
         if name in self._given_flows:
             return [self._given_flows[name]]
         return [flow for _, flow in self._installed_flows.get(name, ())]
@@ -276,7 +278,7 @@ class Catalog:
         await self._used_clients.close()
 
     def _agents_where(self, fits: Callable[[Agent[Any]], bool]) -> AgentOffers:
-        """Those that fit, from the first source that has any."""
+        """The agents that fit, from the highest-ranking source that has any."""
         for offers in self._agent_sources():
             if found := [offer for offer in offers if fits(offer[1])]:
                 return found
@@ -341,7 +343,7 @@ class Catalog:
 
 
 def one_agent(offers: AgentOffers, key: str) -> Agent[Any] | None:
-    """The agent on offer for a name or a hash. Several are allowed if all run alike."""
+    """The agent on offer for a name or a hash. Several clash, unless they all behave the same."""
     if not offers:
         return None
     what, (source, chosen) = f"Agent {brief_json(key)}", offers[-1]
@@ -365,7 +367,7 @@ def _by_both(one: Plugin, other: Plugin) -> str:
 
 
 def _told_apart(one: Agent[Any], other: Agent[Any]) -> str:
-    """For two agents that print alike."""
+    """Text that says how two agents differ, if their reprs are the same."""
     if repr(one) != repr(other):
         return ""
     if variables := other_values(distinguish([("agent", one)], lambda _: []), [("agent", other)]):

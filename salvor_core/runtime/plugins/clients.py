@@ -44,7 +44,7 @@ class UsedClients:
             await (reference() or stand_in).close()
 
     def _on_collected(self, key: int, _: object) -> None:
-        """This runs on any thread, at any point."""
+        """Called by the garbage collector, so on any thread and at any moment."""
         if (entry := self._used.pop(key, None)) is not None:
             self._dropped.append(entry[1])
             if (loop := self._loop) is not None:
@@ -59,7 +59,11 @@ class UsedClients:
 
 
 def _stand_in(client: ModelClient) -> ModelClient:
-    """The client itself if its state is not all in its `__dict__`, or it cleans up on its own."""
+    """An object that shares the client's attributes, to be closed once the client is collected.
+
+    The client itself is returned, and so kept until the runtime closes, if some of its state is
+    outside its `__dict__` or if it has a finaliser.
+    """
     kind = type(client)
     if hasattr(kind, "__del__") or any(vars(base).get("__slots__") for base in kind.__mro__):
         return client
