@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ..graph import (
-    ERROR,
     MISSING,
     MissingReference,
     Step,
@@ -50,7 +49,7 @@ def unusable_value(answer: Answer) -> str | None:
         expected = value is None or ahead.tested or answer.asked.types_of(*part)
         for call in ahead.calls:
             step = call.step
-            if step.kind != "tool" or step.has_edge(ERROR) or (call.conditional and expected):
+            if step.kind != "tool" or step.catches or (call.conditional and expected):
                 continue
             tool = answer.walk.tools[step.spec["tool"]]
             for held in call.held:
@@ -76,7 +75,7 @@ def missing_value(answer: Answer) -> str | None:
 
 
 def _required(walk: Walk, step: Step) -> set[str]:
-    if step.kind != "tool" or step.has_edge(ERROR):
+    if step.kind != "tool" or step.catches:
         return set()
     return set(walk.tools[step.spec["tool"]].input_schema.get("required", ()))
 

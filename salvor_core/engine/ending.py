@@ -8,9 +8,11 @@ from .routing import Visit, gravest, verdict_paths
 
 
 class Ending(Visit):
-    """`value` is the last output, and `exit` a refusal or expiry that guards nothing in the walk.
+    """The result of a walk. `value` is the output of the last node that ran.
 
-    `refusal` is the first of any, wherever it was and whatever followed it.
+    `exit` is set if a node with no ordinary edge after it was refused or expired. That stopped
+    nothing inside the walk, so whatever is around the walk must act on it. `refusal` is the first
+    refusal of all, wherever it was and whatever followed it.
     """
 
     appealed = False  # Each refusal led on to somebody who said yes.
@@ -27,27 +29,29 @@ class Ending(Visit):
 
     @classmethod
     def of_walk(cls, plan: Plan, visits: Mapping[str, Visit], input: Json) -> "Ending":
-        walked = [(step, visits[step.id]) for step in plan.walk]
-        ran = [(step, visit) for step, visit in walked if visit.value is not MISSING]
-        ending = cls(ran[-1][1].value if ran else input)
-        approvals = [visit for _, visit in ran if visit.approved]
-        ending.approved = bool(approvals)
-        ending.data = next((each.data for _, each in ran if each.data is not MISSING), MISSING)
-        refused = [(step, visit) for step, visit in ran if visit.refusal]
+        ending, appeals, last = cls(input), 0, 0
+        refused: list[tuple[Step, Visit]] = []
+        for index, step in enumerate(plan.walk):
+            if (visit := visits[step.id]).value is MISSING:
+                continue
+            ending.value, last = visit.value, index
+            if visit.approved:
+                ending.approved = True
+                appeals |= visit.cleared
+            if visit.data is not MISSING and ending.data is MISSING:
+                ending.data = visit.data
+            if visit.refusal:
+                refused.append((step, visit))
         if not refused:
             return ending
         ending.exit = gravest(visit.exit for step, visit in refused if not step.has_edge(None))
         ending.refusal = refused[0][1].refusal
         ending.refusers = tuple(step for step, _ in refused)
-        appeals = 0
-        for visit in approvals:
-            appeals |= visit.cleared
         ending.appealed = all(visit.bit & appeals for _, visit in refused)
-        ending.stopped = tuple(step for step, visit in walked if visit.blocked)
-        last = ran[-1][0]
+        ending.stopped = tuple(step for step in plan.walk if visits[step.id].blocked)
         displaced = 0  # The outcomes that skipped a node whose output would have been the walk's.
-        for _, visit in walked[plan.walk.index(last) :]:
-            displaced |= visit.blocked
+        for step in plan.walk[last:]:
+            displaced |= visits[step.id].blocked
         for step, visit in refused:
             assert visit.refusal is not None
             if visit.exit in (REJECTED, EXPIRED) and not _handled(plan, step, visit):
@@ -59,7 +63,7 @@ class Ending(Visit):
 
     @property
     def reported(self) -> Json:
-        """The output for a reader that has nothing else by which to tell a refusal."""
+        """The output for a caller that sees only a value, and so must see a refusal in it."""
         return self.value if self.hidden is MISSING else self.hidden
 
 

@@ -1,10 +1,16 @@
 """Which edges are live, and so whether a node runs and on what value.
 
-A node that ends in an outcome gets a bit. Its ordinary edges carry the bit as `blocked`, and
-skipped nodes pass that on; the outcome's own edges carry it as `cleared`, and nodes that run pass
-that on. A node with a blocked bit that is not cleared is skipped, whatever else is live. So no
-outcome needs a search of the graph. A branch that routes a refusal gets a bit too, which the edges
-of its other cases carry as `blocked`.
+If a gate is refused, nothing after it runs, even a node that another live edge reaches. The
+exception is a node that the gate's `rejected` edge leads to as well. Other outcomes work alike.
+
+Searching the graph for each outcome would be slow, so outcomes travel along the edges as bits:
+
+- A node that ends in an outcome is given a bit of its own.
+- Its ordinary edges carry the bit as `blocked`, and nodes that are skipped pass it on.
+- The edges labelled with the outcome carry it as `cleared`, and nodes that run pass it on.
+- A node is skipped if a bit reaches it blocked and not cleared.
+
+A branch that routes a refusal is given a bit too. The edges of its other cases carry it as blocked.
 """
 
 from collections.abc import Iterable, Mapping

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..context import RunCtx
-from ..graph import ERROR, REJECTED, Plan, Step, quote
+from ..graph import REJECTED, Plan, Step, quote
 from ..specs import Tool
 from ..values import InvalidValue, Json
 from .routing import Refusal, Visit
@@ -32,15 +32,9 @@ def check_arguments(plan: Plan, tools: Mapping[str, Tool]) -> None:
 
     The call would be refused too, but only after the nodes before it had made their writes.
     """
-    checked = set()
-    for step in plan.all_steps():
-        if step.kind != "tool" or "input" not in step.spec or step.has_edge(ERROR):
-            continue
-        tool, names = tools[step.spec["tool"]], tuple(step.spec["input"])
-        if tool.agent is not None or (tool.name, names) in checked:
-            continue
-        checked.add((tool.name, names))
+    for (tool, names), step in plan.argument_lists.items():
         try:
-            tool.check_names(dict.fromkeys(names), True)
+            if tools[tool].agent is None:
+                tools[tool].check_names(dict.fromkeys(names), True)
         except InvalidValue as error:
             raise InvalidValue(f"node {quote(step.id)}: {error}") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 from ..context import CallFailed, RunCtx
@@ -17,7 +16,7 @@ from .routing import Visit, arrive, recorded_outcome
 
 SKIP_REASON = "no live inbound edge: an upstream branch routed to another case"
 
-# What a kind works out before its node is entered, so that a failure here leaves no trace.
+# These run before their node is entered, so that a failure in them records nothing.
 _PREPARE: dict[str, Callable[[RunCtx, Walk, Step, Json], Any]] = {
     "branch": branch.prepare,
     "map": map.prepare,
@@ -31,11 +30,13 @@ _RUN: dict[str, Callable[[RunCtx, Walk, Step, Any], Awaitable[Visit]]] = {
     "map": map.run,
     "tool": tool.run,
 }
-_UNCAUGHT = nullcontext()
 
 
 class Walk:
-    """`scope` goes on its markers. `around` is the map or fold of a body, with its walk."""
+    """Runs one graph or body. `scope` is recorded on its node events, to tell nested nodes apart.
+
+    For a body, `around` is the walk that it is part of, and the map or fold node that runs it.
+    """
 
     __slots__ = (
         "_bits",
@@ -133,12 +134,16 @@ class Walk:
             prepared = self._prepare(ctx, step, value)
             await ctx.node_entered(step.id, self.scope)
             entered = True
-            with ctx.scope(step.id), ctx.catching() if step.has_edge(ERROR) else _UNCAUGHT:
-                visit = await _RUN[step.kind](ctx, self, step, prepared)
+            with ctx.scope(step.id):
+                if step.catches:
+                    with ctx.catching():
+                        visit = await _RUN[step.kind](ctx, self, step, prepared)
+                else:
+                    visit = await _RUN[step.kind](ctx, self, step, prepared)
         except (CallFailed, NodeError) as error:
             error.node = error.node or step.id
-            # A write that went out is no failure to route around: somebody must see to it.
-            if error.failure.performed or not step.has_edge(ERROR):
+            # An `error` edge is not taken after a write that did go out: a person must look at it.
+            if error.failure.performed or not step.catches:
                 raise
             if not entered:
                 await ctx.node_entered(step.id, self.scope)
@@ -156,6 +161,7 @@ class Walk:
         await ctx.node_exited(step.id, self.scope, outcome)
 
     def _give_bit(self, visit: Visit) -> int:
+        """Give this outcome a bit of its own, by which `routing` follows it along the edges."""
         visit.bit = 1 << self._bits
         self._bits += 1
         return visit.bit

@@ -12,14 +12,13 @@ from ..values import (
     clone,
     decode,
     hash_value,
-    in_bulk,
     short_hash,
     validate_against_schema,
 )
 from .check_references import Use, check_references
 from .findings import Finding, InvalidGraph, Report, did_you_mean, quote
 from .normalise import normalise
-from .plan import ERROR, Plan
+from .plan import Plan, Step
 from .references import Bindings, MissingReference
 from .validation import validate
 
@@ -35,7 +34,6 @@ class Graph:
         self.attached = tuple(attached)
 
     @classmethod
-    @in_bulk()
     def parse(
         cls,
         document: Mapping[str, Json] | str | bytes,
@@ -65,7 +63,6 @@ class Graph:
         return dict(clone(self._document))
 
     @cached_property
-    @in_bulk()
     def plan(self) -> Plan:
         return Plan(self._document)
 
@@ -121,11 +118,10 @@ class Graph:
                 nearest = Report().suggest(name, [*self.plan.steps, *keys, "input"])
                 hint = did_you_mean(None if nearest == name else nearest)
                 raise InvalidValue(f"node {quote(use.node)}: {error}{hint}") from None
-        for step in self.plan.walk:
-            if "input_schema" in step.spec and not step.inbound and not step.has_edge(ERROR):
-                given = bindings.arguments(step, input)
-                if violations := validate_against_schema(given, step.spec["input_schema"]):
-                    raise SchemaViolation(f"the input of node {quote(step.id)}", violations)
+        for step in self._typed_entries:
+            given = bindings.arguments(step, input)
+            if violations := validate_against_schema(given, step.spec["input_schema"]):
+                raise SchemaViolation(f"the input of node {quote(step.id)}", violations)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.hash == other.hash
@@ -139,6 +135,12 @@ class Graph:
     @cached_property
     def _unbound(self) -> list[Use]:
         return check_references(self.plan, Report())
+
+    @cached_property
+    def _typed_entries(self) -> list[Step]:
+        """The entry nodes whose `input_schema` a run's input must meet."""
+        entries = (step for step in self.plan.walk if not (step.inbound or step.catches))
+        return [step for step in entries if "input_schema" in step.spec]
 
     def _mentions(self, field: str) -> tuple[str, ...]:
         return tuple({step.spec[field]: 0 for step in self.plan.all_steps() if field in step.spec})

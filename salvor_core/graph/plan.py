@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import Final, NamedTuple
@@ -17,6 +18,8 @@ _label_of = attrgetter("label")
 
 
 class Edge(NamedTuple):
+    """Carries the output of one node to another. `label` is a case or an outcome."""
+
     source: str
     target: str
     label: str | None
@@ -25,7 +28,7 @@ class Edge(NamedTuple):
 class Step:
     """One node. `spec` is its payload, and `inbound` is sorted by source."""
 
-    __slots__ = ("body", "id", "inbound", "kind", "outbound", "spec")
+    __slots__ = ("body", "catches", "id", "inbound", "kind", "outbound", "spec")
 
     def __init__(self, node: dict[str, Json]) -> None:
         self.kind: str = node["kind"]
@@ -33,6 +36,7 @@ class Step:
         self.id: str = self.spec["id"]
         self.inbound: list[Edge] = []
         self.outbound: list[Edge] = []
+        self.catches = False  # Whether an `error` edge leaves it. Every visit asks.
         self.body: Step | Plan | None = None
 
     def has_edge(self, label: str | None) -> bool:
@@ -69,6 +73,8 @@ class Plan:
             if edge.source in steps and edge.target in steps:
                 steps[edge.source].outbound.append(edge)
                 steps[edge.target].inbound.append(edge)
+                if edge.label == ERROR:
+                    steps[edge.source].catches = not steps[edge.source].has_case(ERROR)
         self.bodies: set[str] = set()
         for step in self.declared:
             if len(step.inbound) > 1:
@@ -82,6 +88,18 @@ class Plan:
                 self.bodies.add(body["value"])
         self.order = list(_in_walk_order(steps))
         self.walk = [step for step in self.order if step.id not in self.bodies]
+
+    @cached_property
+    def argument_lists(self) -> dict[tuple[str, tuple[str, ...]], Step]:
+        """Each tool with each list of argument names that it is given, and the first such node.
+
+        Nodes with an `error` edge are left out, since they may be meant to fail.
+        """
+        found: dict[tuple[str, tuple[str, ...]], Step] = {}
+        for step in self.all_steps():
+            if step.kind == "tool" and "input" in step.spec and not step.catches:
+                found.setdefault((step.spec["tool"], tuple(step.spec["input"])), step)
+        return found
 
     def all_steps(self) -> Iterator[Step]:
         """Every node, those of subgraphs included."""
