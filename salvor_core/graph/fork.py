@@ -11,28 +11,33 @@ each way in which both copies could act:
 - An approval covers one call, so it is copied only together with that call.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..log import (
     CALL_NOTES,
+    HEADS,
     INTENTS,
     NOTES,
     OUTCOMES,
     TERMINALS,
+    AnyEvent,
     Event,
     RunState,
     copied_count,
     decode_failure,
     format_time,
     is_write,
+    kinds,
     parse_time,
-    present,
     renumber,
     wait_kind,
 )
-from ..values import InvalidValue, Json, SalvorError, brief, brief_json, in_bulk
+from ..log.events import in_wire_order
+from ..values import InvalidValue, Json, SalvorError, brief, brief_json
 
 Consent = Iterable[int] | Literal["all"]
 Alongside = Iterable[str] | Literal["all"]
@@ -49,7 +54,7 @@ class WriteHazard:
     recorded_at: str
 
     @classmethod
-    def of(cls, intent: Event) -> "WriteHazard":
+    def of(cls, intent: Event[kinds.ToolCallRequested]) -> WriteHazard:
         call = intent.payload
         return cls(
             intent.seq, call["tool"], call["input"], call["idempotency_key"], intent.recorded_at
@@ -61,7 +66,7 @@ class WriteHazard:
 
 class Relative(NamedTuple):
     run_id: str
-    events: Sequence[Event]  # Empty if its log is deleted, damaged or in another store.
+    events: Sequence[AnyEvent]  # Empty if its log is deleted, damaged or in another store.
     ancestor: bool = False
     deleted: bool = False
 
@@ -107,7 +112,7 @@ class ForkPlan:
     writes: list[WriteHazard]  # Each needs consent.
     idempotent_calls: list[WriteHazard]  # Made again under the same keys, with no consent needed.
     unacknowledged: list[WriteHazard]
-    prefix: list[Event] = field(repr=False)
+    prefix: list[AnyEvent] = field(repr=False)
     origin_open: bool = False
     needs_choice: bool = False  # The origin is open, and neither replaced nor knowingly kept.
     other_runs: list[RunHazard] = field(default_factory=list)  # Each needs consent.
@@ -144,28 +149,33 @@ class ForkPlan:
             code, message = next(iter(problems)), " ".join(problems.values())
             raise ForkError(code, message, self.unacknowledged, self.unacknowledged_runs)
 
-    @in_bulk()
-    def child_log(self, run_id: str, now: int) -> list[Event]:
+    def child_log(self, run_id: str, now: int) -> list[AnyEvent]:
         """The events that the fork starts with. Raises as `check` does."""
         self.check()
-        events = [Event(run_id, e.seq, e.at, e.kind, e.payload, e.lane) for e in self.prefix]
+        events = [event.copy_for(run_id) for event in self.prefix]
         gap = next((i for i, event in enumerate(events) if event.seq != i), len(events))
         renumber(events[gap:], gap)
         for wait in RunState(events).waits.values():
-            if "deadline" in wait.payload:  # A wait that is asked again gets its whole time again.
+            # A wait that is asked again gets its whole time again.
+            if wait.kind == "Suspended" and "deadline" in wait.payload:
                 deadline = now + parse_time(wait.payload["deadline"]) - wait.at
                 wait.payload = {**wait.payload, "deadline": format_time(deadline)}
+        origin: kinds.ForkOrigin = {
+            "run_id": self.origin,
+            "through_seq": self.through_seq,
+            "acknowledged_writes": [write.seq for write in self.writes],
+            "copied": len(events),
+        }
+        if self.from_node is not None:
+            origin["from_node"] = self.from_node
+        if self.graph_hash is not None:
+            origin["graph_hash"] = self.graph_hash
+        origin = in_wire_order("forked_from", origin)
         head = events[0]
-        origin = present(
-            run_id=self.origin,
-            through_seq=self.through_seq,
-            from_node=self.from_node,
-            graph_hash=self.graph_hash,
-            acknowledged_writes=[write.seq for write in self.writes],
-            copied=len(events),
-        )
-        lineage = head.payload.get("lineage", self.origin)
-        head.payload = {**head.payload, "forked_from": origin, "lineage": lineage}
+        assert head.kind in HEADS
+        head.payload = head.payload.copy()
+        head.payload["forked_from"] = origin
+        head.payload.setdefault("lineage", self.origin)
         return events
 
     def _problems(self) -> Iterator[tuple[str, str]]:
@@ -193,7 +203,7 @@ class ForkPlan:
 
 
 def plan_fork(
-    events: Sequence[Event],
+    events: Sequence[AnyEvent],
     at: str | int,
     acknowledge_writes: Consent = (),
     *,
@@ -206,7 +216,7 @@ def plan_fork(
         raise ForkError("unknown_run", "There is no run to fork.")
     head, state = events[0], RunState(events)
     # An idempotent call that is open is no obstacle: the fork presents the same key.
-    if open_writes := [call for call in state.calls.values() if is_write(call)]:
+    if open_writes := [call for call in state.open_writes() if is_write(call)]:
         raise ForkError(
             "origin_needs_reconciliation",
             f"Run {head.run_id} cannot be forked while its write at event {open_writes[0].seq} has"
@@ -216,11 +226,11 @@ def plan_fork(
     cut = _node_position(events, at) if isinstance(at, str) else _call_position(events, at)
     prefix, rest = list(events[:cut]), events[cut:]
     unfinished = {intent.seq: intent for intent in RunState(prefix).calls.values()}
-    for event in rest:
-        if event.kind in (*OUTCOMES, "WriteResolved") and event.payload["seq"] in unfinished:
-            prefix.append(_as_outcome(event))
+    for event in map(_as_outcome, rest):
+        if event.kind in OUTCOMES and event.payload["seq"] in unfinished:
+            prefix.append(event)
     if approvals := _unused_approvals(prefix, events):
-        dropped = {event.seq for since in approvals for event in since}
+        dropped = {seq for _, positions in approvals for seq in positions}
         prefix = [event for event in prefix if event.seq not in dropped]
 
     calls = [event for event in rest if event.kind == "ToolCallRequested"]
@@ -240,7 +250,7 @@ def plan_fork(
         origin=head.run_id,
         from_node=at if isinstance(at, str) else None,
         through_seq=cut - 1,
-        graph_hash=head.payload.get("graph_hash"),
+        graph_hash=head.payload["graph_hash"] if head.kind == "GraphRunStarted" else None,
         writes=writes,
         idempotent_calls=[WriteHazard.of(c) for c in calls if c.payload["effect"] == "idempotent"],
         unacknowledged=[write for write in writes if write.seq not in consent],
@@ -249,39 +259,47 @@ def plan_fork(
         needs_choice=state.terminal is None and not replace and head.run_id not in kept,
         other_runs=others,
         unacknowledged_runs=[run for run in others if run.run_id not in kept],
-        approvals=sorted(since[0].payload["wait"] for since in approvals),
+        approvals=sorted(wait for wait, _ in approvals),
     )
 
 
-def _unused_approvals(prefix: Sequence[Event], events: Sequence[Event]) -> list[list[Event]]:
-    """Each approval whose call the fork has yet to make, with what its lane recorded since.
+def _unused_approvals(
+    prefix: Sequence[AnyEvent], events: Sequence[AnyEvent]
+) -> list[tuple[int, list[int]]]:
+    """The approvals whose calls the fork has yet to make: each one's wait, and the positions of
+    its answer and of what its lane recorded since.
 
     Without those events, the lane is back at the open wait. They hold no call that succeeded.
     """
     waits = [event for event in events if event.kind == "Suspended"]
     asked = {wait.seq for wait in waits if wait_kind(wait) == "approval"}
     retried = {wait.payload.get("after") for wait in waits if not wait.payload.get("performed")}
-    unused: dict[str, list[Event]] = {}
+    unused: dict[str, tuple[int, list[int]]] = {}
     for event in prefix if asked else ():
-        kind, fields = event.kind, event.payload
-        if kind == "Resumed" and fields.get("wait") in asked:
+        kind = event.kind
+        if event.kind == "Resumed" and event.payload.get("wait") in asked:
             unused.pop(event.lane, None)
-            if fields["input"]["approved"] is True:
-                unused[event.lane] = [event]
+            if event.payload["input"]["approved"] is True:
+                unused[event.lane] = event.payload["wait"], [event.seq]
         elif kind == "ChildStarted" or (kind == "ToolCallCompleted" and event.seq not in retried):
             unused.pop(event.lane, None)
         elif event.lane in unused and (kind in CALL_NOTES or kind not in NOTES):
-            unused[event.lane].append(event)
+            unused[event.lane][1].append(event.seq)
     return list(unused.values())
 
 
-def _is_fork_at(events: Sequence[Event], origin: str, cut: int) -> bool:
-    made = events[0].payload.get("forked_from", {}) if events else {}
-    return (made.get("run_id"), made.get("through_seq")) == (origin, cut - 1)
+def _is_fork_at(events: Sequence[AnyEvent], origin: str, cut: int) -> bool:
+    made = _origin_of(events)
+    return made is not None and (made.get("run_id"), made.get("through_seq")) == (origin, cut - 1)
+
+
+def _origin_of(events: Sequence[AnyEvent]) -> kinds.ForkOrigin | None:
+    head = events[0] if events else None
+    return head.payload.get("forked_from") if head is not None and head.kind in HEADS else None
 
 
 def _other_runs(
-    relatives: Sequence[Relative], prefix: Sequence[Event], origin: Sequence[Event]
+    relatives: Sequence[Relative], prefix: Sequence[AnyEvent], origin: Sequence[AnyEvent]
 ) -> list[RunHazard]:
     if not relatives:
         return []
@@ -296,8 +314,8 @@ def _other_runs(
             continue
         state, known = RunState(events), (listed if ancestor else copied) - {None}
         # A fork that an earlier release made does not say how many events it copied.
-        through = events[0].payload.get("forked_from", {}).get("through_seq", 0)
-        own = events[copied_count(events[0]) or through :]
+        through = made.get("through_seq", 0) if (made := _origin_of(events)) else 0
+        own = events[(copied_count(state.head) if state.head else 0) or through :]
         writes = [write for write in _writes_made(own) if write.idempotency_key not in known]
         # A run that was moved to another store goes on there, though it has ended here.
         ended = any(event.kind in TERMINALS for event in reversed(events))
@@ -307,7 +325,7 @@ def _other_runs(
     return found
 
 
-def _writes_made(events: Sequence[Event]) -> list[WriteHazard]:
+def _writes_made(events: Sequence[AnyEvent]) -> list[WriteHazard]:
     """The writes among these events, less those that are known not to have happened."""
     intents = {}
     for event in map(_as_outcome, events):
@@ -324,7 +342,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
-def _node_position(events: Sequence[Event], node: str) -> int:
+def _node_position(events: Sequence[AnyEvent], node: str) -> int:
     run_id = events[0].run_id
     if events[0].kind != "GraphRunStarted":
         raise ForkError(
@@ -345,7 +363,7 @@ def _node_position(events: Sequence[Event], node: str) -> int:
     return entered[node]
 
 
-def _call_position(events: Sequence[Event], seq: int) -> int:
+def _call_position(events: Sequence[AnyEvent], seq: int) -> int:
     if not 0 <= seq < len(events) or events[seq].kind not in INTENTS:
         raise ForkError(
             "invalid_fork_point",
@@ -354,13 +372,19 @@ def _call_position(events: Sequence[Event], seq: int) -> int:
     return seq
 
 
-def _as_outcome(event: Event) -> Event:
+def _as_outcome(event: AnyEvent) -> AnyEvent:
     """A write that was settled after its run was abandoned is an ordinary outcome in the fork."""
     if event.kind != "WriteResolved":
         return event
-    fields = {"seq": event.payload["seq"], "settled_by": "resolve"}
+    seq, place = event.payload["seq"], (event.run_id, event.seq, event.at)
     if event.payload["performed"]:
-        kind, fields["output"] = "ToolCallCompleted", event.payload.get("output")
-    else:
-        kind = "ToolCallNotPerformed"
-    return Event(event.run_id, event.seq, event.at, kind, fields, event.lane)
+        done = kinds.ToolCallCompleted(
+            seq=seq, settled_by="resolve", output=event.payload.get("output")
+        )
+        return Event[kinds.ToolCallCompleted, Literal["ToolCallCompleted"]](
+            *place, "ToolCallCompleted", done, event.lane
+        )
+    not_done = kinds.ToolCallNotPerformed(seq=seq, settled_by="resolve")
+    return Event[kinds.ToolCallNotPerformed, Literal["ToolCallNotPerformed"]](
+        *place, "ToolCallNotPerformed", not_done, event.lane
+    )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from pydantic_core import ErrorDetails, ValidationError
 
@@ -10,6 +11,7 @@ from .findings import InvalidGraph, quote
 
 MAX_NODES = 100_000
 
+_PIECE = 64  # Nodes or edges that are validated at once.
 _UNIONS = re.compile(r"\.(nodes\[\d+\]|body|join|when)$")
 
 
@@ -25,16 +27,40 @@ def normalise(document: Mapping[str, Json] | str | bytes, source: str) -> dict[s
         code = error.code if isinstance(error, LimitExceeded) else "malformed_document"
         raise InvalidGraph([{"code": code, "message": str(error)}], source) from None
 
-    from .document import Document
-
     try:
-        return Document.model_validate(data).model_dump(by_alias=True, exclude_none=True)
+        with suppress(ValidationError):  # Validating it whole says where the mistake is.
+            if (normalised := _in_pieces(data)) is not None:
+                return normalised
+        return _whole(data)
     except ValidationError as error:
         problems = error.errors(include_url=False)
         # A misspelt key is both unknown and missing, and its spelling is the better clue.
         shown = [p for p in problems if _location(p) == _location(problems[0])][:3]
         message = f"{_place(data, _location(shown[0]))}: " + "; ".join(map(_cause, shown))
         raise InvalidGraph([{"code": "malformed_document", "message": message}], source) from None
+
+
+def _whole(data: Json) -> dict[str, Json]:
+    from .document import Document
+
+    return Document.model_validate(data).model_dump(by_alias=True, exclude_none=True)
+
+
+def _in_pieces(data: Json) -> dict[str, Json] | None:
+    """Normalise a large document a few nodes at a time. None if it is small or has no such lists.
+
+    Each piece's models are freed before the next are made. Were they all alive at once, the garbage
+    collector would go over them again and again, and double the time that this takes.
+    """
+    match data:
+        case {"nodes": list(nodes), "edges": list(edges)} if len(nodes) > _PIECE:
+            empty = data | {"nodes": [], "edges": []}
+            document = _whole(empty)
+            for key, items in (("nodes", nodes), ("edges", edges)):
+                for start in range(0, len(items), _PIECE):
+                    document[key] += _whole(empty | {key: items[start : start + _PIECE]})[key]
+            return document
+    return None
 
 
 def _check_size(document: object) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -97,7 +97,7 @@ STRICT_EVENTS = False  # True for our own mypy, which then refuses a read of an 
 if not STRICT_EVENTS:
     Payload = TypeVar("Payload", default=Any, covariant=True)
 else:
-    Payload = TypeVar("Payload", default=object, covariant=True)  # type: ignore[misc, unused-ignore]
+    Payload = TypeVar("Payload", default=object, covariant=True)  # type: ignore[assignment, misc, unused-ignore]
 Kind = TypeVar("Kind", bound=str, default=Any, covariant=True)
 
 
@@ -125,6 +125,10 @@ class Event(Generic[Payload, Kind]):
         self.kind = kind
         self.payload = payload
         self.lane = lane
+
+    def copy_for(self, run_id: str) -> Self:
+        """The same event in another run. The two share their payload."""
+        return type(self)(run_id, self.seq, self.at, self.kind, self.payload, self.lane)
 
     @property
     def recorded_at(self) -> str:

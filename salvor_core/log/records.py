@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-from ..values import Json, SalvorError, brief_json, decode, in_bulk, serialize
+from ..values import Json, SalvorError, brief_json, decode, serialize
 from .events import REQUIRED_FIELDS, ROOT_LANE, AnyEvent, Event
 
 GENESIS = bytes(32)
@@ -82,7 +82,6 @@ def seal(events: Sequence[Event], previous: bytes) -> bytes:
     return chain_hash(previous, first.run_id, first.seq, body) + body
 
 
-@in_bulk()
 def unseal(
     run_id: str, records: Iterable[tuple[int, bytes]], seq: int = 0, previous: bytes = GENESIS
 ) -> tuple[list[AnyEvent], bytes]:

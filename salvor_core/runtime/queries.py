@@ -8,15 +8,15 @@ from time import monotonic
 from typing import Any
 
 from ..journal import ACTIVE, Summary, UnknownRun, find_row, read_log
-from ..log import GENESIS, Event, RunState, State, TamperEvident, unseal
+from ..log import GENESIS, AnyEvent, RunState, State, TamperEvident, unseal
 from ..specs import Clock, RunQuery, RunRow, Store
-from ..values import InvalidValue, in_bulk
+from ..values import InvalidValue
 from .programs.loader import Programs
 from .subscriptions import Live, Subscriptions
 from .views import Run, RunInfo
 
 _PAGE = 1000
-_START_PATIENCE = 1.0  # Seconds for which a stream waits for a run that is only now being started.
+_START_TIMEOUT = 1.0  # Seconds for which a stream waits for a run that is only now being started.
 _DAMAGED = Summary(
     state="running",
     writing=False,
@@ -40,6 +40,8 @@ _DAMAGED = Summary(
 
 
 class Reader:
+    """Gets, lists and follows runs. It takes no ownership, so it never delays a driver."""
+
     def __init__(
         self,
         store: Store,
@@ -51,7 +53,7 @@ class Reader:
         self._store, self._programs, self._subscriptions = store, programs, subscriptions
         self._clock, self._is_active = clock, is_active
 
-    async def log(self, run_id: str) -> tuple[RunRow, list[Event]]:
+    async def log(self, run_id: str) -> tuple[RunRow, list[AnyEvent]]:
         row = await find_row(self._store, run_id)
         return row, await read_log(self._store, row)
 
@@ -61,10 +63,11 @@ class Reader:
     async def get(self, run_id: str) -> Run[Any]:
         return self.run_of(*await self.log(run_id))
 
-    def run_of(self, row: RunRow, events: Sequence[Event]) -> Run[Any]:
-        summary, output_type = Summary.of(row), self._programs.output_type(events[0])
+    def run_of(self, row: RunRow, events: Sequence[AnyEvent]) -> Run[Any]:
+        state, summary = RunState(events), Summary.of(row)
+        output_type = self._programs.output_type(state.head) if state.head else None
         self._programs.loans.release_if_over(row.run_id, summary)
-        return Run(RunState(events), summary, row.driven, output_type)
+        return Run(state, summary, row.driven, output_type)
 
     async def list(
         self,
@@ -76,7 +79,7 @@ class Reader:
         newest_first: bool,
         keep: Callable[[RunInfo], object] | None = None,
     ) -> list[RunInfo]:
-        # A driven run's state changes too often to index, so those are sifted here.
+        # A driven run's state changes too often to index, so the store returns all of those.
         phases = None if states is None else [ACTIVE, *(state.value for state in states)]
         query = RunQuery(phases=phases, labels=labels, waiting=waiting, newest_first=newest_first)
         query.after = None if after is None else (await find_row(self._store, after)).position
@@ -84,9 +87,8 @@ class Reader:
         query.limit = _PAGE if limit is None or states else min(_PAGE, limit)
         while limit is None or len(found) < limit:
             rows = await self._store.runs(query)
-            with in_bulk():
-                runs = (r for r in map(info_of, rows) if states is None or r.state in states)
-                found += filter(keep, runs) if keep else runs
+            runs = (r for r in map(info_of, rows) if states is None or r.state in states)
+            found += filter(keep, runs) if keep else runs
             if len(rows) < query.limit:
                 break
             query.after, query.limit = rows[-1].position, _PAGE
@@ -108,9 +110,9 @@ class Reader:
                         return run
                 await subscription.pause()
 
-    async def stream(self, run_id: str, until_ended: bool) -> AsyncGenerator[Event | Live]:
+    async def stream(self, run_id: str, until_ended: bool) -> AsyncGenerator[AnyEvent | Live]:
         """All of a run's events and live text, internal or not."""
-        seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_PATIENCE
+        seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_TIMEOUT
         with self._subscriptions.follow(run_id) as subscription:
             await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
             while True:

@@ -3,7 +3,6 @@
 This package is internal. Import public names from `salvor_core`.
 """
 
-from .bulk import in_bulk
 from .canonical import (
     MAX_DEPTH,
     MAX_VALUE_BYTES,
@@ -74,7 +73,6 @@ __all__ = [
     "describe_exception",
     "encode",
     "hash_value",
-    "in_bulk",
     "is_near_miss",
     "is_plain",
     "join_violations",

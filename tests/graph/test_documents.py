@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import pytest
 from documents import branch, call, document, each, fold, gate, node
 
 from salvor_core.graph import Graph, InvalidGraph, graph_schema, to_mermaid
+from salvor_core.graph.document import Document
 from salvor_core.values import InvalidValue, encode, validate_against_schema
 
 HASH = "sha256:" + "0" * 64
@@ -209,3 +211,32 @@ def test_a_chart_shows_progress_and_keeps_text_as_text():
         "    n2 -.- n2_body",
         '    n0 -.->|"rejected"| n1',
     ]
+
+
+def long_line():
+    nodes = [{"kind": "tool", "payload": {"tool": "t", "id": f"n{i}"}} for i in range(200)]
+    edges = [{"to": f"n{i + 1}", "from": f"n{i}", "label": None} for i in range(199)]
+    return {"concurrency": 2, "edges": edges, "nodes": nodes, "schema_version": 1}
+
+
+def test_a_large_document_is_normalised_like_a_small_one():
+    whole = Document.model_validate(long_line()).model_dump(by_alias=True, exclude_none=True)
+    assert json.dumps(Graph.parse(long_line()).to_dict()) == json.dumps(whole)
+
+
+def test_a_mistake_deep_in_a_large_document_is_placed():
+    written = long_line()
+    written["nodes"][150]["payload"]["tool"] = 7
+    with pytest.raises(InvalidGraph, match=r"nodes\[150\]\.payload\.tool \(node `n150`\)"):
+        Graph.parse(written)
+
+
+def test_parsing_leaves_the_garbage_collector_on():
+    class Watched(dict):
+        def get(self, *args):
+            seen.add(gc.isenabled())
+            return super().get(*args)
+
+    seen = set()
+    Graph.parse(Watched(long_line()))
+    assert seen == {True}
