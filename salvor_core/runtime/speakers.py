@@ -1,21 +1,23 @@
-"""Who speaks in each model call of a run, and whether a customer may hear it. A fold over events.
+"""Works out from a run's events which agent makes each model call, and whether it is internal.
 
-Each lane is in a *place*: the run's program, a child, a graph node, or one pass of a node's body.
-Places nest, and a new lane begins in its parent's. An agent that starts while the place around it
-is waiting for its model's tool calls is a sub-agent. All that it says, and all beneath it, is
-*internal*; so is the reply by which a branch node chooses its case.
+A chat shows its user the text of some model calls only. *Internal* text is that of a sub-agent, of
+anything that a sub-agent runs, and of the reply by which a branch node chooses its case.
 
-A child that fails records no end, so the fold leaves it on seeing the failure.
+To tell them apart, each lane is given a *place*: the run's program, a child, a graph node, or one
+pass of a node's body. Places nest, and a new lane begins in the place of its parent. An agent is a
+sub-agent if it starts while the place around it is waiting for its model's tool calls.
+
+A child that fails records no `ChildFinished`, so its place is left when the failure is seen.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..context import Reply
 from ..graph import Graph, Plan, Step
-from ..log import HEADS, NOTES, Event, parent_lane
+from ..log import HEADS, NOTES, AnyEvent, Event, Head, kinds, parent_lane
 from ..values import Json, same_json
 
 LoadDocument = Callable[[str], Awaitable[Json | None]]
@@ -28,14 +30,20 @@ _GOES_ON = (
 
 
 class Speaker(NamedTuple):
+    """The name of the agent that makes a model call, and whether its text is internal."""
+
     agent: str | None = None
     internal: bool = False
 
 
 class _Place(NamedTuple):
+    """Where in the program a lane is."""
+
     outer: _Place | None
     kind: str  # agent, graph, flow, node or body
-    opening: dict[str, Json]  # The payload of the event that began it.
+    name: str = ""  # An agent's name, a node's id, or the key of a graph's document.
+    mark: object = None  # What later events call it: a child's label, or a node and its scope.
+    definitions: Mapping[str, str] = {}  # The keys of the documents of a graph's agents.
     internal: bool = False
     tool_calls: Sequence[Json] = ()  # Those of the latest reply here, until the next request.
 
@@ -47,15 +55,17 @@ class _Place(NamedTuple):
 
 
 class Speakers:
+    """Takes a run's events in order, and knows the speaker of each model call that is open."""
+
     def __init__(self) -> None:
         self.missing: set[str] = set()  # Documents that say who speaks in a graph's nodes.
         self._documents: dict[str, Json | None] = {}
         self._places: dict[str, _Place] = {}  # By lane.
         self._calls: dict[int, _Place] = {}  # Where each open model call was made.
-        self._failing: set[str] = set()  # Lanes whose last word was a failure that ends an agent.
+        self._failing: set[str] = set()  # Lanes whose last event is a failure that ends an agent.
         self._plans: dict[str, Plan] = {}
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: AnyEvent) -> None:
         if self._failing and event.lane in self._failing and event.kind not in NOTES:
             self._failing.remove(event.lane)
             if not (event.kind == "Suspended" and "after" in event.payload):  # Or it is retried.
@@ -74,9 +84,7 @@ class Speakers:
         if (place := self._calls.get(seq)) is None:
             return None
         if place.kind == "agent":
-            opening = place.opening
-            name = opening.get("name") or opening.get("program", "").partition(" ")[2]
-            return Speaker(name or None, place.internal)
+            return Speaker(place.name or None, place.internal)
         step, definitions = self._step_at(place)
         if step is None:
             return Speaker(None, place.internal)
@@ -84,22 +92,21 @@ class Speakers:
         name = ((key and self._documents.get(key)) or {}).get("name")
         return Speaker(name, place.internal or step.kind == "branch")
 
-    def _step_at(self, place: _Place) -> tuple[Step | None, dict[str, str]]:
+    def _step_at(self, place: _Place) -> tuple[Step | None, Mapping[str, str]]:
         """The graph node that a place stands for, and where that graph's agents are stored."""
         path = []
         for graph in place.outwards():
             if graph.kind not in ("node", "body"):
                 break
             path.append(graph)
-        plan, step = self._plan_of(graph.opening) if graph.kind == "graph" else None, None
+        plan, step = self._plan_of(graph.name) if graph.kind == "graph" else None, None
         for each in reversed(path) if plan else ():
-            step = plan.steps.get(each.opening["node"]) if plan else None
+            step = plan.steps.get(each.name) if plan else None
             if step is not None and each.kind == "body":
                 plan, step = (step.body, None) if isinstance(step.body, Plan) else (plan, step.body)
-        return step, graph.opening.get("definitions", {})
+        return step, graph.definitions
 
-    def _plan_of(self, opening: dict[str, Json]) -> Plan | None:
-        key = _graph_key(opening)
+    def _plan_of(self, key: str) -> Plan | None:
         if key not in self._plans and (document := self._documents.get(key)) is not None:
             self._plans[key] = Graph.load(document).plan
         return self._plans.get(key)
@@ -109,71 +116,74 @@ class Speakers:
             lane = parent_lane(lane)
         return self._places[lane]
 
-    def _find(self, event: Event, *fields: str) -> _Place | None:
-        """The innermost place, other than the run's own, that began with the same fields."""
-        for place in self._place(event.lane).outwards():
-            if place.outer and all(place.opening.get(f) == event.payload.get(f) for f in fields):
-                return place
-        return None
+    def _find(self, lane: str, mark: object) -> _Place | None:
+        """The innermost place around the lane that has this mark."""
+        return next((place for place in self._place(lane).outwards() if place.mark == mark), None)
 
     def _leave_agents(self, lane: str) -> None:
-        """A failed model call is no tool result, so it also ends every agent that waits for it."""
+        """A failed model call ends its agent, and every agent that was waiting for that one."""
         place = self._place(lane)
         while place.kind == "agent" and place.outer:
             place = place.outer
         self._places[lane] = place._replace(tool_calls=())
 
-    def _start_run(self, event: Event) -> None:
-        kind = {"RunStarted": "agent", "GraphRunStarted": "graph"}.get(event.kind, "flow")
-        self._places[event.lane] = _Place(None, kind, event.payload)
-        self._note_documents(event.payload)
+    def _start_run(self, head: Head) -> None:
+        if head.kind == "GraphRunStarted":
+            key, agents = f"graph:{head.payload['graph_hash']}", head.payload.get("definitions", {})
+            self._enter(head.lane, _Place(None, "graph", key, definitions=agents))
+        elif head.kind == "RunStarted":
+            self._enter(head.lane, _Place(None, "agent", head.payload.get("name", "")))
+        else:
+            self._enter(head.lane, _Place(None, "flow"))
 
     def _start_lane(self, event: Event) -> None:
         self._places[event.lane] = self._place(parent_lane(event.lane))
 
-    def _finish_lane(self, event: Event) -> None:
+    def _finish_lane(self, event: Event[kinds.LaneFinished]) -> None:
         self._places.pop(event.lane, None)
         if "raised" in event.payload:
             self._leave_agents(parent_lane(event.lane))
 
-    def _start_child(self, event: Event) -> None:
-        outer, kind = self._place(event.lane), event.payload["program"].partition(" ")[0]
+    def _start_child(self, event: Event[kinds.ChildStarted]) -> None:
+        outer, label = self._place(event.lane), event.payload["program"]
+        kind, _, name = label.partition(" ")
         calls = outer.tool_calls
         if outer.kind == "flow":  # It may drive an agent's loop itself, or do something else next.
             calls = [call for call in calls if _hands_over(call, event.payload["input"])]
         internal = outer.internal or outer.kind == "agent" or bool(calls)
-        self._places[event.lane] = _Place(outer, kind, event.payload, internal)
-        self._note_documents(event.payload)
+        name = f"graph:{event.payload.get('hash')}" if kind == "graph" else name
+        definitions = event.payload.get("definitions", {})
+        self._enter(event.lane, _Place(outer, kind, name, label, definitions, internal))
 
-    def _note_documents(self, opening: dict[str, Json]) -> None:
-        if definitions := opening.get("definitions"):
-            self.missing |= {_graph_key(opening), *definitions.values()} - self._documents.keys()
+    def _enter(self, lane: str, place: _Place) -> None:
+        self._places[lane] = place
+        if place.definitions:
+            self.missing |= {place.name, *place.definitions.values()} - self._documents.keys()
 
-    def _finish_child(self, event: Event) -> None:
-        if (child := self._find(event, "program")) and child.outer:
+    def _finish_child(self, event: Event[kinds.ChildFinished]) -> None:
+        if (child := self._find(event.lane, event.payload["program"])) and child.outer:
             self._places[event.lane] = child.outer
 
-    def _move_in_graph(self, event: Event) -> None:
+    def _move_in_graph(self, event: Event[kinds.NodeEntered]) -> None:
         """Enter a node, begin a pass of its body, or exit it."""
         place = self._place(event.lane)
-        if place.kind == "graph" and not place.opening.get("definitions"):
+        if place.kind == "graph" and not place.definitions:
             return  # It has no agents, so none of its nodes speaks.
         kind = "node" if event.kind == "NodeEntered" else "body"
-        if kind == "body" and (found := self._find(event, "node", "scope")):
+        mark = event.payload["node"], event.payload.get("scope")
+        if kind == "body" and (found := self._find(event.lane, mark)):
             place = found.outer if found.kind == "body" and found.outer else found
         if event.kind != "NodeExited":
-            self._places[event.lane] = _Place(place, kind, event.payload, place.internal)
+            self._places[event.lane] = _Place(place, kind, mark[0], mark, internal=place.internal)
         elif place.kind == "node" and place.outer:
             self._places[event.lane] = place.outer
 
     def _request(self, event: Event) -> None:
         self._calls[event.seq] = self._place(event.lane)
 
-    def _reply(self, event: Event) -> None:
-        place, reply = (
-            self._calls.pop(event.payload["seq"]),
-            Reply(event.payload["response"], event),
-        )
+    def _reply(self, event: Event[kinds.ModelCallCompleted]) -> None:
+        place = self._calls.pop(event.payload["seq"])
+        reply = Reply(event.payload["response"], event)
         if reply.stop_reason in _GOES_ON:
             calls = [block for block in reply.content if block.get("type") == "tool_use"]
             place = place._replace(tool_calls=calls)
@@ -183,17 +193,18 @@ class Speakers:
             place = place._replace(tool_calls=())
         self._places[event.lane] = place
 
-    def _fail_call(self, event: Event) -> None:
+    def _fail_call(self, event: Event[kinds.ModelCallFailed]) -> None:
         del self._calls[event.payload["seq"]]
         if "retrying" not in event.payload:
             self._failing.add(event.lane)
 
-    def _exceed_budget(self, event: Event) -> None:
+    def _exceed_budget(self, event: Event[kinds.BudgetExceeded]) -> None:
         if event.payload.get("fails"):
             self._failing.add(event.lane)
 
 
-_RULES: dict[str, Callable[[Speakers, Event], None]] = {
+# A rule takes the kinds that it is listed under, which the type of a dict cannot say.
+_RULES: dict[str, Callable[[Speakers, Any], None]] = {
     **dict.fromkeys(HEADS, Speakers._start_run),
     "LaneStarted": Speakers._start_lane,
     "LaneFinished": Speakers._finish_lane,
@@ -206,10 +217,6 @@ _RULES: dict[str, Callable[[Speakers, Event], None]] = {
     "ModelCallFailed": Speakers._fail_call,
     "BudgetExceeded": Speakers._exceed_budget,
 }
-
-
-def _graph_key(opening: dict[str, Json]) -> str:
-    return f"graph:{opening.get('graph_hash') or opening.get('hash')}"
 
 
 def _hands_over(call: Json, task: Json) -> bool:

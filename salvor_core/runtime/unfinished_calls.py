@@ -1,18 +1,19 @@
 """What a model is told about the tool calls of a turn that was cut short."""
 
 from collections.abc import Sequence
+from typing import Final
 
 from ..context import Result
 from ..context.answers import edits_in
-from ..log import CALL_NOTES, Event, Failure, decode_output, wait_kind
+from ..log import CALL_NOTES, AnyEvent, Failure, decode_output, kinds
 from ..loop import unfinished
 from ..values import Json, brief_json
 
-_ENDS_OF_A_CALL = ("ToolCallCompleted", "ToolCallNotPerformed", "WriteResolved")
+_ENDS_OF_A_CALL: Final = ("ToolCallCompleted", "ToolCallNotPerformed", "WriteResolved")
 
 
-def result_of_unfinished(events: Sequence[Event], place: tuple[str, int] | None) -> Result:
-    """The truth about a call that the run never got a result from, given where the call began."""
+def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | None) -> Result:
+    """What to tell the model about a call that gave no result. `place` is where it began."""
     lane, start = place or ("", len(events))
     later = [e for e in events[start + 1 :] if e.kind not in CALL_NOTES and _is_within(e, lane)]
     if any(event.kind == "ChildStarted" for event in later):
@@ -28,27 +29,26 @@ def result_of_unfinished(events: Sequence[Event], place: tuple[str, int] | None)
         return Result(output, edits=edits)
     if last.kind == "ToolCallCompleted":
         return unfinished("This call was made, and asked a question that was not answered.", edits)
-    if last.payload["effect"] == "read":
+    if last.kind == "ToolCallRequested" and last.payload["effect"] == "read":
         return unfinished(
             "This call was started and did not finish; its outcome is unknown.", edits
         )
     return unfinished("The outcome of this call is unknown: it may or may not have happened.")
 
 
-def _stopped_agent(events: Sequence[Event], later: Sequence[Event]) -> Result:
-    """No error, because its list of what was done must reach the model whole."""
+def _stopped_agent(events: Sequence[AnyEvent], later: Sequence[AnyEvent]) -> Result:
+    """Report what a sub-agent had done. It is not an error result, since errors get shortened."""
     made, open_calls = [], {}
     for end in later:
         if end.kind == "ToolCallRequested" and end.payload["effect"] != "read":
             open_calls[end.seq] = _described(end.payload)
         elif end.kind in _ENDS_OF_A_CALL:
             open_calls.pop(end.payload["seq"], None)
-        if end.kind in _ENDS_OF_A_CALL and not _was_not_performed(end):
-            call, output = events[end.payload["seq"]].payload, decode_output(end.payload["output"])
-            failed = isinstance(output, Failure) and not output.performed
-            if call["effect"] != "read" and not failed:
-                result = brief_json(end.payload["output"], 300)
-                made.append(f"{_described(call)}: {result}")
+            call, output = events[end.payload["seq"]], end.payload.get("output")
+            failed = isinstance(failure := decode_output(output), Failure) and not failure.performed
+            is_change = call.payload.get("effect") != "read" and not _was_not_performed(end)
+            if call.kind == "ToolCallRequested" and is_change and not failed:
+                made.append(f"{_described(call.payload)}: {brief_json(output, 300)}")
     if not (made or open_calls):
         return unfinished("The agent was stopped before it finished. It completed no change.")
     lists = {
@@ -59,19 +59,23 @@ def _stopped_agent(events: Sequence[Event], later: Sequence[Event]) -> Result:
     return Result(f"The agent was stopped before it finished. {told}")
 
 
-def _described(call: Json) -> str:
+def _described(call: kinds.ToolCallRequested) -> str:
     return f"- `{call['tool']}` with {brief_json(call['input'], 600)}"
 
 
-def _is_within(event: Event, lane: str) -> bool:
+def _is_within(event: AnyEvent, lane: str) -> bool:
     return not lane or event.lane == lane or event.lane.startswith(f"{lane}/")
 
 
-def _was_not_performed(end: Event) -> bool:
+def _was_not_performed(end: AnyEvent) -> bool:
     return end.kind == "ToolCallNotPerformed" or end.payload.get("performed") is False
 
 
-def _edits(events: Sequence[Event], later: Sequence[Event]) -> Json:
-    answers = [(e, events[e.payload["wait"]]) for e in later if e.kind == "Resumed"]
-    edits = [edits_in(a.payload["input"], w) for a, w in answers if wait_kind(w) == "approval"]
-    return edits[-1] if edits else None
+def _edits(events: Sequence[AnyEvent], later: Sequence[AnyEvent]) -> Json:
+    """The arguments that an approver changed in the last approval among the `later` events."""
+    for answer in reversed(later):
+        if answer.kind == "Resumed":
+            wait = events[answer.payload["wait"]]
+            if wait.kind == "Suspended" and wait.payload.get("kind") == "approval":
+                return edits_in(answer.payload["input"], wait)
+    return None

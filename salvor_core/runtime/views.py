@@ -15,7 +15,7 @@ from ..context import describe_budget
 from ..context.answers import answer_schema, deadline_of
 from ..journal import Summary
 from ..log import (
-    Event,
+    Opening,
     RunState,
     State,
     describe_call,
@@ -32,7 +32,7 @@ _NAMESPACE = uuid.UUID("5a1f0c3e-7b0d-4c55-9d0a-6f3e2b8a41c7")
 
 
 def run_uuid(run_id: str | uuid.UUID) -> str:
-    """The id under which a run is stored. Other text than a UUID stands for one made from it."""
+    """The id under which a run is stored: a UUID as it is, or one derived from any other text."""
     text = str(run_id) if isinstance(run_id, uuid.UUID) else run_id
     if not isinstance(text, str) or not text:
         raise InvalidValue(f"a run id is text that is not empty, not {run_id!r}")
@@ -60,21 +60,22 @@ class Wait:
     deadline: datetime | None
 
     @classmethod
-    def of(cls, event: Event) -> Wait:
-        fields, kind, deadline = event.payload, wait_kind(event), deadline_of(event)
-        value: Json
-        if kind == "budget":
-            reason, value = describe_budget(event), {k: fields[k] for k in ("budget", "observed")}
+    def of(cls, event: Opening) -> Wait:
+        if event.kind == "Suspended":
+            reason, node = event.payload["reason"], event.payload.get("node")
+            value = event.payload.get("value", event.payload.get("name"))
         else:
-            reason, value = fields["reason"], fields.get("value", fields.get("name"))
+            reason, node = describe_budget(event), None
+            value = {"budget": event.payload["budget"], "observed": event.payload["observed"]}
+        deadline = deadline_of(event)
         return cls(
             id=event.seq,
-            kind=kind,
+            kind=wait_kind(event),
             reason=reason,
             input_schema=clone(answer_schema(event)),
             value=clone(value),
             run_id=event.run_id,
-            node=fields.get("node"),
+            node=node,
             lane=event.lane,
             opened_at=to_datetime(event.at),
             deadline=None if deadline is None else to_datetime(deadline),
@@ -100,12 +101,14 @@ class Doubt:
 
 
 def doubts_of(state: RunState, driven: bool) -> list[Doubt]:
+    """The writes in doubt. If the run is `driven`, an unmarked write is simply still running."""
     found = []
     for intent in state.open_writes():
         mark, call = state.doubts.get(intent.seq), intent.payload
         if mark is not None or not driven:
-            known = mark.payload if mark else {"error": "its driver stopped while it was under way"}
-            error = "; ".join(known[name] for name in ("error", "finding") if name in known)
+            error = mark.payload["error"] if mark else "its driver stopped while it was under way"
+            if mark and "finding" in mark.payload:
+                error += f"; {mark.payload['finding']}"
             key, input = call["idempotency_key"], clone(call["input"])
             found.append(Doubt(intent.seq, call["tool"], input, key, intent.recorded_at, error))
     return found
@@ -125,7 +128,7 @@ def cost_of(totals: RunState | Summary, cut_off: bool) -> tuple[float, int]:
 
 
 class RunInfo:
-    """A run as its summary has it, which is all that listing reads."""
+    """What a listing shows of a run. It comes from the run's summary, so no log is read."""
 
     def __init__(
         self, run_id: str, summary: Summary, labels: Mapping[str, str], events: int, driven: bool
@@ -190,7 +193,7 @@ class RunInfo:
 
 
 class Run(RunInfo, Generic[T]):
-    """A run as its log has it. It is a snapshot: ask again for a newer one."""
+    """A snapshot of a run, with its input, output and waits. Ask again for a newer one."""
 
     def __init__(
         self, state: RunState, summary: Summary, driven: bool, output_type: Typed[Any] | None = None

@@ -26,7 +26,7 @@ class AgentUnavailable(SalvorError):
 
 
 def describe_agent(agent: Agent[Any]) -> tuple[str, Json]:
-    """The key and the document that keep all of an agent but its code and its credentials."""
+    """An agent's document and its key. It holds everything except code and credentials."""
     if agent not in _described:
         document = {
             "definition": agent.definition,
@@ -134,7 +134,10 @@ def _rule_of(tool: Tool) -> str | None:
 
 
 def _has_weakened(recorded: str | None, today: str | None) -> bool:
-    """If so, every call asks. A predicate is code, so today's stands in for the one before."""
+    """Whether today's tool asks for approval less than the recorded rule says.
+
+    If so, every call asks. A predicate is not stored, so any predicate counts as the recorded one.
+    """
     return recorded is not None and today not in (recorded, _ALWAYS)
 
 

@@ -1,15 +1,17 @@
-"""Telling a newer version of a run's code from other code of the same name, such as a tenant's.
+"""Telling a newer version of a run's code from a *namesake*: other code with the same name.
 
-A deploy changes code and keeps its name, so a run of registered code records nothing about it. A
-run of code that was passed to `start` records, in its head's `code`:
+A factory may build an agent called "support" for each tenant, with that tenant's key. A run of one
+must never be resumed with another. Yet a deploy also changes code and keeps its name, and that must
+not stop runs. So a run of registered code records nothing about it, while a run of code that was
+passed to `start` records this in its head's `code`:
 
-- `bound`: digests of the values in each of its variables (see `traits`). Registered code drives
-  the run only if its own variables have those values, which an opaque one can never show.
-- For each variable its `home`, if a module has it, or its tool or agent, as a global. That global
-  is the same code in every process and after every deploy, whatever it holds by then. A script's
-  globals often follow from its arguments, so there a home only makes up for being opaque.
-- `traits` and `digest`: the functions in which it differs from code that is registered in its
-  place in the starting process. That is no newer version, since both are there at once.
+- `bound`: digests of the values in each of the code's variables (see `traits`). Registered code may
+  drive the run only if its variables have the same values. An opaque variable cannot show that.
+- `home`, for a variable: the module global that holds it, or holds its tool or agent. That global
+  counts as the same code in every process and after every deploy, whatever its values are by then.
+  A script's globals often depend on its arguments, so there a home only excuses being opaque.
+- `traits` and `digest`: the functions in which the code differs from what the starting process has
+  registered under its name. Both exist at once, so neither is a newer version of the other.
 - `source`: where a flow can be imported from.
 """
 
@@ -20,7 +22,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ...log import Event, present
+from ...log import Head, present
 from ...specs import Agent, ConfigError
 from ...values import Json, brief
 from .flow import Flow
@@ -36,19 +38,21 @@ from .traits import (
     variables_of,
 )
 
-Part = tuple[str, object]  # A flow, an agent or a tool, after what it is called in its program.
+Part = tuple[str, object]  # A label, and the flow, agent or tool that it names.
 
 _MOST_RECORDED = 8
 _REMEDY = "Drive it where its own code is registered, or pass that code to runtime.lend."
 
 
 class _Variable(NamedTuple):
+    """The plain values that were found in one variable."""
+
     values: dict[str, str]  # Digests, by the digests of their paths.
     paths: dict[str, str]  # Likewise. They are only for messages, and are not recorded.
     opaque: str | None  # Its type, if it is opaque.
 
 
-# Each part is read once, which also keeps what it gathers while it runs out of the comparison.
+# Each part is read only once. So what it gathers later, such as a cache, is never compared.
 _read: WeakKeyDictionary[Any, dict[tuple[str, str], _Variable]] = WeakKeyDictionary()
 _described: WeakKeyDictionary[Any, dict[str, list[Json]]] = WeakKeyDictionary()
 
@@ -74,7 +78,7 @@ def distinguish(parts: Iterable[Part], rivals: Callable[[object], list[object]])
     return present(source=source, traits=names or None, digest=summed, bound=bound or None) or None
 
 
-def require_same_code(head: Event, parts: Collection[Part]) -> None:
+def require_same_code(head: Head, parts: Collection[Part]) -> None:
     """Refuse registered code unless it can be taken for what the run was started with."""
     recorded, traits = head.payload["code"], dict[str, str]()
     for label, code in parts:
@@ -109,7 +113,7 @@ def other_values(recorded: Json, parts: Collection[Part]) -> str | None:
 
 
 def holds_values(part: object) -> bool:
-    """If not, `other_values` can find nothing against it."""
+    """Whether any variable holds a plain value. If none does, `other_values` finds nothing."""
     return any(variable.values for variable in _variables(part).values())
 
 

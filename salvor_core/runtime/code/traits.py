@@ -54,6 +54,8 @@ _MACHINERY = frozenset(
 
 
 class Piece(NamedTuple):
+    """One function or object of a program, named by its place there."""
+
     name: str
     code: object
     owners: tuple[object, ...]  # The agents and the tool that it is part of.

@@ -38,6 +38,8 @@ _TAIL = 8192  # Bytes at the end of a file in which receipts are looked for.
 
 @dataclass
 class StoredRun:
+    """A run as the file holds it: its row, its records and its unread mail."""
+
     row: RunRow
     records: Records
     mail: Sequence[bytes]
@@ -45,6 +47,8 @@ class StoredRun:
 
 
 class Entry(NamedTuple):
+    """A document or a claim in the file."""
+
     kind: str  # document or claim
     key: str
     value: bytes

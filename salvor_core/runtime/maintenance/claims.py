@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...context.calls.dedupe import is_stranded
 from ...context.custody import away_key
 from ...journal import DONE, PERFORMED, UNFINISHED, Claim, claim_key_of
-from ...log import Event
+from ...log import AnyEvent, Event, kinds
 from ...specs import ClaimChange, Store
 from ...values import hash_value
 from ..create import deletion_key
@@ -18,7 +18,7 @@ from .results import ImportConflict
 from .selection import row_of
 from .verifying import SoundRun
 
-_OF_ONE_STORE = ("away:", "import:")
+_LOCAL_PREFIXES = ("away:", "import:")  # Claims that mean nothing in another store.
 _FORKS = forks_key("")
 
 
@@ -30,12 +30,13 @@ def holder_of(key: str, value: bytes) -> str:
     return value.decode() if kind == "after" else subject
 
 
-def _closed_calls(run: SoundRun) -> Iterator[tuple[Event, Event]]:
+def _closed_calls(run: SoundRun) -> Iterator[tuple[Event[kinds.ToolCallRequested], AnyEvent]]:
     """The intent and the outcome of each call that had a declared key."""
     for outcome in run.events:
         if outcome.kind in ("ToolCallCompleted", "ToolCallNotPerformed", "WriteResolved"):
             intent = run.events[outcome.payload["seq"]]
-            if "claimed" in intent.payload or "deduplicated_from" in outcome.payload:
+            has_key = "claimed" in intent.payload or "deduplicated_from" in outcome.payload
+            if has_key and intent.kind == "ToolCallRequested":
                 yield intent, outcome
 
 
@@ -51,13 +52,13 @@ class Outgoing:
         self._runs.add(run_id := run.row.run_id)
         for intent, outcome in () if self._their_outputs else _closed_calls(run):
             if "output" in outcome.payload:
-                input, output = map(
-                    hash_value, (intent.payload["input"], outcome.payload["output"])
-                )
+                input = hash_value(intent.payload["input"])
+                output = hash_value(outcome.payload.get("output"))
                 self._in_logs[claim_key_of(intent)] = Claim(run_id, input, DONE, intent.seq, output)
 
     def shown(self, key: str, value: bytes) -> bytes | None:
-        if key.startswith(_OF_ONE_STORE):
+        """The value to write for a claim, or None to leave the claim out."""
+        if key.startswith(_LOCAL_PREFIXES):
             return None
         if key.startswith(_FORKS) and not self._others:
             forks = [fork for fork in value.split() if fork.decode() in self._runs]
@@ -85,7 +86,8 @@ class Incoming:
 
     async def expect(self, run: SoundRun) -> None:
         """Note the claims that are open here for a run which has settled them elsewhere."""
-        last = {claim_key_of(e): e for e in run.events if "claimed" in e.payload}
+        calls = (event for event in run.events if event.kind == "ToolCallRequested")
+        last = {claim_key_of(call): call for call in calls if "claimed" in call.payload}
         for intent, _ in _closed_calls(run):
             key = claim_key_of(intent)
             value = await self._store.claim(key) if last.get(key) is intent else None
@@ -102,7 +104,7 @@ class Incoming:
 
     async def change_for(self, key: str, value: bytes) -> ClaimChange | None:
         here = await self._store.claim(key)
-        if here == value or key.startswith(_OF_ONE_STORE):
+        if here == value or key.startswith(_LOCAL_PREFIXES):
             return None
         if key.startswith(_FORKS):
             value = b" ".join(dict.fromkeys((here or b"").split() + value.split()))
@@ -115,6 +117,7 @@ class Incoming:
         return ClaimChange(key, value, True, here) if take else None
 
     async def _replaces(self, theirs: Claim, ours: Claim | None) -> bool:
+        """Whether the file's claim on an idempotency key should take the place of the store's."""
         known, arriving = await self._knows(theirs.run_id), theirs.run_id in self._arriving
         if ours is None:
             return theirs.is_made or not known
@@ -136,7 +139,7 @@ class Incoming:
         )
 
     async def _adds(self, key: str, holder: str, here: bytes | None) -> bool:
-        """For a deleted id, or the follow-up of a conversation."""
+        """Whether to add the file's claim on a deleted id, or on a conversation's next turn."""
         if key == deletion_key(holder):
             return not (here or holder in self._arriving or await row_of(self._store, holder))
         if await self._knows(holder):
@@ -147,7 +150,7 @@ class Incoming:
         return True
 
     async def _knows(self, run_id: str) -> bool:
-        """What a store knows of its own runs is at least as new as what a file does."""
+        """Whether the run is or was this store's own. If so, the file has no newer news of it."""
         if run_id in self._arriving:
             return False
         if row := await row_of(self._store, run_id):

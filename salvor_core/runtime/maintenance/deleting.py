@@ -48,9 +48,11 @@ async def remove(store: Store, seen: RunRow, claims: list[ClaimChange]) -> None:
 
 
 class Deleter:
+    """Does the work of one `delete` or `prune`, and remembers the follow-ups that it has seen."""
+
     def __init__(self, store: Store) -> None:
         self._store, self._documents = store, Documents(store)
-        self._followers: dict[str, set[str]] = {}
+        self._follow_ups: dict[str, set[str]] = {}
         self._gone: set[str] = set()
         self._scanned_to: int | None = None
 
@@ -84,7 +86,7 @@ class Deleter:
             if not damaged:
                 hint = f"{error.detail}. To delete it all the same, say that it is damaged"
                 raise TamperEvident(run_id, error.seq, f"{hint} (--damaged)") from None
-        if run is not None and run.state.custody != COPY:  # A copy is the only record of nothing.
+        if run is not None and run.state.custody != COPY:  # A copy's original is elsewhere.
             self._require_ended(run, named)
         words = last_words(run) if run else await self._damaged_last_words(row)
         wrote = run is None or any(e.payload.get("effect", "read") != "read" for e in run.events)
@@ -124,18 +126,21 @@ class Deleter:
             )
 
     async def _leave_conversation(self, row: RunRow, wrote: bool) -> list[ClaimChange]:
-        """Guarded, so that a follow-up which starts at this moment stops the deletion."""
+        """The claim changes that take a run out of its conversation, if nothing follows it up.
+
+        They are guarded, so a follow-up that starts at this very moment stops the deletion.
+        """
         if (run := info_of(row)).kind in ("graph", "flow"):
             return []
         key = follow_up_key(run.id)
         changes = [ClaimChange(key, None, True, await self._store.claim(key))]
         async for other in each_row(self._store, RunQuery(after=self._scanned_to)):
             if earlier := info_of(other).after:
-                self._followers.setdefault(earlier, set()).add(other.run_id)
+                self._follow_ups.setdefault(earlier, set()).add(other.run_id)
             self._scanned_to = other.position
-        for follower in sorted(self._followers.get(run.id, set()) - self._gone):
+        for later in sorted(self._follow_ups.get(run.id, set()) - self._gone):
             raise WrongState(
-                f"Run {follower} continues the conversation of run {run.id}. Delete that one first."
+                f"Run {later} continues the conversation of run {run.id}. Delete that one first."
             )
         # A new follow-up's model would not know of this run's writes, and could make them again.
         own = run.id.encode()

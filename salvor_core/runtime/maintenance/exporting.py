@@ -27,7 +27,7 @@ from .verifying import Documents, SoundRun, is_genuine, read_run
 async def export_runs(
     store: Store, path: Path, selection: RunFilter, all_claims: bool, hands: Handovers | None
 ) -> Moved:
-    """It is a move if `hands` is given."""
+    """Write the chosen runs to `path`. With `hands`, move them, so that they end here."""
     everything, named = selection == RunFilter(), selection.run_ids is not None
     move = str(uuid.uuid4())
     with writing(path, move if hands else None) as write:
@@ -47,6 +47,8 @@ async def export_runs(
 
 
 class _Export:
+    """One export in progress: what has been written so far, and what that still needs."""
+
     def __init__(
         self,
         store: Store,

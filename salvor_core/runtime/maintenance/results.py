@@ -19,6 +19,8 @@ class ImportConflict(SalvorError):
 
 @dataclass(frozen=True)
 class Damage:
+    """Where and how the log of one run is damaged."""
+
     run_id: str
     seq: int  # The first event that cannot be trusted.
     detail: str
@@ -29,7 +31,7 @@ class Damage:
 
 @dataclass
 class Verified:
-    """True if no run is damaged."""
+    """What `verify` checked and found. It is true if no run is damaged."""
 
     runs: int = 0
     events: int = 0
@@ -49,6 +51,8 @@ class Verified:
 
 @dataclass
 class Pruned:
+    """The runs that `prune` deleted, or would delete, and those that it had to keep."""
+
     dry_run: bool
     deleted: list[str] = field(default_factory=list)
     kept: dict[str, str] = field(default_factory=dict)  # Why, by run id.

@@ -33,6 +33,8 @@ async def row_of(store: Store, run_id: str) -> RunRow | None:
 
 @dataclass
 class RunFilter:
+    """Which runs a maintenance verb applies to. A run must meet every condition that is set."""
+
     run_ids: list[str] | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     states: set[State] | None = None
@@ -50,7 +52,7 @@ class RunFilter:
         return cls(ids, to_json(labels or {}), parse_states(state))
 
     async def rows(self, store: Store, newest_first: bool = False) -> AsyncIterator[RunRow]:
-        """By position. An unknown id raises before any row is yielded."""
+        """The chosen runs, in order of creation. An unknown id raises before any is yielded."""
         async for row in self._candidates(store, newest_first):
             if self._wants(row):
                 yield row

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from ...graph import Graph
 from ...journal import ACTIVE, Summary
-from ...log import COPY, HEADS, Event, Head, RunState, TamperEvident, unpack, unseal
+from ...log import COPY, AnyEvent, Event, RunState, TamperEvident, unpack, unseal
 from ...specs import RunRow, Store
 from ...values import SalvorError, brief, brief_json, hash_value
 from .results import Damage, Verified
@@ -23,15 +23,17 @@ Records = Sequence[tuple[int, bytes]]
 
 @dataclass
 class SoundRun:
+    """A run whose records and summary have been checked."""
+
     row: RunRow
     records: Records
-    events: list[Event]
+    events: list[AnyEvent]
     state: RunState
 
     @property
     def after(self) -> str | None:
         """The run whose conversation it continues."""
-        head: Head = self.events[0]
+        head = self.events[0]
         return head.payload.get("after") if head.kind == "RunStarted" else None
 
     @property
@@ -48,7 +50,7 @@ class SoundRun:
 
     @property
     def history(self) -> Records:
-        """Its records, less what a copy has added to those of its original."""
+        """Its records. For a copy, only those that it shares with the original."""
         note = self.state.custody_note
         if note is None or self.state.custody != COPY:
             return self.records
@@ -61,12 +63,14 @@ class SoundRun:
     def document_keys(self) -> Iterator[tuple[int, str]]:
         """The documents that it needs, each with the event that names it."""
         for event in self.events:
-            if event.kind in HEADS or event.kind == "ChildStarted":
-                fields = event.payload
-                graph = fields.get("graph_hash") or ("definitions" in fields and fields["hash"])
-                keys = [fields.get("definition"), graph and f"graph:{graph}"]
-                keys += fields.get("definitions", {}).values()
-                yield from ((event.seq, key) for key in keys if key)
+            if event.kind == "GraphRunStarted":
+                yield event.seq, f"graph:{event.payload['graph_hash']}"
+            elif event.kind == "ChildStarted" and "definitions" in event.payload:
+                yield event.seq, f"graph:{event.payload['hash']}"
+            elif event.kind in ("RunStarted", "ChildStarted") and "definition" in event.payload:
+                yield event.seq, event.payload["definition"]
+            if event.kind in ("GraphRunStarted", "ChildStarted"):
+                yield from ((event.seq, k) for k in event.payload.get("definitions", {}).values())
 
 
 def check_run(row: RunRow, records: Records) -> SoundRun:

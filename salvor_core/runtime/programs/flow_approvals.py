@@ -23,7 +23,7 @@ _found: WeakKeyDictionary[Flow[Any], dict[str, str] | None] = WeakKeyDictionary(
 
 
 def flow_approvals(flow: Flow[Any]) -> dict[str, str] | None:
-    """A name is left out if the flow has several tools of that name with different rules."""
+    """Each tool's approval rule, by name. A name whose tools differ in their rules is left out."""
     if flow not in _found:
         rules: dict[str, set[str | None]] = {}
         for tool in _tools_in(flow, set(), _DEPTH, {}):

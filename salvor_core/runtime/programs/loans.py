@@ -1,11 +1,11 @@
-"""Code that a caller passed for one run.
+"""Loans: code that a caller passed for one run, and that no other run may use.
 
-A loan serves that run and no other. It is kept, with no eviction, until the run has ended and has
-no write left to reconcile. If that happens in another process, a slow sweep of the store finds out.
+The runtime holds a loan until the run has ended and has no write left to reconcile. The run may end
+in another process, so a slow sweep of the store looks for such runs.
 
-After that only weak references remain, for the most recent runs. So a fork or a replay of an ended
-run finds its code for as long as the application holds that code, or the `Run` that the run's last
-drive returned. The runtime itself never keeps a tenant's tools or client alive.
+After that, only weak references remain, for the most recent runs. A fork or a replay of an ended
+run therefore finds its code as long as the application still holds that code, or holds the `Run`
+that the last drive returned. The runtime itself never keeps a tenant's tools or client alive.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import asyncio
 import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from ...graph import Graph
@@ -24,22 +24,16 @@ from ...log import State
 from ...specs import Agent, RunQuery, Store, Tool
 from ...values import SalvorError, Typed
 from ..bounded_cache import BoundedCache
-from ..code.flow import Flow
-
-Target: TypeAlias = Agent[Any] | Graph | Flow[Any]
+from .program import Target, output_type_of
 
 _ENDED_RUNS = 10_000
 _SWEEP_SECONDS = 1.0
 _SWEEP_RUNS = 16  # Open runs that each sweep looks at, and two more for each new program lent.
 
 
-def output_type_of(target: Target | None) -> Typed[Any] | None:
-    if isinstance(target, Flow):
-        return target.output_type()
-    return target.output if isinstance(target, Agent) else None
-
-
 class Loans:
+    """The code that is lent to each run of this process."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._open: OrderedDict[str, Target] = OrderedDict()  # The next to sweep comes first.
@@ -49,18 +43,14 @@ class Loans:
         self._new_programs: set[int] = set()
         self._sweeper: asyncio.Task[None] | None = None
 
-    @contextmanager
     def starting(
         self, run_id: str, target: Target | None, created: Callable[[], object]
-    ) -> Iterator[None]:
-        """Lend to a run while it is made. That counts once it is `created`: the id may be taken."""
-        if target is not None:
-            self._starting[run_id] = target, created
-        try:
-            yield
-        finally:
-            if (entry := self._starting.pop(run_id, None)) and created():
-                self.lend(run_id, entry[0], replace=True)
+    ) -> AbstractContextManager[None]:
+        """Lend code to a run that is being created inside this block.
+
+        The loan counts only once `created()` is true, because the id may belong to another run.
+        """
+        return nullcontext() if target is None else self._lend_if_created(run_id, target, created)
 
     def lend(self, run_id: str, target: Target, *, replace: bool) -> None:
         if replace or self._lent(run_id) is None:
@@ -101,22 +91,33 @@ class Loans:
         self._kept.clear()
         await end_tasks([self._sweeper] if self._sweeper else [])
 
+    @contextmanager
+    def _lend_if_created(
+        self, run_id: str, target: Target, created: Callable[[], object]
+    ) -> Iterator[None]:
+        self._starting[run_id] = target, created
+        try:
+            yield
+        finally:
+            if self._starting.pop(run_id, None) and created():
+                self.lend(run_id, target, replace=True)
+
     def _lent(self, run_id: str) -> Target | None:
         if (target := self._open.get(run_id)) is None and (entry := self._starting.get(run_id)):
             return entry[0] if entry[1]() else None
         return target
 
     async def _sweep(self) -> None:
-        """Look at the open loans in turn, faster than new programs are lent."""
+        """Check the open loans in turn, faster than new ones are made, so that none piles up."""
         while self._open:
             await asyncio.sleep(_SWEEP_SECONDS)
-            patience = min(len(self._open), _SWEEP_RUNS + 2 * len(self._new_programs))
+            left = min(len(self._open), _SWEEP_RUNS + 2 * len(self._new_programs))
             self._new_programs.clear()
-            while patience and self._open:
+            while left and self._open:
                 self._open.move_to_end(run_id := next(iter(self._open)))
-                with suppress(SalvorError):  # Its turn will come again.
+                with suppress(SalvorError):  # A later sweep will try this run again.
                     await self._look_at(run_id)
-                patience -= run_id in self._open
+                left -= run_id in self._open
 
     async def _look_at(self, run_id: str) -> None:
         if rows := await self._store.runs(RunQuery(run_id=run_id)):
@@ -137,7 +138,7 @@ def _code_in(piece: object) -> Iterator[object]:
 
 
 class _Remains:
-    """A program by weak references, piece by piece.
+    """What is left of a loan after its run: a weak reference to the program and to each piece.
 
     An agent or a graph that was built in the call to `start` is gone when the call returns, though
     its tools and client often live on. It is put together again from those.
@@ -163,6 +164,7 @@ class _Remains:
                 self._pieces.append((ref(piece), _Remains(piece), "", False))
 
     def revive(self, whole: bool) -> Target | None:
+        """Rebuild the program from the pieces still alive. With `whole`, only if all are."""
         if (target := self._target()) is not None:
             return target
         pieces: list[Any] = []
