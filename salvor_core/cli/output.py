@@ -1,6 +1,5 @@
-"""Writing to a terminal or a pipe. Nothing that passes through here can drive a terminal."""
+"""Writing to a terminal or a pipe. Control characters are escaped, since a terminal obeys them."""
 
-import json
 import os
 import sys
 import traceback
@@ -8,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 import click
-import orjson
+import msgspec
 
-from ..values import Json, printable
+from ..values import Json, printable, serialize
 
 _BROKEN_PIPE = 141  # What a shell reports for a command that SIGPIPE ended.
 
@@ -21,12 +20,8 @@ def echo(text: str = "") -> None:
 
 
 def echo_json(value: Json) -> None:
-    try:
-        text = orjson.dumps(value, option=orjson.OPT_INDENT_2).decode()
-    except TypeError:  # An integer that is too long for orjson.
-        sys.set_int_max_str_digits(0)
-        text = json.dumps(value, indent=2, ensure_ascii=False)
-    echo(text)  # Its escapes are JSON's own.
+    # `echo` writes control characters as `\uXXXX`, so the result is still JSON.
+    echo(msgspec.json.format(serialize(value), indent=2).decode())
 
 
 def echo_table(
@@ -58,7 +53,7 @@ def show_traceback(error: BaseException) -> None:
 
 
 def write_aside(safe_text: str) -> None:
-    """Losing the reader of standard error must not stop a run."""
+    """Write escaped text to standard error. If nobody reads it any more, the run still goes on."""
     try:
         sys.stderr.write(safe_text)
         sys.stderr.flush()
@@ -88,6 +83,6 @@ def _write_result(safe_text: str) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Otherwise the interpreter would fail again as it flushes at exit."""
+    """Point a broken stream at the null device, or flushing it at exit would fail again."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

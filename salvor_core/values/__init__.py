@@ -17,6 +17,7 @@ from .canonical import (
     ordered_json,
     same_json,
     serialize,
+    serialize_recorded,
     sort_keys,
     to_json,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "same_json",
     "schema_problem",
     "serialize",
+    "serialize_recorded",
     "short_hash",
     "sort_keys",
     "spell_out",

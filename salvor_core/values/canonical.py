@@ -4,21 +4,28 @@
 That is the canonical spelling, and is only for hashes and comparisons.
 
 Neither has whitespace. `1`, `1.0` and `true` are three different values.
-orjson writes nearly everything; what it refuses (long integers, lone surrogates, keys that are
-not text) is rewritten first.
+
+msgspec writes the bytes, but is given only *plain* values, which leave it no choice of spelling:
+dicts with text keys, lists, tuples, text, integers, booleans, None, and floats that need no
+exponent. Anything else is first rewritten as a plain value. Numbers then follow `numbers.py`, and
+dates, dataclasses and the like follow pydantic, so they read the same inside a model and outside.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, TypeAlias
 
-import orjson
+import msgspec
 import pydantic_core
 
 from .errors import InvalidValue, LimitExceeded, describe_exception
 from .instances import parts_of
+from .numbers import parse_int, spell_float, spell_int
 from .secrets import SecretRefused, holds_secret, refusal_of
 
 Json: TypeAlias = Any
@@ -26,34 +33,90 @@ Json: TypeAlias = Any
 MAX_VALUE_BYTES = 64 * 2**20
 MAX_DEPTH = 128
 MAX_WRAPPED_DEPTH = MAX_DEPTH + 8  # For an envelope or a record around a checked value.
+_MAX_WRITTEN_DEPTH = 254  # Stops a value that contains itself. `to_json` applies the real limit.
 
-# pydantic spells dates and dataclasses, so that a value reads the same inside a model and out.
-_IN_ORDER = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
-_SORTED = _IN_ORDER | orjson.OPT_SORT_KEYS
+_IN_ORDER = msgspec.json.Encoder()
+_SORTED = msgspec.json.Encoder(order="sorted")
+_DECODER = msgspec.json.Decoder()
+_EXPONENT = re.compile(rb"e[-+]?\d+(?:[,\]}]|$)")  # A match inside a string only costs time.
 _ANY = pydantic_core.SchemaSerializer({"type": "any"})
+
+
+def _plain_float_limit() -> float:
+    """Zero and floats from 1e-5 up to this size are left to msgspec, which is much faster.
+
+    If the installed release spells any of these samples differently, no float is left to it.
+    """
+    samples = (1e-5, -1.5e-5, 1e-4, 0.1 + 0.2, 0.0, -0.0, 1.0, -12.5, 1e15, 9999999999999998.0)
+    agrees = all(_IN_ORDER.encode(each).decode() == spell_float(each) for each in samples)
+    return 1e16 if agrees else 0.0
+
+
+_PLAIN_FLOAT_LIMIT = _plain_float_limit()
 
 
 def serialize(value: object) -> bytes:
     """The UTF-8 bytes of anything that pydantic can write as JSON, with keys in their order."""
     try:
-        return orjson.dumps(value, _simplify, _IN_ORDER)
-    except TypeError:
+        if _all_plain((value,), _MAX_WRITTEN_DEPTH):
+            return _IN_ORDER.encode(value)
+    except ValueError:  # A lone surrogate, or an integer with thousands of digits.
         pass
-    return _dump_rewritten(value, _IN_ORDER)
+    return _write_rewritten(value, _IN_ORDER)
 
 
 def encode(value: object) -> bytes:
     """The canonical bytes, which are the same for values that differ only in the order of keys."""
     try:
-        return orjson.dumps(value, _simplify, _SORTED)
-    except TypeError:
+        if _all_plain((value,), _MAX_WRITTEN_DEPTH):
+            return _SORTED.encode(value)
+    except ValueError:
         pass
-    return _dump_rewritten(value, _SORTED)
+    return _write_rewritten(value, _SORTED)
 
 
-def _dump_rewritten(value: object, options: int) -> bytes:
+def serialize_recorded(value: Json) -> bytes:
+    """A faster `serialize` for what we built ourselves out of values that `to_json` has checked.
+
+    It does not look for other types, so use it for records, and never for a hash.
+    """
     try:
-        return orjson.dumps(_rewrite(value, 0), None, options)
+        data = _IN_ORDER.encode(value)
+        if _PLAIN_FLOAT_LIMIT and not _EXPONENT.search(data):
+            return data
+    except (TypeError, ValueError):
+        pass
+    return serialize(value)
+
+
+def _all_plain(items: Iterable[Any], levels_left: int) -> bool:
+    """Whether msgspec may be given these items as they are. Every recorded value passes here."""
+    if levels_left < 0:
+        return False
+    for item in items:
+        kind = type(item)
+        if kind is str or kind is int:
+            continue
+        if kind is dict:
+            for key in item:
+                if type(key) is not str:
+                    return False
+            if not _all_plain(item.values(), levels_left - 1):
+                return False
+        elif kind is list or kind is tuple:
+            if not _all_plain(item, levels_left - 1):
+                return False
+        elif kind is float:
+            if not abs(item) < _PLAIN_FLOAT_LIMIT or 0.0 < abs(item) < 1e-5:
+                return False
+        elif item is not None and kind is not bool:
+            return False
+    return True
+
+
+def _write_rewritten(value: object, encoder: msgspec.json.Encoder) -> bytes:
+    try:
+        return encoder.encode(_rewrite(value, 0))
     except SecretRefused:
         raise refusal_of(value) from None
     except InvalidValue:
@@ -74,28 +137,18 @@ def _unwritable_part(value: object, depth: int = 0) -> str:
 
 
 def decode(data: bytes) -> Json:
-    """Read what `serialize` or `encode` wrote. orjson cannot: it rounds long integers to floats."""
+    """Read what `serialize` or `encode` wrote."""
     try:
-        return pydantic_core.from_json(data, allow_inf_nan=False)
-    except ValueError:
+        return _DECODER.decode(data)
+    except (msgspec.DecodeError, ValueError):  # It refuses an integer with thousands of digits.
         return json.loads(data, parse_int=parse_int)
-
-
-def parse_int(digits: str) -> int:
-    """`int`, without the interpreter's cap on the number of digits."""
-    if len(digits) <= 600:
-        return int(digits)
-    if digits[0] == "-":
-        return -parse_int(digits[1:])
-    low = len(digits) // 2
-    return int(parse_int(digits[:-low]) * 10**low + parse_int(digits[-low:]))
 
 
 def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
     """A fresh copy of `value` exactly as the log will hold it, checked against the limits."""
     if value is None or value is True or value is False:
         return value
-    if type(value) is str and len(value) > MAX_VALUE_BYTES:  # orjson reserves eight times that.
+    if type(value) is str and len(value) > MAX_VALUE_BYTES:  # Refuse it before it is copied.
         raise _too_large(len(value))
     data = serialize(value)
     if len(data) <= 2 * max_depth:
@@ -110,7 +163,12 @@ def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
 
 def clone(value: Json) -> Json:
     """A private copy of a value that is already JSON, to hand to code that may mutate it."""
-    return decode(serialize(value)) if isinstance(value, dict | list) else value
+    if not isinstance(value, dict | list):
+        return value
+    try:
+        return _DECODER.decode(_IN_ORDER.encode(value))  # Nobody sees how this is spelled.
+    except (msgspec.DecodeError, TypeError, ValueError):
+        return decode(serialize(value))
 
 
 def sort_keys(value: object) -> Json:
@@ -150,12 +208,13 @@ def same_json(left: Json, right: Json) -> bool:
 
 
 def _simplify(value: object) -> object:
+    """One step towards a plain value, for a type that JSON does not have."""
+    if isinstance(value, Enum):
+        return value.value
     if isinstance(value, set | frozenset):
         return sorted(value, key=encode)  # Set order changes from one process to the next.
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Iterator):
-        raise TypeError("it can be read only once, so it is left to the pass that is not redone")
     if holds_secret(value):
         raise SecretRefused
     simple = pydantic_core.to_jsonable_python(value)
@@ -164,7 +223,10 @@ def _simplify(value: object) -> object:
 
 
 def _sort_sets(simple: Json, original: Any) -> None:
-    """pydantic writes the sets inside a model in whatever order they have in this process."""
+    """Sort each list in `simple` that was a set in `original`.
+
+    pydantic writes the sets inside a model in whatever order they have in this process.
+    """
     if not isinstance(simple, dict | list):
         return
     cls: Any = type(original)
@@ -192,41 +254,43 @@ def _names_by_alias(cls: Any) -> dict[str, str]:
 
 
 def _rewrite(value: object, depth: int) -> object:
-    if depth > MAX_WRAPPED_DEPTH:
+    """A copy that msgspec can write in only one way. `Raw` holds what we spelled."""
+    if depth > _MAX_WRITTEN_DEPTH:
         raise _too_deep()
-    if value is None or isinstance(value, bool):
-        return value
     if isinstance(value, str):
         return _whole_characters(value)
-    if isinstance(value, float):
-        return float(value)
+    if value is None or value is True or value is False:
+        return value
     if isinstance(value, int):
-        return value if value.bit_length() < 64 else orjson.Fragment(_digits(value))
-    if isinstance(value, list | tuple | Iterator):
-        return [_rewrite(item, depth + 1) for item in value]
+        number = int.__int__(value)  # The number itself, whatever a subclass says of it.
+        return number if number.bit_length() < 64 else msgspec.Raw(spell_int(number))
+    if isinstance(value, float):
+        if type(value) is float and 1e-5 <= abs(value) < _PLAIN_FLOAT_LIMIT:
+            return value
+        return msgspec.Raw(spell_float(float.__float__(value)))
     if isinstance(value, dict):
-        result = {_key(key): _rewrite(item, depth + 1) for key, item in value.items()}
-        if len(result) < len(value):
+        result = {_key(key): _rewrite(item, depth + 1) for key, item in _entries(value)}
+        if len(result) < dict.__len__(value):
             raise InvalidValue("the value is not JSON: two keys of one mapping are the same text")
         return result
+    if isinstance(value, list):
+        return [_rewrite(item, depth + 1) for item in list.__iter__(value)]
+    if isinstance(value, tuple) and type(value) is not tuple:
+        with suppress(Exception):  # pydantic writes a named tuple, if it can.
+            return _rewrite(_simplify(value), depth)
+    if isinstance(value, tuple | Iterator):
+        return [_rewrite(item, depth + 1) for item in value]
     try:
         return _rewrite(_simplify(value), depth)
     except UnicodeEncodeError:
         return _rewrite(_ANY.to_python(value, by_alias=True), depth + 1)
 
 
-def _digits(number: int) -> str:
-    """`str`, without the interpreter's cap on the number of digits or its quadratic cost."""
-    import decimal
-
-    def convert(part: int) -> decimal.Decimal:
-        half = part.bit_length() // 2
-        if half < 2048:
-            return decimal.Decimal(part)
-        return convert(part >> half) * decimal.Decimal(2) ** half + convert(part & ~(-1 << half))
-
-    with decimal.localcontext(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX):
-        return format(convert(number), "f")
+def _entries(mapping: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    """With text keys, logs hold what a dict stores, whatever a subclass's `items` returns."""
+    if type(mapping) is dict or all(type(key) is str for key in dict.keys(mapping)):
+        return dict.items(mapping)
+    return mapping.items()
 
 
 def _key(key: object) -> str:
@@ -238,7 +302,10 @@ def _key(key: object) -> str:
 
 
 def _whole_characters(text: str) -> str:
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    """Join surrogate pairs, and replace each lone surrogate with U+FFFD, since UTF-8 has none."""
+    if type(text) is str and text.isascii():
+        return text
+    return str.encode(text, "utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _check_depth(value: Json, max_depth: int) -> None:

@@ -4,8 +4,9 @@ import json
 import math
 import re
 
-from .canonical import MAX_DEPTH, MAX_VALUE_BYTES, Json, parse_int, to_json
+from .canonical import MAX_DEPTH, MAX_VALUE_BYTES, Json, to_json
 from .errors import InvalidValue, LimitExceeded
+from .numbers import parse_int
 
 _MAX_DIGITS = 1_000_000  # Converting a number takes more than linear time.
 

@@ -21,11 +21,11 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
-import orjson
+import msgspec
 
 from ...log import TamperEvident, present
 from ...specs import Listing, RunRow
-from ...values import Json, brief, brief_json, validate_labels
+from ...values import Json, brief, brief_json, decode, validate_labels
 from ..views import run_uuid
 from .results import BadExport
 from .verifying import Records
@@ -63,7 +63,7 @@ def writing(path: Path, move: str | None) -> Iterator[Callable[[Item], None]]:
     digest = sha256()
 
     def put(fields: Json) -> None:
-        digest.update(line := orjson.dumps(fields))
+        digest.update(line := msgspec.json.encode(fields))
         file.write(line + b"\n")
 
     if os.path.lexists(path):
@@ -90,14 +90,14 @@ def receipt_in(path: Path, move: str) -> str | None:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
         for line in file:
             with suppress(LookupError, ValueError):  # A crash may have cut one short.
-                if line.startswith(_RECEIPT) and (fields := orjson.loads(line))["move"] == move:
+                if line.startswith(_RECEIPT) and (fields := decode(line))["move"] == move:
                     return str(fields["store"])
     return None
 
 
 def add_receipt(path: Path, move: str, store: str) -> None:
     """Nothing happens if the file cannot be written to."""
-    line = orjson.dumps({"type": "receipt", "move": move, "store": store})
+    line = msgspec.json.encode({"type": "receipt", "move": move, "store": store})
     with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab") as file:
         file.write(b"\n" + line + b"\n")
         file.flush()
@@ -130,9 +130,9 @@ class Archive:
             if not (line := raw.strip()):
                 continue
             try:
-                fields = orjson.loads(line)
+                fields = msgspec.json.decode(line)
                 item = None if fields["type"] == "end" else _from_json(fields)
-            except (LookupError, TypeError, ValueError):
+            except (LookupError, RecursionError, TypeError, ValueError):
                 cut = not raw.endswith(b"\n")
                 raise self.refuse("it is cut short" if cut else "the line is damaged") from None
             if item is None:
@@ -155,9 +155,9 @@ class Archive:
     def _header(self) -> bytes:
         line = self._file.readline(4096).removeprefix(BOM_UTF8).strip()
         try:
-            header = orjson.loads(line)
+            header = msgspec.json.decode(line)
             version = header["version"] if header["format"] == FORMAT else None
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, RecursionError, TypeError, ValueError):
             version = None
         if version is None:
             raise BadExport(f"{self._path} is not a file that `salvor export` wrote.")
