@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..log import TERMINALS, Event, parent_lane
+from ..log import TERMINALS, AnyEvent, parent_lane
 from ..values import brief
 from .output import write_aside
 
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 LONG_MAP = 20
 
-_ALWAYS_SHOWN = TERMINALS | {
+_ALWAYS_SHOWN = {
+    *TERMINALS,
     *("Suspended", "Resumed", "BudgetExceeded", "WaitExpired", "SignalReceived"),
     *("LaneFailed", "ModelCallFailed", "ToolCallInDoubt"),
 }
@@ -25,7 +26,7 @@ _ALWAYS_SHOWN = TERMINALS | {
 class _Map:
     lane: str
     total: int
-    node: tuple[str, object] | None = None  # A graph's node and scope; None in a flow.
+    node: tuple[str, str | None] | None = None  # A graph's node and scope; None in a flow.
     # For a graph's map, None until the event after the fan-out shows whether items get lanes.
     on_lanes: bool | None = True
     done: int = 0
@@ -33,7 +34,7 @@ class _Map:
 
 
 class Bars:
-    def __init__(self, earlier: Iterable[Event]) -> None:
+    def __init__(self, earlier: Iterable[AnyEvent]) -> None:
         self._open: dict[str, _Map] = {}  # By the lane that opened it.
         self._progress: Progress | None = None
         for event in earlier:
@@ -43,25 +44,27 @@ class Bars:
     def active(self) -> bool:
         return bool(self._open)
 
-    def follow(self, event: Event) -> bool:
+    def follow(self, event: AnyEvent) -> bool:
         """Update the bars with an event. Returns whether it should be printed as a line too."""
-        kind, payload, lane = event.kind, event.payload, event.lane
+        kind, lane = event.kind, event.lane
         while lane and lane not in self._open:
             lane = parent_lane(lane)
         if (current := self._open.get(lane)) is None:
-            if kind == "LanesOpened" and payload["count"] >= LONG_MAP:
-                self._open[event.lane] = _Map(event.lane, payload["count"])
-            elif kind == "MapFannedOut" and len(payload["items"]) >= LONG_MAP:
-                node = payload["node"], payload.get("scope")
-                self._open[event.lane] = _Map(event.lane, len(payload["items"]), node, None)
+            if event.kind == "LanesOpened" and event.payload["count"] >= LONG_MAP:
+                self._open[event.lane] = _Map(event.lane, event.payload["count"])
+            elif event.kind == "MapFannedOut" and len(items := event.payload["items"]) >= LONG_MAP:
+                node = event.payload["node"], event.payload.get("scope")
+                self._open[event.lane] = _Map(event.lane, len(items), node, None)
             return True
         if kind in _ALWAYS_SHOWN:
             return True
         if event.lane != lane:
             if kind == "LaneFinished" and current.on_lanes and parent_lane(event.lane) == lane:
                 current.done += 1
-            return "failure" in payload
-        own = current.node == (payload.get("node"), payload.get("scope"))
+            return event.kind == "LaneFinished" and "failure" in event.payload
+        own = False
+        if event.kind in ("NodeExited", "MapIterationJoined"):
+            own = current.node == (event.payload["node"], event.payload.get("scope"))
         if current.node is None or (own and kind == "NodeExited"):
             self._finish(current)
             return self.follow(event)

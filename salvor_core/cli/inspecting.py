@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 import click
 
-from ..log import Event, RunState, check_log, describe_call, describe_usage, history_line
+from ..log import (
+    CALL_NOTES,
+    AnyEvent,
+    Event,
+    RunState,
+    check_log,
+    describe_call,
+    describe_usage,
+    history_line,
+)
 from ..runtime import Item, Wait
 from ..runtime.views import cost_of, doubts_of, usage_of
 from ..values import (
@@ -59,8 +68,15 @@ async def history(options: Options, run_id: str, follow: bool, as_json: bool) ->
         echo("\n".join(map(_with_traceback, events)))
 
 
-def _with_traceback(event: Event) -> str:
-    below = event.payload.get("traceback", "").splitlines()
+def _with_traceback(event: AnyEvent) -> str:
+    below = []
+    if event.kind in CALL_NOTES or event.kind in (
+        "ToolCallCompleted",
+        "WriteResolved",
+        "Suspended",
+        "LaneFinished",
+    ):
+        below = event.payload.get("traceback", "").splitlines()
     return "\n".join([history_line(event), *(f"        {printable(line)}" for line in below)])
 
 

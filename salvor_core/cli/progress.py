@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import click
 
-from ..log import Event, history_line
+from ..log import AnyEvent, history_line
 from ..runtime import Runtime
 from ..specs import AttemptRestarted, TextDelta
 from ..values import printable
@@ -16,11 +16,11 @@ from .output import in_colour, is_terminal, write_aside
 
 
 @contextmanager
-def showing_progress(runtime: Runtime, run_id: str, earlier: Sequence[Event]) -> Iterator[None]:
+def showing_progress(runtime: Runtime, run_id: str, earlier: Sequence[AnyEvent]) -> Iterator[None]:
     """Show one run. On a terminal, its `earlier` events say how far its maps have come."""
     terminal = _Terminal(run_id, earlier) if is_terminal(sys.stderr) else None
 
-    def write_lines(events: Sequence[Event]) -> None:
+    def write_lines(events: Sequence[AnyEvent]) -> None:
         if events[0].run_id == run_id:
             write_aside(_lines(events))
 
@@ -37,17 +37,17 @@ def showing_progress(runtime: Runtime, run_id: str, earlier: Sequence[Event]) ->
             terminal.close()
 
 
-def show_with_run_id(events: Sequence[Event]) -> None:
+def show_with_run_id(events: Sequence[AnyEvent]) -> None:
     """Print each event with its run's id, because a worker's runs are interleaved."""
     write_aside(_lines(events, f"{events[0].run_id}  "))
 
 
-def _lines(events: Sequence[Event], prefix: str = "") -> str:
+def _lines(events: Sequence[AnyEvent], prefix: str = "") -> str:
     return "".join([f"{prefix}{history_line(event)}\n" for event in events])
 
 
 class _Terminal:
-    def __init__(self, run_id: str, earlier: Sequence[Event]) -> None:
+    def __init__(self, run_id: str, earlier: Sequence[AnyEvent]) -> None:
         from .bars import Bars  # A command whose output is piped has no use for it.
 
         self._run_id = run_id
@@ -57,7 +57,7 @@ class _Terminal:
         self._passed_over: set[int] = set()
         self._mid_line = False
 
-    def on_events(self, events: Sequence[Event]) -> None:
+    def on_events(self, events: Sequence[AnyEvent]) -> None:
         if events[0].run_id != self._run_id:
             return
         for event in events:

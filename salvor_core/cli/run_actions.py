@@ -32,9 +32,10 @@ async def require_recorded_graph(runtime: Runtime, run_id: str, file: str | None
     """Refuse a graph that differs from the run's, since a run always uses its stored graph."""
     if file is None:
         return
-    given, head = read_graph(file).hash, (await runtime.history(run_id))[0].payload
-    if given not in (head.get("graph_hash"), head.get("unpinned")):
-        recorded = short_hash(head["graph_hash"]) if "graph_hash" in head else "no graph"
+    given, head = read_graph(file).hash, (await runtime.history(run_id))[0]
+    graph = head.payload if head.kind == "GraphRunStarted" else None
+    if graph is None or given not in (graph["graph_hash"], graph.get("unpinned")):
+        recorded = short_hash(graph["graph_hash"]) if graph else "no graph"
         raise InvalidValue(
             f"{file} is {short_hash(given)}, but run {run_id} has {recorded}. Leave --graph out to"
             " go on with what the run has."

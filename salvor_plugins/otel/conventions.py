@@ -5,9 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from salvor_core import Event, Json, decode_failure, decode_output
+from salvor_core import (
+    AnyEvent,
+    Event,
+    Failure,
+    Json,
+    Suspend,
+    decode_output,
+    kinds,
+)
 from salvor_core.toolkit import (
     HEADS,
+    Head,
+    Opening,
     as_text,
     ordered_json,
     present,
@@ -21,7 +31,6 @@ from .outline import Span, closes
 _LONGEST_CONTENT = 32_768  # Characters. A collector drops a whole batch that is too large.
 _PROVIDERS = {"gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
 _CACHED = ("cache_creation", "cache_read")
-_ENDINGS = {"RunFailed": "run_failed", "RunAbandoned": "abandoned"}
 
 
 @dataclass
@@ -41,22 +50,32 @@ class Description:
 
 def describe(span: Span) -> Description:
     opening, closing = span.opening, span.closing
-    if span.settles is not None:
+    if span.settles is not None and span.settles.kind == "ToolCallRequested":
         about = _tool(span.settles, closing)
         about.name = f"settle {span.settles.payload['tool']}"
         del about.attributes["gen_ai.operation.name"]
     elif opening.kind in HEADS:
         about = _run(opening, closing)
+    elif opening.kind == "ChildStarted":
+        about = _child(opening, closes(closing, opening))
+    elif opening.kind == "NodeEntered":
+        about = _node(opening, closing if closes(closing, opening) else None)
+    elif opening.kind == "ToolCallRequested":
+        about = _tool(opening, closing)
+    elif opening.kind == "ModelCallRequested":
+        about = _model(opening, closing)
     else:
-        about = _BY_KIND.get(opening.kind, _wait)(opening, closing)
+        assert opening.kind in ("Suspended", "BudgetExceeded")
+        about = _wait(opening, closing)
     about.attributes |= {
         "salvor.run.id": opening.run_id,
         "salvor.seq": opening.seq,
         "salvor.lane": opening.lane or None,
     }
-    if closing.kind in _ENDINGS:
-        about.error = _ENDINGS[closing.kind]
-        about.message = closing.payload.get("error") or closing.payload.get("reason")
+    if closing.kind == "RunFailed":
+        about.error, about.message = "run_failed", closing.payload["error"] or None
+    elif closing.kind == "RunAbandoned":
+        about.error, about.message = "abandoned", closing.payload.get("reason")
     return about
 
 
@@ -70,27 +89,32 @@ def _program(kind: str, name: str, digest: str | None) -> Description:
     return Description(f"{operation} {name}", attributes)
 
 
-def _run(head: Event, end: Event) -> Description:
-    fields = head.payload
-    kind = {"RunStarted": "agent", "GraphRunStarted": "graph", "FlowRunStarted": "flow"}[head.kind]
-    digest = fields.get("agent_def_hash") or fields.get("graph_hash")
-    about = _program(kind, fields.get("name") or fields.get("flow") or digest or "", digest)
-    about.attributes |= {f"salvor.label.{k}": v for k, v in fields.get("labels", {}).items()}
-    about.content = {"salvor.input": fields["input"], "salvor.output": end.payload.get("output")}
+def _run(head: Head, end: AnyEvent) -> Description:
+    if head.kind == "RunStarted":
+        digest = head.payload["agent_def_hash"]
+        about = _program("agent", head.payload.get("name") or digest, digest)
+    elif head.kind == "GraphRunStarted":
+        about = _program("graph", head.payload["graph_hash"], None)
+    else:
+        about = _program("flow", head.payload["flow"], None)
+    labels = head.payload.get("labels", {})
+    about.attributes |= {f"salvor.label.{name}": value for name, value in labels.items()}
+    output = end.payload["output"] if end.kind == "RunCompleted" else None
+    about.content = {"salvor.input": head.payload["input"], "salvor.output": output}
     return about
 
 
-def _child(start: Event, end: Event) -> Description:
+def _child(start: Event[kinds.ChildStarted], finished: bool) -> Description:
     kind, _, name = start.payload["program"].partition(" ")
     about = _program(kind, name, start.payload.get("hash"))
     about.content = {"salvor.input": start.payload["input"]}
-    about.error = None if closes(end, start) else "unfinished"
+    about.error = None if finished else "unfinished"
     return about
 
 
-def _node(start: Event, end: Event) -> Description:
+def _node(start: Event[kinds.NodeEntered], end: AnyEvent | None) -> Description:
     node = start.payload["node"]
-    outcome = end.payload.get("outcome") if closes(end, start) else "unfinished"
+    outcome = end.payload.get("outcome") if end and end.kind == "NodeExited" else "unfinished"
     attributes = {
         "salvor.node.id": node,
         "salvor.node.scope": start.payload.get("scope"),
@@ -100,50 +124,59 @@ def _node(start: Event, end: Event) -> Description:
     return Description(f"node {node}", attributes, error=error)
 
 
-def _wait(start: Event, end: Event) -> Description:
+def _wait(start: Opening, end: AnyEvent) -> Description:
     kind = wait_kind(start)
     outcome = {"Resumed": "answered", "WaitExpired": "expired"}.get(end.kind)
     attributes = {"salvor.wait.kind": kind, "salvor.wait.outcome": outcome}
     content = {
-        "salvor.input": start.payload.get("reason"),
-        "salvor.output": end.payload.get("input"),
+        "salvor.input": start.payload["reason"] if start.kind == "Suspended" else None,
+        "salvor.output": end.payload["input"] if end.kind == "Resumed" else None,
     }
     return Description(f"wait {kind}", attributes, content)
 
 
-def _tool(intent: Event, end: Event) -> Description:
-    call, outcome = intent.payload, end.payload
+def _tool(intent: Event[kinds.ToolCallRequested], end: AnyEvent) -> Description:
+    call = intent.payload
     attributes = {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": call["tool"],
         "gen_ai.tool.type": "function",
         "salvor.tool.effect": call["effect"],
-        "salvor.tool.settled_by": outcome.get("settled_by"),
-        "salvor.tool.deduplicated": "deduplicated_from" in outcome or None,
-        "salvor.redone": outcome.get("redone"),
     }
     about = Description(f"execute_tool {call['tool']}", attributes)
     about.content["gen_ai.tool.call.arguments"] = ordered_json(call["input"])
+    if end.kind in ("ToolCallCompleted", "ToolCallNotPerformed"):
+        about.attributes["salvor.tool.settled_by"] = end.payload.get("settled_by")
+    if end.kind == "ToolCallCompleted":
+        about.attributes["salvor.tool.deduplicated"] = "deduplicated_from" in end.payload or None
+        about.attributes["salvor.redone"] = end.payload.get("redone")
     if end.kind == "ToolCallInDoubt":
-        about.error, about.message = "in_doubt", outcome["error"]
-    elif end.kind == "ToolCallNotPerformed" or outcome.get("performed") is False:
+        about.error, about.message = "in_doubt", end.payload["error"]
+    elif end.kind == "ToolCallNotPerformed" or (
+        end.kind == "WriteResolved" and not end.payload["performed"]
+    ):
         about.error = "not_performed"
-    elif failure := decode_failure(outcome.get("output")):
-        about.error, about.message = failure.kind, failure.message
-    elif "output" in outcome:
-        output = decode_output(outcome["output"])
-        about.content["gen_ai.tool.call.result"] = getattr(output, "reason", output)
+    elif end.kind in ("ToolCallCompleted", "WriteResolved"):
+        output = decode_output(end.payload.get("output"))
+        if isinstance(output, Failure):
+            about.error, about.message = output.kind, output.message
+        else:
+            result = output.reason if isinstance(output, Suspend) else output
+            about.content["gen_ai.tool.call.result"] = result
     return about
 
 
-def _model(intent: Event, end: Event) -> Description:
+def _model(intent: Event[kinds.ModelCallRequested], end: AnyEvent) -> Description:
     provider, model = _split(intent.payload.get("model", ""))
-    response = end.payload.get("response", {})
+    response = end.payload["response"] if end.kind == "ModelCallCompleted" else {}
     usage, reason = response.get("usage", {}), _text(response.get("stop_reason"))
     cached = {f"gen_ai.usage.{k}.input_tokens": usage.get(f"{k}_input_tokens") for k in _CACHED}
     # The convention counts cached tokens as input, which the Messages API does not.
     read = usage["input_tokens"] + sum(filter(None, cached.values())) if usage else None
-    cut_off = end.kind in _ENDINGS
+    if end.kind in ("ModelCallCompleted", "ModelCallFailed"):
+        cost, redone = end.payload.get("cost_usd"), end.payload.get("redone")
+    else:  # The run ended with the call still open.
+        cost, redone = worst_case_of(intent), None
     attributes = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": provider,
@@ -154,8 +187,8 @@ def _model(intent: Event, end: Event) -> Description:
         "gen_ai.usage.input_tokens": read,
         "gen_ai.usage.output_tokens": usage.get("output_tokens"),
         **cached,
-        "salvor.cost_usd": worst_case_of(intent) if cut_off else end.payload.get("cost_usd"),
-        "salvor.redone": end.payload.get("redone"),
+        "salvor.cost_usd": cost,
+        "salvor.redone": redone,
     }
     about = Description(f"chat {model}".strip(), attributes, client=True)
     if end.kind == "ModelCallFailed":
@@ -203,11 +236,3 @@ def _part(block: Json) -> Json:
 
 def _text(value: Json) -> str | None:
     return value if isinstance(value, str) else None
-
-
-_BY_KIND = {
-    "ChildStarted": _child,
-    "NodeEntered": _node,
-    "ToolCallRequested": _tool,
-    "ModelCallRequested": _model,
-}

@@ -25,6 +25,7 @@ from opentelemetry.trace import (
 )
 
 from salvor_core.specs import Committed, Tenure
+from salvor_core.toolkit import HEADS
 
 from .conventions import describe
 from .outline import Outline, Span
@@ -68,9 +69,13 @@ class Emitter:
                     self._emit(span, outline)
 
     def _catch_up(self, events: Committed) -> Outline | None:
-        """None if the run is not sampled. That is decided as for its root, which comes last."""
+        """An outline of the run so far, or None if the run is not sampled.
+
+        The root span is sent last, so we ask the sampler now what it will say about that span.
+        """
         earlier = events.tenure.earlier
         head = (earlier or events)[0]
+        assert head.kind in HEADS
         if not isinstance(self._tracer, Tracer):  # The SDK is disabled.
             return None
         root = describe(Span(head, head, None))
@@ -93,7 +98,9 @@ class Emitter:
             parent = NonRecordingSpan(_context(head.run_id, span.parent))
             context = set_span_in_context(parent, context)
         else:
-            origins = head.payload.get("forked_from", {}).get("run_id"), head.payload.get("after")
+            fork = head.payload.get("forked_from")
+            after = head.payload.get("after") if head.kind == "RunStarted" else None
+            origins = fork["run_id"] if fork else None, after
             links = [Link(_context(run_id, 0)) for run_id in origins if run_id]
         self._ids.next = _context(head.run_id, span.id)
         started = max(span.opening.at, outline.began_at or 0)

@@ -9,19 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from salvor_core import Event
-from salvor_core.toolkit import HEADS, INTENTS, OUTCOMES, TERMINALS, copied_count, parent_lane
+from salvor_core import AnyEvent
+from salvor_core.toolkit import HEADS, INTENTS, OUTCOMES, TERMINALS, Head, copied_count, parent_lane
 
-_WAITS = ("Suspended", "BudgetExceeded")
 _NOTES = ("SignalReceived", "WriteResolved", "FormatChanged")
 
 
 @dataclass(frozen=True)
 class Span:
-    opening: Event
-    closing: Event
+    opening: AnyEvent
+    closing: AnyEvent
     parent: int | None
-    settles: Event | None = None  # The intent, for the settling of a write that was in doubt.
+    settles: AnyEvent | None = None  # For a span that settles a write in doubt, the write's intent.
 
     @property
     def id(self) -> int:
@@ -30,64 +29,68 @@ class Span:
 
 @dataclass(frozen=True)
 class _Open:
-    opening: Event
+    opening: AnyEvent
     parent: int | None
 
-    def close(self, closing: Event) -> Span:
+    def close(self, closing: AnyEvent) -> Span:
         return Span(self.opening, closing, self.parent)
 
 
 class Outline:
-    def __init__(self, head: Event) -> None:
+    def __init__(self, head: Head) -> None:
         self.head = head
         self.began_at: int | None = None  # A fork begins with its first event of its own.
-        through = head.payload.get("forked_from", {}).get("through_seq", -1)
-        self._copied = copied_count(head) or through + 1
+        origin = head.payload.get("forked_from")
+        self._copied = copied_count(head) or (origin["through_seq"] + 1 if origin else 0)
         self._scopes: dict[str, list[_Open]] = {}  # Nodes and children, by lane, outermost first.
         self._calls: dict[str, _Open] = {}
         self._doubts: dict[int, _Open] = {}
         self._waits: dict[int, _Open] = {}
-        self._failures: dict[str, Event] = {}  # That may have ended the agent in this lane.
+        self._failures: dict[
+            str, AnyEvent
+        ] = {}  # By lane: a failure that may have ended its agent.
 
-    def apply(self, event: Event) -> Iterator[Span]:
+    def apply(self, event: AnyEvent) -> Iterator[Span]:
         """The spans that this event closes, innermost first."""
-        kind, lane, fields = event.kind, event.lane, event.payload
-        if self.began_at is None and min(event.seq, fields.get("seq", event.seq)) >= self._copied:
+        lane = event.lane
+        if self.began_at is None and _begun_at(event) >= self._copied:
             self.began_at = event.at
-        if kind not in _NOTES:
+        if event.kind not in _NOTES:
             yield from self._leave_failed_agent(event)
-        if kind in HEADS:
+        if event.kind in HEADS:
             self._scopes[lane] = [_Open(event, None)]
-        elif kind in ("NodeEntered", "ChildStarted"):
+        elif event.kind in ("NodeEntered", "ChildStarted"):
             self._scopes.setdefault(lane, []).append(self._open(event))
-        elif kind == "ModelCallRequested" and event.seq < copied_count(self.head):
+        elif event.kind == "ModelCallRequested" and event.seq < copied_count(self.head):
             pass  # Even if it was left open, its span and its cost are the origin's.
-        elif kind in INTENTS:
+        elif event.kind in INTENTS:
             self._calls[lane] = self._open(event)
-        elif kind in _WAITS and not fields.get("fails"):
-            self._waits[event.seq] = self._open(event)
-        elif kind in ("Resumed", "WaitExpired") and fields.get("wait") in self._waits:
-            yield self._waits.pop(fields["wait"]).close(event)
-        elif kind in (*OUTCOMES, "ToolCallInDoubt", "WriteResolved"):
-            yield from self._close_call(event)
-        elif kind in ("NodeExited", "ChildFinished"):
-            yield from self._close_scope(event)
-        elif kind in ("LaneFinished", "LaneFailed"):
-            yield from (scope.close(event) for scope in reversed(self._scopes.pop(lane, [])))
-        elif kind in TERMINALS:
-            yield from self._close_all(event)
-        gave_up = kind == "ModelCallFailed" and not fields.get("retrying")
-        if gave_up or (kind == "BudgetExceeded" and fields.get("fails")):
+        elif event.kind == "BudgetExceeded" and event.payload.get("fails"):
             self._failures[lane] = event
+        elif event.kind in ("Suspended", "BudgetExceeded"):
+            self._waits[event.seq] = self._open(event)
+        elif event.kind in ("Resumed", "WaitExpired"):
+            if wait := self._waits.pop(event.payload.get("wait", -1), None):
+                yield wait.close(event)
+        elif event.kind in OUTCOMES or event.kind in ("ToolCallInDoubt", "WriteResolved"):
+            yield from self._close_call(event, event.payload["seq"])
+            if event.kind == "ModelCallFailed" and not event.payload.get("retrying"):
+                self._failures[lane] = event
+        elif event.kind in ("NodeExited", "ChildFinished"):
+            yield from self._close_scope(event)
+        elif event.kind in ("LaneFinished", "LaneFailed"):
+            yield from (scope.close(event) for scope in reversed(self._scopes.pop(lane, [])))
+        elif event.kind in TERMINALS:
+            yield from self._close_all(event)
 
-    def _open(self, event: Event) -> _Open:
+    def _open(self, event: AnyEvent) -> _Open:
         lane = event.lane
         while lane and not self._scopes.get(lane):
             lane = parent_lane(lane)
         return _Open(event, self._scopes[lane][-1].opening.seq)
 
-    def _close_call(self, event: Event) -> Iterator[Span]:
-        seq, in_doubt = event.payload["seq"], event.kind == "ToolCallInDoubt"
+    def _close_call(self, event: AnyEvent, seq: int) -> Iterator[Span]:
+        in_doubt = event.kind == "ToolCallInDoubt"
         if call := self._calls.pop(event.lane, None):
             yield call.close(event)
             if in_doubt:
@@ -95,14 +98,14 @@ class Outline:
         elif not in_doubt and (call := self._doubts.pop(seq, None)):
             yield Span(event, event, call.parent, call.opening)
 
-    def _close_scope(self, event: Event) -> Iterator[Span]:
+    def _close_scope(self, event: AnyEvent) -> Iterator[Span]:
         scopes = self._scopes.get(event.lane, [])
         while scopes and scopes[-1].parent is not None:
             yield (span := scopes.pop().close(event))
             if closes(event, span.opening):
                 return
 
-    def _close_all(self, event: Event) -> Iterator[Span]:
+    def _close_all(self, event: AnyEvent) -> Iterator[Span]:
         self._doubts |= {call.opening.seq: call for call in self._calls.values()}
         scopes = (scope for stack in self._scopes.values() for scope in stack)
         still_open = [*self._calls.values(), *self._waits.values(), *scopes]
@@ -110,16 +113,36 @@ class Outline:
         for each in sorted(still_open, key=lambda each: -each.opening.seq):
             yield each.close(event)
 
-    def _leave_failed_agent(self, event: Event) -> Iterator[Span]:
-        """A child that fails records no end. Unless the run parks on it, its caller has gone on."""
+    def _leave_failed_agent(self, event: AnyEvent) -> Iterator[Span]:
+        """Close the span of a sub-agent that failed, since it records no end of its own.
+
+        The lane's next event shows that its caller has gone on, unless that event parks the run.
+        """
         failure, scopes = self._failures.pop(event.lane, None), self._scopes.get(event.lane)
         parked = event.kind == "Suspended" and "after" in event.payload
-        program = scopes[-1].opening.payload.get("program", "") if scopes else ""
-        if failure and scopes and program.startswith("agent ") and not parked:
+        if not failure or not scopes or parked:
+            return
+        opening = scopes[-1].opening
+        if opening.kind == "ChildStarted" and opening.payload["program"].startswith("agent "):
             yield scopes.pop().close(failure)
 
 
-def closes(event: Event, opening: Event) -> bool:
+def closes(event: AnyEvent, opening: AnyEvent) -> bool:
     """Whether this is the node's or the child's own end, and not that of something around it."""
-    same = all(event.payload.get(n) == opening.payload.get(n) for n in ("node", "scope", "program"))
-    return same and event.kind in ("NodeExited", "ChildFinished")
+    if event.kind == "NodeExited" and opening.kind == "NodeEntered":
+        end, start = event.payload, opening.payload
+        return (end["node"], end.get("scope")) == (start["node"], start.get("scope"))
+    if event.kind == "ChildFinished" and opening.kind == "ChildStarted":
+        return event.payload["program"] == opening.payload["program"]
+    return False
+
+
+def _begun_at(event: AnyEvent) -> int:
+    """The position of the call that an event reports on, or else its own."""
+    if event.kind in OUTCOMES or event.kind in (
+        "ToolCallInDoubt",
+        "ToolCallInterrupted",
+        "WriteResolved",
+    ):
+        return event.payload["seq"]
+    return event.seq

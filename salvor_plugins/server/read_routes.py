@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
-from salvor_core import Event, Json
-from salvor_core.toolkit import project_graph
+from salvor_core import AnyEvent, Json
+from salvor_core.toolkit import HEADS, project_graph
 
 from . import replies
 from .control import Server, ThisRun
@@ -64,6 +64,7 @@ async def get_model_request(
     return reply(await server.runtime.request(info.id, seq))
 
 
-def fork_origin(head: Event) -> dict[str, Json]:
+def fork_origin(head: AnyEvent) -> dict[str, Json]:
     """The published client needs both of these keys, which a fork at a call may lack."""
+    assert head.kind in HEADS
     return {"from_node": None, "graph_hash": None, **head.payload["forked_from"]}
