@@ -7,9 +7,16 @@ START = 1_783_598_400 * 10**9
 
 _SAMPLES = {
     "format": 2,
-    **dict.fromkeys(("seq", "index", "winner_index", "wait", "count", "after", "signal"), 0),
+    **dict.fromkeys(
+        ("seq", "index", "winner_index", "wait", "count", "after", "account", "signal"), 0
+    ),
     **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), 0.5),
     **dict.fromkeys(("now", "deadline"), "2030-01-01T00:00:00Z"),
+    **dict.fromkeys(("after_events", "value"), 7),
+    **dict.fromkeys(("claimed", "performed", "raised", "redone"), True),
+    **dict.fromkeys(("retryable", "retrying", "unpriced"), True),
+    "approvals": {"pay": "always"},
+    "definitions": {},
     "effect": "write",
     "labels": {"desk": "eu"},
     "usage": {"input_tokens": 3, "output_tokens": 2},

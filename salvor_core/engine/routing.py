@@ -62,7 +62,8 @@ def arrive(
     """The value of the smallest live source or `MISSING`, and the blocked and cleared bits."""
     value: Json = MISSING
     blocked = cleared = 0
-    for name, _, label in step.inbound:
+    for edge in step.inbound:
+        name, label = edge.source, edge.label
         source = visits[name]
         if source.value is MISSING:
             blocked |= source.blocked

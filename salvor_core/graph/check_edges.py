@@ -87,7 +87,7 @@ def check_labels(plan: Plan, report: Report) -> None:
 
 def check_body_edges(plan: Plan, report: Report) -> None:
     for edge in plan.edges if plan.bodies else ():
-        if body := next((end for end in edge[:2] if end in plan.bodies), None):
+        if body := next((end for end in (edge.source, edge.target) if end in plan.bodies), None):
             message = f"{quote(body)} is a body; connect its map or fold instead"
             report.error("edge_touches_body", message, edge=_ends(edge))
 

@@ -17,6 +17,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from msgspec import structs
+
 from ..log import (
     CALL_NOTES,
     HEADS,
@@ -65,6 +67,8 @@ class WriteHazard:
 
 
 class Relative(NamedTuple):
+    """Another run that goes on from the same start as the fork would."""
+
     run_id: str
     events: Sequence[AnyEvent]  # Empty if its log is deleted, damaged or in another store.
     ancestor: bool = False
@@ -105,6 +109,8 @@ class ForkError(SalvorError):
 
 @dataclass(frozen=True)
 class ForkPlan:
+    """What a fork would copy and repeat, and what somebody must still agree to."""
+
     origin: str
     from_node: str | None  # None for a fork at a call.
     through_seq: int
@@ -152,7 +158,7 @@ class ForkPlan:
     def child_log(self, run_id: str, now: int) -> list[AnyEvent]:
         """The events that the fork starts with. Raises as `check` does."""
         self.check()
-        events = [event.copy_for(run_id) for event in self.prefix]
+        events = [structs.replace(event, run_id=run_id) for event in self.prefix]
         gap = next((i for i, event in enumerate(events) if event.seq != i), len(events))
         renumber(events[gap:], gap)
         for wait in RunState(events).waits.values():

@@ -52,7 +52,8 @@ def _draw(plan: Plan, progress: Mapping[str, Json], numbers: Iterator[int]) -> I
             yield from (f"    {line}" for line in _draw(step.body, {}, numbers))
             yield "end"
             yield f"{key} -.- {key}_body"
-    for source, target, label in plan.edges:
+    for edge in plan.edges:
+        source, target, label = edge.source, edge.target, edge.label
         is_outcome = label in OUTCOME_LABELS and not plan.steps[source].has_case(label)
         text = f'|"{_escape(label)}"|' if label else ""
         yield f"{keys[source]} {'-.->' if is_outcome else '-->'}{text} {keys[target]}"

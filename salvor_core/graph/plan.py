@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
-from typing import Final, NamedTuple
+from typing import Final
+
+from msgspec import Struct
 
 from ..values import Json
 
@@ -17,7 +19,7 @@ OUTCOME_LABELS: Final = (REJECTED, EXPIRED, ERROR)
 _label_of = attrgetter("label")
 
 
-class Edge(NamedTuple):
+class Edge(Struct, frozen=True, gc=False):
     """Carries the output of one node to another. `label` is a case or an outcome."""
 
     source: str

@@ -3,8 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias
+from functools import cache
+from types import UnionType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    TypeAlias,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
+from msgspec import Struct
 from typing_extensions import TypeVar
 
 from ..values import (
@@ -38,15 +51,6 @@ _RECORDS = {
     "deduplicated_from": ("run_id", "seq"),
     "unresolved_write": ("seq", "tool"),
     "forked_from": ("run_id", "through_seq", "from_node", "graph_hash", "acknowledged_writes"),
-}
-_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(("seq", "index", "winner_index", "wait", "count", "format"), int),
-    **dict.fromkeys(("tool", "effect", "node", "case", "reason", "error", "name", "flow"), str),
-    **dict.fromkeys(("agent_def_hash", "graph_hash", "request_hash", "now", "deadline"), str),
-    **dict.fromkeys(("kind", "child_run", "traceback", "finding", "stopped_at"), str),
-    **dict.fromkeys(("move", "file", "due_at", "held"), str),
-    **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), (int, float)),
-    **dict.fromkeys(("labels", *_RECORDS), dict),
 }
 
 # The literal types let `event.kind in HEADS` narrow an `AnyEvent`.
@@ -101,34 +105,21 @@ else:
 Kind = TypeVar("Kind", bound=str, default=Any, covariant=True)
 
 
-class Event(Generic[Payload, Kind]):
+# A payload is plain JSON, so an event is never part of a cycle. Hiding events from the garbage
+# collector keeps it from going over a long log again and again while that is read.
+class Event(Struct, Generic[Payload, Kind], eq=False, gc=False):
     """One envelope. `at` is Unix nanoseconds, and `payload` holds plain JSON.
 
     `Event[kinds.Suspended]` is an event of one kind. An `AnyEvent` gets the type of its payload
     from a test of its `kind`.
     """
 
-    __slots__ = ("at", "kind", "lane", "payload", "run_id", "seq")
-
-    def __init__(
-        self,
-        run_id: str,
-        seq: int,
-        at: int,
-        kind: Kind,
-        payload: Payload,
-        lane: str = ROOT_LANE,
-    ) -> None:
-        self.run_id = run_id
-        self.seq = seq
-        self.at = at
-        self.kind = kind
-        self.payload = payload
-        self.lane = lane
-
-    def copy_for(self, run_id: str) -> Self:
-        """The same event in another run. The two share their payload."""
-        return type(self)(run_id, self.seq, self.at, self.kind, self.payload, self.lane)
+    run_id: str
+    seq: int
+    at: int
+    kind: Kind
+    payload: Payload
+    lane: str = ROOT_LANE
 
     @property
     def recorded_at(self) -> str:
@@ -174,15 +165,13 @@ class Event(Generic[Payload, Kind]):
             if kind not in EVENT_FIELDS:
                 raise MalformedLog(seq, f"{brief_json(kind)} is not a kind of event")
             payload: Json = {
-                name: _checked(name, given[name])
+                name: _checked(name, given[name], _field_types(kind)[name])
                 for name in EVENT_FIELDS[kind]
                 if name in REQUIRED_FIELDS[kind] or given.get(name) is not None
             }
             at, lane = parse_time(envelope["recorded_at"]), str(envelope.get("lane") or ROOT_LANE)
             if lane.count("/") > _MAX_LANE_DEPTH:
                 raise ValueError("its lane is nested too deeply")
-            if kind == "Suspended" and not _is_count(payload.get("after", 0)):
-                raise TypeError("its `after` must be a position")
             return Event(str(envelope["run_id"]), seq, at, kind, payload, lane)
         except KeyError as error:
             raise MalformedLog(seq, f"it has no {error}") from None
@@ -285,10 +274,28 @@ def _is_count(value: Json) -> bool:
     return type(value) is int and 0 <= value < 2**64
 
 
-def _checked(name: str, value: Json) -> Json:
-    if not issubclass(type(value), _FIELD_TYPES.get(name, object)):
+@cache
+def _field_types(kind: str) -> dict[str, type | UnionType]:
+    """The class that each field of this kind must have, going by its type in `kinds`."""
+    hints = get_type_hints(getattr(kinds, kind))
+    return {name: _class_of(hint) for name, hint in hints.items()}
+
+
+def _class_of(hint: Any) -> type | UnionType:
+    if hint is Any or Any in get_args(hint):  # Salvor (Rust) allows any JSON in these.
+        return object
+    if get_origin(hint) is Literal:
+        return str
+    if is_typeddict(hint) or get_origin(hint) is dict:
+        return dict
+    checked: type | UnionType = int | float if hint is float else hint
+    return checked
+
+
+def _checked(name: str, value: Json, wanted: type | UnionType) -> Json:
+    if not issubclass(type(value), wanted):
         raise TypeError(f"its `{name}` has the wrong type")
-    if name in _FIELD_TYPES and isinstance(value, int) and not _is_count(value):
+    if wanted not in (object, bool) and isinstance(value, int) and not _is_count(value):
         raise ValueError(f"its `{name}` is out of range")
     if name == "usage" and not all(map(_is_count, value.values())):
         raise TypeError("its `usage` must hold whole numbers")

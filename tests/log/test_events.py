@@ -56,6 +56,22 @@ def test_another_schema_version_is_refused(version):
     assert caught.value.rule == "BadSchemaVersion"
 
 
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("Suspended", "after", "a run"),
+        ("RunStarted", "after", 3),
+        ("NodeEntered", "scope", 1),
+        ("WriteResolved", "performed", "no"),
+        ("LanesOpened", "count", True),
+        ("ToolCallRequested", "idempotency_key", 1),
+    ],
+)
+def test_a_field_from_outside_must_have_the_type_that_its_kind_declares(kind, field, value):
+    with pytest.raises(MalformedLog, match=f"its `{field}`"):
+        Event.from_dict(log(step(kind, **{field: value}))[1].to_dict())
+
+
 ODD_VALUES = [
     *(None, True, -1, 10**5000, 1.5, "", "timer", "budget", "a/" * 2000, [[]], {}),
     *("0001-01-01T00:00:00+23:00", {"kind": 10**5000, "limit": [], "seq": {}, "tool": 1}),
