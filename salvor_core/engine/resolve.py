@@ -64,6 +64,21 @@ def find_tools(graph: Graph, tools: Resolver[Tool] | None) -> dict[str, Tool]:
     return found
 
 
+def graph_agents(
+    graph: Graph, holder: Graph, find: Callable[[str], Agent[Any]]
+) -> dict[str, Agent[Any]]:
+    """The agents of `graph`: those that are attached to `holder`, and `find` for the rest."""
+    if not (graph.agent_names or graph.agent_hashes):
+        return {}
+    return find_agents(graph, either(attached_agents(holder), find))
+
+
+def graph_tools(graph: Graph, holder: Graph, find: Callable[[str], Tool]) -> dict[str, Tool]:
+    """The tools of `graph`: those that are attached to `holder`, and `find` for the rest."""
+    attached = attached_tools(holder)
+    return {name: attached.get(name) or find(name) for name in graph.tool_names}
+
+
 def attached_agents(graph: Graph) -> Callable[[str], Agent[Any] | None]:
     return _among(each for each in graph.attached if isinstance(each, Agent))
 

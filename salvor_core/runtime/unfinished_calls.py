@@ -30,9 +30,8 @@ def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | No
     if last.kind == "ToolCallCompleted":
         return unfinished("This call was made, and asked a question that was not answered.", edits)
     if last.kind == "ToolCallRequested" and last.payload["effect"] == "read":
-        return unfinished(
-            "This call was started and did not finish; its outcome is unknown.", edits
-        )
+        note = "This call was started and did not finish; its outcome is unknown."
+        return unfinished(note, edits)
     return unfinished("The outcome of this call is unknown: it may or may not have happened.")
 
 

@@ -44,14 +44,14 @@ def describe_agent(agent: Agent[Any]) -> tuple[str, Json]:
 
 def approvals_of(tools: Mapping[str, Tool]) -> dict[str, str] | None:
     """Which of these tools ask for approval: `always`, or `conditional` on a predicate."""
-    return {name: rule for name, tool in tools.items() if (rule := _rule_of(tool))} or None
+    return {name: rule for name, tool in tools.items() if (rule := rule_of(tool))} or None
 
 
 def with_approvals(tools: Mapping[str, Tool], recorded: Mapping[str, str]) -> dict[str, Tool]:
     """Today's tools, each asking for approval if the record says so."""
     return {
         name: _StoredTool(tool.definition(), tool, None, recorded[name])
-        if _has_weakened(recorded.get(name), _rule_of(tool))
+        if _has_weakened(recorded.get(name), rule_of(tool))
         else tool
         for name, tool in tools.items()
     }
@@ -103,9 +103,8 @@ def restore_agent(
         if sub_document is not None and sub_agent is not None:
             sub_agent = _under_rules_of(sub_document, sub_agent)
         elif sub_document is not None and code is None:
-            sub_agent = restore_agent(
-                sub_document, lent[name].agent if name in lent else None, None
-            )
+            newer = lent[name].agent if name in lent else None
+            sub_agent = restore_agent(sub_document, newer, None)
         tools.append(_StoredTool(stored, code, sub_agent, document.get("approvals", {}).get(name)))
     agent: Agent[Any] = Agent(
         definition["model"],
@@ -125,11 +124,12 @@ def restore_agent(
     return agent
 
 
-def _rule_of(tool: Tool) -> str | None:
+def rule_of(tool: Tool) -> str | None:
+    """`always`, `conditional`, or None if the tool never asks for approval."""
     if not tool.asks_approval:
         return None
     if isinstance(tool, _StoredTool):
-        return _ALWAYS if tool.always_asks or tool.code is None else _rule_of(tool.code)
+        return _ALWAYS if tool.always_asks or tool.code is None else rule_of(tool.code)
     return _CONDITIONAL if tool.has_approval_rule else _ALWAYS
 
 
@@ -200,7 +200,7 @@ class _StoredTool(Tool):
             self.settle_after, self.threaded = code.settle_after, code.threaded
             self.editable = code.editable
         self.agent = agent or (code.agent if code else None)
-        self.always_asks = _has_weakened(rule, _rule_of(code) if code else None)
+        self.always_asks = _has_weakened(rule, rule_of(code) if code else None)
         self.asks_approval = self.always_asks or (code is not None and code.asks_approval)
 
     def definition(self) -> dict[str, Json]:

@@ -139,6 +139,15 @@ def functions_of(name: str, part: object) -> dict[str, str]:
     return {shown(name): value for name, value in traits.items()}
 
 
+def cells_of(function: FunctionType) -> dict[str, object]:
+    """The variables in a function's closure."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
 def place_of(function: object) -> str:
     if not isinstance(function, FunctionType):
         return type(function).__qualname__
@@ -184,14 +193,10 @@ def _held_by(value: object) -> list[tuple[str, object]]:
 
 
 def _closure_of(function: FunctionType) -> list[tuple[str, object]]:
-    found: list[tuple[str, object]] = []
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has no value yet.
-            found.append((name, cell.cell_contents))
-    names = reversed(code.co_varnames[: code.co_argcount])
-    found += zip(names, reversed(function.__defaults__ or ()), strict=False)
-    return [*found, *(function.__kwdefaults__ or {}).items()]
+    """What a function holds by its closure and by its defaults."""
+    names = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
+    defaults = zip(names, reversed(function.__defaults__ or ()), strict=False)
+    return [*cells_of(function).items(), *defaults, *(function.__kwdefaults__ or {}).items()]
 
 
 def _attributes_of(value: object) -> list[tuple[str, object]]:

@@ -8,7 +8,7 @@ keeps the whole log, so if the file never appears or is lost, the next move writ
 from __future__ import annotations
 
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +23,8 @@ from .results import Moved
 from .selection import PAGE, RunFilter
 from .verifying import Documents, SoundRun, is_genuine, read_run
 
+_Move = Callable[[str], Awaitable[object]]  # Ends a run here, because it leaves in this file.
+
 
 async def export_runs(
     store: Store, path: Path, selection: RunFilter, all_claims: bool, hands: Handovers | None
@@ -30,9 +32,10 @@ async def export_runs(
     """Write the chosen runs to `path`. With `hands`, move them, so that they end here."""
     everything, named = selection == RunFilter(), selection.run_ids is not None
     move = str(uuid.uuid4())
+    move_away = None if hands is None else lambda run_id: hands.move_away(run_id, move, path)
     with writing(path, move if hands else None) as write:
         claims = Outgoing(others=all_claims, their_outputs=all_claims and everything)
-        export = _Export(store, write, claims, hands, move, path)
+        export = _Export(store, write, claims, move_away)
         if hands and named:  # A refusal must come before any run has ended.
             async for row in export.rows(selection):
                 for run_id in await export.conversation(row):
@@ -50,26 +53,19 @@ class _Export:
     """One export in progress: what has been written so far, and what that still needs."""
 
     def __init__(
-        self,
-        store: Store,
-        write: Callable[[Item], None],
-        claims: Outgoing,
-        hands: Handovers | None,
-        move: str,
-        path: Path,
+        self, store: Store, write: Callable[[Item], None], claims: Outgoing, move: _Move | None
     ) -> None:
         self.moved = Moved()
         self._store, self._write, self._documents = store, write, Documents(store)
-        self._claims, self._hands, self._move, self._path = claims, hands, move, path
+        self._claims, self._move = claims, move
         self._written: set[str] = set()
         self._needed: set[str] = set()
 
     async def rows(self, selection: RunFilter) -> AsyncIterator[RunRow]:
         """A move goes by the state that a run had before it left, so that it can be repeated."""
-        states = selection.states if self._hands else None
-        async for row in (replace(selection, states=None) if states else selection).rows(
-            self._store
-        ):
+        states = selection.states if self._move else None
+        wider = replace(selection, states=None) if states else selection
+        async for row in wider.rows(self._store):
             if states and row.run_id not in self._written:
                 state = (run := info_of(row)).state
                 if run.custody == MOVED:
@@ -117,11 +113,11 @@ class _Export:
     async def _add_run(self, run_id: str) -> None:
         run, mail = await self.read(run_id)
         handed = False
-        if self._hands and run.state.custody == MOVED:
+        if self._move and run.state.custody == MOVED:
             if handed := await left_from(self._store, run) and not has_arrived(run):
                 self.moved.moved_before.append(run_id)
-        elif self._hands:  # Even a run that has completed can be forked.
-            await self._hands.move_away(run_id, self._move, self._path)
+        elif self._move:  # Even a run that has completed can be forked.
+            await self._move(run_id)
             run, mail = await self.read(run_id)
             handed = run.state.custody == MOVED
         self._write(StoredRun(run.row, run.records, mail, handed))

@@ -5,7 +5,6 @@ or through its helper functions, child flows, agents and graphs.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType
@@ -14,8 +13,9 @@ from weakref import WeakKeyDictionary
 
 from ...graph import Graph
 from ...specs import Agent, Tool
-from ..code.agent_definitions import approvals_of
+from ..code.agent_definitions import rule_of
 from ..code.flow import Flow
+from ..code.traits import cells_of
 
 _DEPTH, _WIDTH = 6, 1000
 
@@ -27,8 +27,7 @@ def flow_approvals(flow: Flow[Any]) -> dict[str, str] | None:
     if flow not in _found:
         rules: dict[str, set[str | None]] = {}
         for tool in _tools_in(flow, set(), _DEPTH, {}):
-            rule = (approvals_of({tool.name: tool}) or {}).get(tool.name)
-            rules.setdefault(tool.name, set()).add(rule)
+            rules.setdefault(tool.name, set()).add(rule_of(tool))
         agreed = {name: each.pop() for name, each in rules.items() if len(each) == 1}
         _found[flow] = {name: agreed[name] or "" for name in sorted(agreed) if agreed[name]} or None
     return _found[flow]
@@ -63,9 +62,7 @@ def _parts_of(value: object, names: set[str]) -> Iterator[object]:
         yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, FunctionType):
         yield from (value.__globals__[name] for name in names & value.__globals__.keys())
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # It has not been assigned yet.
-                yield cell.cell_contents
+        yield from cells_of(value).values()
     elif isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         yield from [item for item in islice(items, _WIDTH) if isinstance(item, Tool)]

@@ -9,20 +9,13 @@ recorded. Either way, the run keeps the prompts and approval rules that it start
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from ...context import RunCtx
 from ...engine import UnknownTool
-from ...engine.resolve import (
-    agents_by_hash,
-    attached_agents,
-    attached_tools,
-    either,
-    find_agents,
-    find_tools,
-)
+from ...engine.resolve import agents_by_hash, graph_agents, graph_tools
 from ...graph import Graph
 from ...journal import program_of
 from ...log import Head, pack, present, unpack
@@ -100,9 +93,7 @@ class Programs:
         name = key if kind == "flow" else head.payload.get("name")
         wanted = {"agent": Agent, "graph": Graph, "flow": Flow}[kind]
         by_hand = kind == "agent" and "definition" not in head.payload  # No name was recorded.
-        if not isinstance(target, wanted) or (
-            getattr(target, "name", None) != name and not by_hand
-        ):
+        if not (isinstance(target, wanted) and (by_hand or getattr(target, "name", None) == name)):
             own = f"the {kind} `{name}`" if name else f"an unnamed {kind}"
             raise InvalidValue(
                 f"Run {head.run_id} is a run of {own}, not of {target!r}. Pass that."
@@ -140,9 +131,7 @@ class Programs:
     def preflight(self, program: Program, budgets: Budgets | None = None) -> None:
         """Refuse now what would otherwise stop the run half way: a missing key, price or pool."""
         costed = budgets is not None and budgets.max_cost_usd is not None
-        for agent in program.agents.values():
-            self._check_agent(agent, costed)
-        self._check_tools(program.tools, costed)
+        self._check(program.agents.values(), program.tools.values(), costed)
 
     async def save(self, documents: Mapping[str, Json]) -> None:
         """Put these documents in the store, unless they are known to be there."""
@@ -197,9 +186,8 @@ class Programs:
     def outline(self, agent: Agent[Any]) -> Agent[Any]:
         """A copy of the agent without its client or its tools' code, safe to keep in a cache."""
         key, document = describe_agent(agent)
-        return self._outlines.get(key) or self._outlines.put(
-            key, restore_agent(document, None, None)
-        )
+        cache = self._outlines
+        return cache.get(key) or cache.put(key, restore_agent(document, None, None))
 
     async def run_child(self, ctx: RunCtx, target: object, input: object, live: bool) -> Any:
         """`ctx.run`. A child that has started goes on with the definition that was recorded."""
@@ -261,9 +249,9 @@ class Programs:
             agent_hash = key.removeprefix("agent:").rpartition(":")[0]
             agent = _attached_successor(own, agent_hash, document)
             agents[reference] = self._restore_agent(agent_hash, document, agent, with_code)
-        if not agents:  # It has none, or the run was begun by hand.
-            agents = find_agents(graph, either(attached_agents(own), self._catalog.find_agent))
-        tools = find_tools(graph, either(attached_tools(own).get, self._catalog.find_tool))
+        # A run that was begun by hand has no stored definitions.
+        agents = agents or graph_agents(graph, own, self._catalog.find_agent)
+        tools = graph_tools(graph, own, self._catalog.find_tool)
         return GraphProgram(graph, agents=agents, tools=with_approvals(tools, approvals))
 
     def _restore_agent(
@@ -310,15 +298,12 @@ class Programs:
         return document
 
     async def _stored_graph(self, digest: str) -> Graph:
-        return self._graphs.get(digest) or self._graphs.put(
-            digest, Graph.load(await self._require(f"graph:{digest}"))
-        )
+        graph = self._graphs.get(digest)
+        return graph or self._graphs.put(digest, Graph.load(await self._require(f"graph:{digest}")))
 
     def _prepare_graph(self, graph: Graph) -> Program:
-        catalog, pinned, agents = self._catalog, graph, {}
-        if graph.agent_names or graph.agent_hashes:
-            agents = find_agents(graph, either(attached_agents(graph), catalog.find_agent))
-        tools = find_tools(graph, either(attached_tools(graph).get, catalog.find_tool))
+        pinned, agents = graph, graph_agents(graph, graph, self._catalog.find_agent)
+        tools = graph_tools(graph, graph, self._catalog.find_tool)
         # Names are replaced by hashes, unless one hash would stand for agents that differ.
         if graph.agent_names and (by_hash := agents_by_hash(agents)):
             pinned, agents = self._pin(graph, agents), by_hash
@@ -345,16 +330,15 @@ class Programs:
             pinned.attached = ()
         return pinned
 
-    def _check_agent(self, agent: Agent[Any], costed: bool) -> None:
-        costed = costed or agent.budgets.max_cost_usd is not None
-        self._catalog.check_model(agent, costed)
-        self._check_tools(agent.tools, costed)
-
-    def _check_tools(self, tools: Mapping[str, Tool], costed: bool) -> None:
-        for tool in tools.values():
+    def _check(self, agents: Iterable[Agent[Any]], tools: Iterable[Tool], costed: bool) -> None:
+        for agent in agents:
+            needs_price = costed or agent.budgets.max_cost_usd is not None
+            self._catalog.check_model(agent, needs_price)
+            self._check((), agent.tools.values(), needs_price)
+        for tool in tools:
             self._catalog.check_tool(tool)
             if tool.agent is not None:
-                self._check_agent(tool.agent, costed)
+                self._check([tool.agent], (), costed)
 
 
 def _attached_successor(graph: Graph, agent_hash: str, document: Json) -> Agent[Any] | None:
