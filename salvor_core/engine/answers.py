@@ -33,7 +33,7 @@ _ADD_VERDICT = 'add "approved": true to go on, or "approved": false to refuse'
 
 
 class Answer(Verdict):
-    """`shown` is the value under review."""
+    """An answer to a gate, judged by what the graph does with it. `shown` is what was reviewed."""
 
     def __init__(self, walk: Walk, gate: Step, shown: Json, answer: Json) -> None:
         super().__init__(answer, gate.spec["approval_schema"])
@@ -74,7 +74,7 @@ class Answer(Verdict):
         return len(self.parts) == len(self.negatives) == 1
 
     def _is_acted_on(self, no: Part) -> bool:
-        """Whether the gate's own graph or body takes a no in words as data, at every write."""
+        """Whether every later write in the gate's graph or body reads this no, or depends on it."""
         if self.gate.has_edge(REJECTED):
             return False
         ahead = self.ahead(no, local=True)
@@ -127,7 +127,7 @@ class Answer(Verdict):
 
     @cached_property
     def _stop_when(self) -> Expression | None:
-        """That of the fold whose body holds the gate."""
+        """The `stop_when` of the fold whose body holds the gate, if there is one."""
         around = self.walk.around
         text = around and around[1].spec.get("stop_when")
         return parse_expression(text) if text else None

@@ -31,6 +31,8 @@ _AGAIN = "That is not the name of a case. Reply with only one of these names:\n{
 
 
 class Routing(NamedTuple):
+    """What a branch works out before it is entered, including its case if a test picks one."""
+
     incoming: Json
     subject: Json
     case: str | None
@@ -87,7 +89,7 @@ def _first_case(walk: Walk, step: Step, subject: Json, checked: bool) -> str | N
 
 
 def _check_prefixes(walk: Walk, text: str, subject: Json, selected: Segments) -> None:
-    """Raise for `lookup.amount`, which is a reference. No guard makes it a test of the amount."""
+    """Raise if a test starts with a node's id, as in `lookup.amount`. Only references may."""
     for path in parse_expression(text).paths:
         if not path.may_name_node:
             continue
@@ -101,7 +103,7 @@ def _check_prefixes(walk: Walk, text: str, subject: Json, selected: Segments) ->
 
 
 def _way_on(walk: Walk, step: Step) -> str:
-    """A run keeps its graph and its values, so it goes on only as another run."""
+    """Advice on how to go on. A run cannot change its graph or values, so it takes a new run."""
     while walk.around is not None:
         walk, step = walk.around
     on = parse_reference(step.spec.get("on", "$"))

@@ -59,7 +59,10 @@ _Outputs = ChainMap[str, Held | None]
 
 
 class Downstream:
-    """With `local`, it looks no further than the end of the node's own graph or body."""
+    """Traces one part of the output of `start`, and lists the calls that lie ahead of it.
+
+    With `local`, the trace stops at the end of that node's own graph or body.
+    """
 
     def __init__(self, walk: Walk, start: Step, part: Segments, local: bool = False) -> None:
         self.calls: list[Call] = []
@@ -186,7 +189,7 @@ class Downstream:
         return held
 
     def _join(self, step: Step, end: _Way) -> _Way:
-        """What a map or fold gives, if this is what its body gave."""
+        """Where the output of a map or fold holds the part, given where its body's output does."""
         if (held := end.held) is None:
             return _Way(None)
         if step.kind == "map":

@@ -13,13 +13,15 @@ _MOST_LISTED = 50
 
 
 class EngineError(SalvorError):
-    """If `permanent`, every drive would meet it again, so the run fails for good."""
+    """A graph cannot go on. If `permanent`, every drive would hit it again, so the run fails."""
 
     code = "engine_error"
     permanent: ClassVar[bool] = False
 
 
 class UnknownAgent(EngineError):
+    """No agent has the name or the hash that was asked for."""
+
     code = "unknown_agent"
 
     def __init__(self, wanted: str, known: Iterable[Agent[Any]] = (), note: str = "") -> None:
@@ -50,6 +52,8 @@ class AgentHashMismatch(EngineError):
 
 
 class UnknownTool(EngineError):
+    """No tool has the name that was asked for."""
+
     code = "unknown_tool"
 
     def __init__(self, wanted: str, known: Iterable[str] = (), note: str = "") -> None:
@@ -77,6 +81,8 @@ class NodeError(EngineError):
 
 
 class NoBranchCaseMatched(NodeError):
+    """None of a branch's cases holds for its value."""
+
     code = "no_branch_case_matched"
 
 
@@ -87,30 +93,44 @@ class UnclearCondition(NodeError):
 
 
 class BranchDecisionUnmatched(NodeError):
+    """The model that decides a branch named none of its cases."""
+
     code = "branch_decision_unmatched"
 
 
 class MapOverNotAList(NodeError):
+    """A map's `over` gave something other than a list."""
+
     code = "map_over_not_a_list"
 
 
 class MapTooLong(NodeError):
+    """A map's list has more items than the limit allows."""
+
     code = "limit_exceeded"
 
 
 class FoldBoundExceeded(NodeError):
+    """A fold used up its passes, and `stop_when` never held."""
+
     code = "fold_bound_exceeded"
 
 
 class FoldNoComparableCandidate(NodeError):
+    """No pass of a fold gave a value that `best_by` can rank."""
+
     code = "fold_no_comparable_candidate"
 
 
 class UnresolvedReference(NodeError):
+    """A reference in a node leads to no value."""
+
     code = "unresolved_reference"
 
 
 class NodeSchemaViolation(NodeError):
+    """A node's input or output does not match the schema that it declares."""
+
     code = "node_schema_violation"
 
 

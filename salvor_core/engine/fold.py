@@ -110,7 +110,7 @@ def _ranks_drafts(step: Step, passes: list[Ending]) -> bool:
 
 
 def _tries_again(step: Step, ending: Ending) -> bool:
-    """A fold that runs until it is approved takes a refusal as a reason for another pass."""
+    """Whether a refusal means another pass, as it does in a fold that runs until approved."""
     if ending.exit != REJECTED:
         return False
     paths = parse_expression(step.spec["stop_when"]).paths

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
-    """What depends on the tools' code is decided by an objection, which the log keeps."""
+    """Ask, and route on the answer. Checks that use tools' code are recorded, for replays."""
     try:
         answer = await _ask(ctx, walk, step, value)
     except Expired:

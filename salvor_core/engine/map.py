@@ -59,6 +59,8 @@ def _unheeded(walk: Walk, step: Step) -> str | None:
 
 
 class _Items:
+    """Runs the items of one map, and gathers their refusals and approvals."""
+
     def __init__(self, walk: Walk, step: Step, items: list[Json]) -> None:
         spec = step.spec
         self.outcomes: set[str | None] = set()

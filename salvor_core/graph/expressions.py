@@ -32,6 +32,8 @@ class Checks(enum.IntEnum):
 
 
 class _Test(NamedTuple):
+    """One comparison in an expression, or a single value that is tested for truth."""
+
     left: Json  # A `Path` or a literal.
     comparison: str | None = None
     right: Json = None

@@ -13,6 +13,8 @@ KEYWORDS: Final = {"true": True, "false": False, "null": None}
 
 
 class _Absent(enum.Enum):
+    """The type of `MISSING`: no value at all, which is not the same as JSON's null."""
+
     MISSING = enum.auto()
 
 
@@ -33,6 +35,8 @@ class ExpressionError(InvalidValue):
 
 
 class Path(NamedTuple):
+    """A parsed path into a JSON value, such as `lookup.items[0]`."""
+
     segments: tuple[str | int, ...]
     rooted: bool = False  # It starts with `$`.
     quoted: bool = False  # It starts with `["..."]`, which is never taken for a keyword.

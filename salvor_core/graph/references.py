@@ -22,6 +22,8 @@ class MissingReference(InvalidValue):
 
 
 class Visited(Protocol):
+    """What a reference needs to know about a node that the walk has passed."""
+
     value: Json  # `MISSING` if the node was skipped.
 
 

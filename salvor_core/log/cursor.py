@@ -1,8 +1,9 @@
 """The replay cursor: hands recorded events back in order, and compares each with the request.
 
-Events are taken strictly by `seq`, so a lane waits for its turn. Notes are stepped over, but for
-the error that ends a lane, whose place decides when its parent goes on. Once the last event is
-taken the cursor is exhausted, and only then may anything go live.
+Events are handed out strictly in the order of `seq`, so each lane waits until the next event is its
+own. Notes are skipped, because no operation asks for them. The exception is the `LaneFailed` that
+ends a lane: its position decides when the lane's parent goes on. Once the last event is taken the
+cursor is exhausted, and only then may the run make live calls.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class Divergence(SalvorError):
 
 
 class Cursor:
-    """`next` is the event whose turn it is, or None once the log is exhausted."""
+    """A position in a replay. `next` is the event to take, or None once the log is exhausted."""
 
     def __init__(self, events: Sequence[AnyEvent] = ()) -> None:
         self.retried: set[int] = set()  # Failures that a wait was opened to retry.
@@ -58,7 +59,7 @@ class Cursor:
         self.interrupted: set[int] = set()  # Intents whose tools have ended a drive.
         # Lanes whose last event is an uncaught error.
         self.failed_lanes: dict[str, Event[kinds.LaneFailed]] = {}
-        self.starts_left: Counter[str] = Counter()  # Lanes still to start, by fan.
+        self.starts_left: Counter[str] = Counter()  # Lanes still to start, by group.
         self.lane_ends: dict[str, int] = {}  # Each lane's last event, apart from the root's.
         self.objected: set[int] = set()  # Their events that a `Decided` follows.
         self.length = len(events)
@@ -136,7 +137,7 @@ class Cursor:
                 self.interrupted.add(event.payload["seq"])
 
     def _stands(self, event: Event) -> bool:
-        """A lane that returned a failure has not finished after all, if that was then parked on."""
+        """False for a `LaneFinished` that was undone, by reopening the lane to retry a failure."""
         return event.kind != "LaneFinished" or event.seq > self._reopened.get(event.lane, 0)
 
 
@@ -145,7 +146,7 @@ def _old_ends(events: Sequence[AnyEvent]) -> dict[str, int]:
     if not events or "format" in events[0].payload:
         return {}
     old = list(takewhile(lambda event: event.kind != "FormatChanged", events))
-    # A lane's error may yet be mended, unless the run has failed for it.
+    # A deploy may still fix a lane's error, unless the whole run has failed because of it.
     passed_over = _UNASKED - {"LaneFailed"} if old[-1].kind == "RunFailed" else _UNASKED
     return {event.lane: event.seq for event in old if event.kind not in passed_over}
 

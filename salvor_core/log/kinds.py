@@ -10,27 +10,37 @@ from ..values import Json
 
 
 class Usage(TypedDict):
+    """The tokens of one model call."""
+
     input_tokens: int
     output_tokens: int
     cache_tokens: NotRequired[int]
 
 
 class Limit(TypedDict):
+    """One limit of a budget, such as `steps` or `cost_usd`."""
+
     kind: str
     limit: float
 
 
 class Place(TypedDict):
+    """The position of an event in some run."""
+
     run_id: str
     seq: int
 
 
 class OpenWrite(TypedDict):
+    """A write that had no outcome when its run was abandoned."""
+
     seq: int
     tool: str
 
 
 class ForkOrigin(TypedDict):
+    """The run that a fork was copied from, and how much of it was copied."""
+
     run_id: str
     through_seq: int
     from_node: NotRequired[str]

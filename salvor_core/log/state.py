@@ -33,6 +33,8 @@ from .timestamps import parse_time
 
 
 class State(StrEnum):
+    """Where a run stands. `completed`, `failed` and `abandoned` are its ends."""
+
     NOT_STARTED = "not_started"
     RUNNING = "running"
     AWAITING_MODEL = "awaiting_model"
@@ -87,7 +89,7 @@ def copied_count(head: Head) -> int:
 
 
 class RunState:
-    """The fold, kept up to date one event at a time at constant cost."""
+    """What a run's events add up to so far. `apply` adds one event, at constant cost."""
 
     def __init__(self, events: Iterable[AnyEvent] = ()) -> None:
         self.next_seq = 0
@@ -220,7 +222,7 @@ class RunState:
             self.open_write_count = len(self.open_writes())
 
     def _move_away(self, event: Event[kinds.RunMoved]) -> None:
-        """The run ends here. Its waits and calls are put aside, for wherever its log goes on."""
+        """End the run in this store. Its waits and calls are kept, in case it comes back."""
         self._come_back(event)
         self.custody, self.custody_note, self.updated_at = MOVED, event, event.at
         self._moved = self.terminal, self.waits, self.calls, self.doubts

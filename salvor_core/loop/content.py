@@ -48,7 +48,7 @@ def without_reasoning(messages: list[Json]) -> list[Json]:
 
 
 def assistant_message(blocks: list[Json]) -> Json:
-    """Providers refuse a history that holds an empty message."""
+    """The model's reply as a message. It is never empty, because providers refuse that."""
     return {"content": blocks or [_text("(no reply)")], "role": "assistant"}
 
 

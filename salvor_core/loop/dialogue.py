@@ -72,7 +72,7 @@ class Dialogue:
         self._schema = agent.output_schema if output_schema is ... else output_schema
         self._typed = agent.output if output_schema is ... else None
         self._tracker = FailureTracker()
-        self._owed: list[Json] = []  # Results that must open the next user message.
+        self._unsent: list[Json] = []  # Results that must open the next user message.
         self._settings = self._empty_request()
         self._request = ModelRequest(self._settings)
         if after is not None:
@@ -80,7 +80,7 @@ class Dialogue:
 
     @property
     def messages(self) -> list[Json]:
-        owed = [{"content": self._owed, "role": "user"}] if self._owed else []
+        owed = [{"content": self._unsent, "role": "user"}] if self._unsent else []
         return self._request.messages + owed
 
     async def ask(self, ctx: RunCtx, input: object) -> Json:
@@ -92,8 +92,8 @@ class Dialogue:
             input = sort_keys(input)
             self._request.sort_fields()
         content = user_content(to_json(input))
-        self._say(self._owed + as_blocks(content) if self._owed else content)
-        self._owed = []
+        self._say(self._unsent + as_blocks(content) if self._unsent else content)
+        self._unsent = []
         if self._ready is not None:
             await self._ready(ctx)
         with ctx.limit(budgets):
@@ -111,13 +111,13 @@ class Dialogue:
             for index in range(len(turn.calls)):
                 if index not in turn.results:
                     turn.results[index] = unfinished(turn.places.get(index))
-            self._owed, self._turn = turn.blocks(FailureTracker()), None
+            self._unsent, self._turn = turn.blocks(FailureTracker()), None
 
     def _continue(self, earlier: "Dialogue") -> None:
-        messages, self._owed = earlier._request.messages, earlier._owed
+        messages, self._unsent = earlier._request.messages, earlier._unsent
         unanswered = bool(messages) and messages[-1]["role"] == "user"
         if unanswered:  # Roles must alternate, so it opens the next user message.
-            messages, self._owed = messages[:-1], as_blocks(messages[-1]["content"])
+            messages, self._unsent = messages[:-1], as_blocks(messages[-1]["content"])
         elif earlier._settings == self._settings:
             self._request = earlier._request.copy()
             return
@@ -173,7 +173,7 @@ class Dialogue:
             ANSWER_TOOL, lambda: self._problem(answer)
         )
         if not problem:
-            self._owed = [tool_result(call, _ACCEPTED)]
+            self._unsent = [tool_result(call, _ACCEPTED)]
             return answer
         text = self._tracker.failure(ANSWER_TOOL, _BAD_ANSWER.format(problem))
         self._say([tool_result(call, text, is_error=True)])

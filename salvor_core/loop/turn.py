@@ -26,6 +26,8 @@ class AgentStopped(CallFailed):
 
 
 class Turn:
+    """Runs the tool calls of one model reply, and turns their results into the next message."""
+
     def __init__(self, calls: list[Json], tools: Mapping[str, Tool], structured: bool) -> None:
         self.calls = calls
         self.results: dict[int, Result] = {}
@@ -39,7 +41,7 @@ class Turn:
             await self._call(ctx, wanted[0])
         elif wanted:
             tools = [self._tools[self.calls[index]["name"]] for index in wanted]
-            # With approvals about, the lanes take turns, so that writes still go one at a time.
+            # If a call needs approval, lanes run one at a time, so that writes never overlap.
             at_once = 1 if any(tool.asks_approval for tool in tools) else _READS_AT_ONCE
             await ctx.map(self._call, wanted, concurrency=at_once, after=_order(tools))
 
