@@ -47,19 +47,19 @@ def _whole(data: Json) -> dict[str, Json]:
 
 
 def _in_pieces(data: Json) -> dict[str, Json] | None:
-    """Normalise a large document a few nodes at a time. None if it is small or has no such lists.
+    """Normalise a large document a few nodes at a time, in place. None if it is not large.
 
-    Each piece's models are freed before the next are made. Were they all alive at once, the garbage
-    collector would go over them again and again, and double the time that this takes.
+    Each piece replaces its original, and its models are freed before the next are made. Were they
+    all alive at once, the garbage collector would double the time that this takes.
     """
     match data:
         case {"nodes": list(nodes), "edges": list(edges)} if len(nodes) > _PIECE:
             empty = data | {"nodes": [], "edges": []}
-            document = _whole(empty)
             for key, items in (("nodes", nodes), ("edges", edges)):
                 for start in range(0, len(items), _PIECE):
-                    document[key] += _whole(empty | {key: items[start : start + _PIECE]})[key]
-            return document
+                    piece = slice(start, start + _PIECE)
+                    items[piece] = _whole(empty | {key: items[piece]})[key]
+            return _whole(empty) | {"nodes": nodes, "edges": edges}
     return None
 
 

@@ -97,8 +97,9 @@ def unseal(
             start, *rows = unpack(body)
             for row in rows:
                 if len(row) == 3:
-                    row.append(ROOT_LANE)
-                kind, offset, payload, lane = row
+                    (kind, offset, payload), lane = row, ROOT_LANE
+                else:
+                    kind, offset, payload, lane = row
                 event = Event(run_id, seq, start + offset, kind, payload, lane)
                 if (required := REQUIRED_FIELDS.get(kind)) is None:
                     raise ValueError(f"only a newer Salvor knows {brief_json(kind)} events")
