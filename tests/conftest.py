@@ -1,10 +1,45 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 SPEC = Path(__file__).parents[2] / "shared" / "spec"
+
+# What `-m quick` selects, as the starts of test ids under tests/. Keep it under a minute.
+QUICK = (
+    "values/",
+    "log/",
+    "graph/",
+    "authoring/",
+    *(f"engine/test_{name}.py" for name in ("walk", "maps", "outcomes", "data_flow")),
+    *(f"runtime/test_{name}.py" for name in ("agents", "flows", "approvals", "doubt", "waits")),
+    *(f"runtime/test_{name}.py" for name in ("lanes", "forks", "ownership", "spending")),
+    "stores/test_contract.py",
+    "formats/test_formats.py",
+    "maintenance/test_verify.py",
+    "sweep/test_crash_sweep.py::test_a_write_labelled_as_a_read_is_caught",
+    "models/test_dialects.py",
+    "agent_files/test_loading.py",
+    "mcp_tools/test_runs.py",
+    "otel/",
+    "server/test_api.py",
+    "cli/test_plugin_commands.py",
+    "test_plugins.py",
+    "test_exports.py",
+    "test_docs.py::test_every_",
+    "test_docs.py::test_the_readme_",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Some tests ask for Postgres as they run, by a parameter: its name, or a dump to load.
+        needs_postgres = re.search(r"postgres|\.sql\]", " ".join([item.name, *item.fixturenames]))
+        if item.nodeid.removeprefix("tests/").startswith(QUICK) and not needs_postgres:
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session")
