@@ -9,8 +9,8 @@ from salvor_core import Agent, Budgets, InvalidValue, Json, Pricing, Tool
 from salvor_core.specs import Config, ConfigError, ModelClient, ModelError, OnText
 from salvor_core.toolkit import brief, parse_json, present, require_schema, to_json
 
-from ..mcp import read_servers, tools_of
-from ..tables import URL
+from ..mcp import servers_from, tools_of
+from ..urls import is_http_url
 from .keys import check_keys, refuse_outside_reach
 from .reading import decode, located, parse_table, read_text
 
@@ -18,7 +18,7 @@ FindTool: TypeAlias = Callable[[str], Tool]
 
 
 class Definition:
-    """Making one checks all that can be checked without a server or an installed tool."""
+    """An agent file's contents, checked as far as is possible without servers or tools."""
 
     def __init__(
         self, text: str | bytes, format: str, source: str, base_dir: Path, *, trusted: bool
@@ -27,26 +27,27 @@ class Definition:
         with located(source):
             self._table = table = check_keys(parse_table(decode(text), format, source))
             with located("`settings`"):
-                self._settings = to_json(table.get("settings"))
+                self._settings = to_json(table.settings)
             if not trusted:
                 refuse_outside_reach(table)
-            self._servers = read_servers(table, base_dir)
+            self._servers = servers_from(table.mcp_servers, base_dir)
             self._prompt = self._inline_or_file("system_prompt", str)
             self._schema = self._inline_or_file("output_schema", _parse_schema)
             if self._schema is not None:
                 require_schema(to_json(self._schema), "`output_schema`")
-            self._budgets = Budgets(**{f"max_{k}": v for k, v in table.get("budgets", {}).items()})
-            self._pricing = Pricing(**table["pricing"]) if table.get("pricing") else None
+            self._budgets = Budgets(**{f"max_{k}": v for k, v in table.budgets.given().items()})
+            prices = table.pricing.given()
+            self._pricing = Pricing(**prices) if prices else None
 
     def summary(self) -> dict[str, Json]:
         return {
-            "name": self._table.get("name"),
-            "model": self._table["model"],
+            "name": self._table.name,
+            "model": self._table.model,
             "system_prompt": self._prompt is not None,
             "output_schema": self._schema is not None,
             "budgets": present(**self._budgets.to_dict()),
             "pricing": self._pricing and self._pricing.to_dict(),
-            "tools": self._table.get("tools", []),
+            "tools": self._table.tools,
             "mcp_servers": [server.target.label for server in self._servers],
         }
 
@@ -61,44 +62,47 @@ class Definition:
         table = self._table
         with located(self._source):
             client = client or self._client(config)
-            tools = [_find(name, find_tool) for name in table.get("tools", ())]
+            tools = [_find(name, find_tool) for name in table.tools]
             tools += tools_of(self._servers if connect else ())
-            _refuse_twins(tools)
+            _refuse_duplicate_names(tools)
             return Agent(
-                table["model"],
+                table.model,
                 self._prompt,
                 tools=tools,
                 budgets=self._budgets,
-                name=table.get("name"),
+                name=table.name,
                 pricing=self._pricing,
                 client=client,
-                max_response_tokens=table.get("max_response_tokens", 4096),
+                max_response_tokens=table.max_response_tokens,
                 output_schema=self._schema,
                 settings=self._settings,
-                record_prompts=table.get("record_prompts", _records_by_default()),
+                record_prompts=table.given().get("record_prompts", _records_by_default()),
             )
 
     def _inline_or_file(self, key: str, parse: Callable[[str], Json]) -> Json:
-        if f"{key}_path" not in self._table:
-            return self._table.get(key)
-        path = self._base_dir / self._table[f"{key}_path"]
+        given = self._table.given()
+        if f"{key}_path" not in given:
+            return given.get(key)
+        path = self._base_dir / given[f"{key}_path"]
         with located(f"`{key}_path`: {path}"):
             return parse(read_text(path))
 
     def _client(self, config: Config | None) -> ModelClient | None:
-        """None leaves the choice to the runtime."""
-        llm = dict(self._table.get("llm", {}))
+        """The client that `[llm]` describes. Without that table it is None: the runtime chooses."""
+        llm = self._table.llm.given()
         variable = llm.pop("base_url_env", "")
         if url := os.environ.get(variable, "").strip():
-            if not URL.accepts(url):
-                raise InvalidValue(f"`llm.base_url_env`: {variable} must hold {URL.name}")
+            if not is_http_url(url):
+                raise InvalidValue(
+                    f"`llm.base_url_env`: {variable} must hold an http:// or https:// URL"
+                )
             llm["base_url"] = url
         if not llm:
             return None
         from ..providers import client_for
 
         try:
-            return client_for(self._table["model"], config=config, **llm)
+            return client_for(self._table.model, config=config, **llm)
         except ConfigError as error:
             if "base_url" in llm:
                 raise
@@ -136,7 +140,7 @@ def _find(name: str, find_tool: FindTool | None) -> Tool:
             raise InvalidValue(f"there is no tool named `{brief(name)}`") from None
 
 
-def _refuse_twins(tools: list[Tool]) -> None:
+def _refuse_duplicate_names(tools: list[Tool]) -> None:
     seen = set()
     for tool in tools:
         if tool.name in seen:

@@ -7,22 +7,20 @@ from salvor_core.specs import Config, Tool, hookimpl, lazy_exports
 
 if TYPE_CHECKING:
     from .connecting import mcp_tools, stop_servers
-    from .connecting import read_servers as read_servers
     from .connecting import tools_of as tools_of
     from .errors import McpCallError, McpUnavailable
-    from .settings import SERVER_SHAPE as SERVER_SHAPE
-    from .settings import ServerSettings as ServerSettings
+    from .settings import ServerTable as ServerTable
+    from .settings import servers_from as servers_from
 
 # The other names below are for the agent files plugin.
 __all__ = ["McpCallError", "McpUnavailable", "mcp_tools", "stop_servers"]
 __getattr__ = lazy_exports(
     __name__,
-    SERVER_SHAPE="settings",
+    ServerTable="settings",
     McpCallError="errors",
     McpUnavailable="errors",
-    ServerSettings="settings",
     mcp_tools="connecting",
-    read_servers="connecting",
+    servers_from="settings",
     stop_servers="connecting",
     tools_of="connecting",
 )
@@ -32,6 +30,8 @@ __getattr__ = lazy_exports(
 def salvor_tools(config: Config) -> list[Tool]:
     if "mcp_servers" not in config:
         return []
-    from .connecting import read_servers, tools_of
+    from .connecting import tools_of
+    from .settings import ServersSection, servers_from
 
-    return tools_of(read_servers(config, Path.cwd()))
+    section = ServersSection.read({"mcp_servers": config["mcp_servers"]})
+    return tools_of(servers_from(section.mcp_servers, Path.cwd()))

@@ -1,7 +1,7 @@
-"""From settings to tools. The SDK loads with the first server."""
+"""From settings to tools. The MCP SDK is imported only when there is a server to connect to."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 from weakref import WeakValueDictionary
@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 from salvor_core.specs import ConfigError, Tool
 from salvor_core.toolkit import serialize
 
-from ..tables import checked
-from .settings import SERVER_SHAPE, ServerOptions, ServerSettings
+from .settings import ServerOptions, ServerSettings, ServerTable
 
-# A tool is told from its namesakes by identity, so equal tools of one server must be one object.
+# The runtime takes two tool objects with one name for different tools. So connecting to a server
+# twice must give the same objects.
 _tools: WeakValueDictionary[object, Tool] = WeakValueDictionary()
 
 
@@ -21,13 +21,7 @@ def mcp_tools(**options: Unpack[ServerOptions]) -> list[Tool]:
 
     The options are the keys of an agent file's `[[mcp_servers]]`.
     """
-    return tools_of([ServerSettings(checked(options, SERVER_SHAPE), Path.cwd())])
-
-
-def read_servers(table: Mapping[str, object], base_dir: Path) -> list[ServerSettings]:
-    """Check the `mcp_servers` list of a table without starting anything."""
-    entries = checked(table.get("mcp_servers", []), [SERVER_SHAPE], "mcp_servers")
-    return [ServerSettings(entry, base_dir, f"mcp_servers[{i}]") for i, entry in enumerate(entries)]
+    return tools_of([ServerSettings(ServerTable.read(options), Path.cwd())])
 
 
 def tools_of(servers: Sequence[ServerSettings]) -> list[Tool]:

@@ -4,7 +4,8 @@ import re
 
 from salvor_core import SalvorError
 from salvor_core.toolkit import printable
-from salvor_plugins.spellings import spellings_of
+
+from ..redaction import spellings_of
 
 # Anything shorter is a switch such as `1` or `on`, and hiding it would garble every message.
 _MIN_SECRET_LENGTH = 4

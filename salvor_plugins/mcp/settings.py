@@ -1,23 +1,23 @@
 """How to reach a server and how to treat its tools."""
 
-from __future__ import annotations
+# pydantic copies a default for each instance, so `[]` is safe.
+# ruff: noqa: RUF012
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 from salvor_core import InvalidValue
 from salvor_core.specs import EFFECTS, Effect, check_key_path
 from salvor_core.toolkit import brief
 
-from ..tables import BOOLEAN, SECONDS, TEXT, URL, VARIABLE, Kind, MapOf, Shape, one_of
-
-DEFAULT_TIMEOUT = 60.0
-DEFAULT_STARTUP_TIMEOUT = 60.0
+from ..validation import Seconds, Table, Url, Variable, must_be, one_of
 
 
 class ServerOptions(TypedDict, total=False):
+    """The keys of `ServerTable`, as keyword arguments for type checkers."""
+
     command: str | os.PathLike[str]
     args: Sequence[str | os.PathLike[str]]
     env: Mapping[str, str | os.PathLike[str]]
@@ -36,29 +36,41 @@ class ServerOptions(TypedDict, total=False):
     errors_final: bool
 
 
-_WORD = Kind("text", lambda v: isinstance(v, str | os.PathLike) and "\0" not in os.fspath(v))
-_APPROVAL = Kind(
-    "true, false or a list of tool names",
-    lambda v: isinstance(v, bool) or (isinstance(v, list | tuple) and all(map(TEXT.accepts, v))),
-)
-SERVER_SHAPE: Mapping[str, Shape] = {
-    "command": _WORD,
-    "args": [_WORD],
-    "env": MapOf(_WORD),
-    "inherit_env": [VARIABLE],
-    "cwd": _WORD,
-    "url": URL,
-    "bearer_token_env": VARIABLE,
-    "name": TEXT,
-    "mode": one_of("auto", "legacy", "modern"),
-    "timeout_seconds": SECONDS,
-    "startup_timeout_seconds": SECONDS,
-    "only": [TEXT],
-    "effect_overrides": MapOf(one_of(*EFFECTS)),
-    "idempotency_keys": MapOf(TEXT),
-    "approval": _APPROVAL,
-    "errors_final": BOOLEAN,
-}
+def _is_argument(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and "\0" not in os.fspath(value)
+
+
+_Argument = Annotated[Any, must_be("text", _is_argument)]
+_Approval = Annotated[bool | list[str], must_be("true, false or a list of tool names")]
+
+
+class ServerTable(Table):
+    """One `[[mcp_servers]]` of an agent file or of the runtime's config."""
+
+    command: _Argument = None
+    args: list[_Argument] = []
+    env: dict[str, _Argument] = {}
+    inherit_env: list[Variable] = []
+    cwd: _Argument = None
+    url: Url = ""
+    bearer_token_env: Variable | None = None
+    name: str | None = None
+    mode: Annotated[str, one_of("auto", "legacy", "modern")] = "auto"
+    timeout_seconds: Seconds = 60.0
+    startup_timeout_seconds: Seconds = 60.0
+    only: list[str] | None = None
+    effect_overrides: dict[str, Annotated[Effect, one_of(*EFFECTS)]] = {}
+    idempotency_keys: dict[str, str] = {}
+    approval: _Approval = False
+    errors_final: bool = False
+
+
+class ServersSection(Table):
+    """The part of the runtime's config that lists servers."""
+
+    mcp_servers: list[ServerTable] = []
+
+
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
 
@@ -93,34 +105,34 @@ class Target(NamedTuple):
 
 
 class ServerSettings:
-    """One table of the shape `SERVER_SHAPE`. `key` says where it stands in its file."""
+    """A `ServerTable` whose keys agree with each other. `key` is its place in its file."""
 
-    def __init__(self, table: Mapping[str, Any], base_dir: Path, key: str = "") -> None:
+    def __init__(self, table: ServerTable, base_dir: Path, key: str = "") -> None:
         self._prefix = f"{key}." if key else ""
-        self._check(table, f"`{key}`" if key else "an MCP server")
-        # Fixed now, so that a restart after the process changes directory runs the same server.
-        cwd = base_dir / table["cwd"] if "cwd" in table else Path()
+        self._check(table.given(), f"`{key}`" if key else "an MCP server")
+        # Resolved now, so that a restart runs the same server even after a change of directory.
+        cwd = Path() if table.cwd is None else base_dir / table.cwd
         self.target = Target(
-            name=table.get("name"),
-            mode=table.get("mode", "auto"),
-            command=os.fspath(table.get("command", "")),
-            args=tuple(map(os.fspath, table.get("args", ()))),
-            env=tuple(sorted((k, os.fspath(v)) for k, v in table.get("env", {}).items())),
-            inherit_env=tuple(sorted(table.get("inherit_env", ()))),
-            cwd=os.path.realpath(cwd) if "command" in table else "",
-            url=table.get("url", ""),
-            bearer_token_env=table.get("bearer_token_env"),
+            name=table.name,
+            mode=table.mode,
+            command=os.fspath(table.command or ""),
+            args=tuple(map(os.fspath, table.args)),
+            env=tuple(sorted((name, os.fspath(value)) for name, value in table.env.items())),
+            inherit_env=tuple(sorted(table.inherit_env)),
+            cwd=os.path.realpath(cwd) if table.command else "",
+            url=table.url,
+            bearer_token_env=table.bearer_token_env,
         )
-        self.timeout: float = table.get("timeout_seconds", DEFAULT_TIMEOUT)
-        self.startup_timeout: float = table.get("startup_timeout_seconds", DEFAULT_STARTUP_TIMEOUT)
-        self.only: Sequence[str] | None = table.get("only")
-        self.effect_overrides: Mapping[str, Effect] = table.get("effect_overrides", {})
-        self.idempotency_keys: Mapping[str, str] = table.get("idempotency_keys", {})
-        self.approval: bool | Sequence[str] = table.get("approval", False)
-        self.errors_final: bool = table.get("errors_final", False)
+        self.timeout = table.timeout_seconds
+        self.startup_timeout = table.startup_timeout_seconds
+        self.only = table.only
+        self.effect_overrides = table.effect_overrides
+        self.idempotency_keys = table.idempotency_keys
+        self.approval = table.approval
+        self.errors_final = table.errors_final
 
     def named_tools(self) -> list[tuple[str, str]]:
-        """Each tool name that the settings mention, after the key that mentions it."""
+        """A pair (key, tool name) for each tool that the settings mention."""
         mentions = {
             "only": self.only or (),
             "effect_overrides": self.effect_overrides,
@@ -146,3 +158,8 @@ class ServerSettings:
             except InvalidValue as error:
                 key = f"{self._prefix}idempotency_keys.{brief(name)}"
                 raise InvalidValue(f"`{key}`: {error}") from None
+
+
+def servers_from(tables: Sequence[ServerTable], base_dir: Path) -> list[ServerSettings]:
+    """Check the entries of an `mcp_servers` list without starting anything."""
+    return [ServerSettings(table, base_dir, f"mcp_servers[{i}]") for i, table in enumerate(tables)]

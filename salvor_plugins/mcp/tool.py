@@ -21,7 +21,7 @@ from salvor_core import (
 from salvor_core.specs import Attempt, Effect, UnusableOutput, key_at_path
 from salvor_core.toolkit import brief, join_violations
 
-from ..tables import suggest
+from ..validation import suggest
 from . import pool
 from .errors import ErrorAnswer, McpCallError, McpUnavailable
 from .settings import ServerSettings

@@ -2,28 +2,28 @@
 
 import sys
 
-from salvor_core import InvalidValue
-from salvor_core.specs import Config, ConfigError, Observer, hookimpl
+from salvor_core.specs import Config, Observer, hookimpl
 
-from ..tables import BOOLEAN, Kind, checked
 
-_PROVIDER = Kind("a TracerProvider of the SDK", lambda value: hasattr(value, "id_generator"))
-_SETTINGS = {"enabled": BOOLEAN, "content": BOOLEAN, "tracer_provider": _PROVIDER}
+def is_sdk_provider(provider: object) -> bool:
+    """Our spans have ids derived from the run, which only the SDK's provider lets us choose."""
+    return hasattr(provider, "id_generator")
 
 
 @hookimpl
 def salvor_observer(config: Config) -> Observer | None:
-    try:
-        settings = checked(config.get("otel", {}), _SETTINGS, "otel")
-    except InvalidValue as error:
-        raise ConfigError(f"In the configuration, {error}") from None
+    settings = {}
+    if "otel" in config:
+        from .settings import read_settings
+
+        settings = read_settings(config["otel"])
     # Nobody can have set up the SDK without importing it.
     if "opentelemetry.sdk.trace" not in sys.modules or not settings.get("enabled", True):
         return None
     from opentelemetry.trace import get_tracer_provider
 
     provider = settings.get("tracer_provider") or get_tracer_provider()
-    if not _PROVIDER.accepts(provider):
+    if not is_sdk_provider(provider):
         return None
     from .emitter import Emitter
 

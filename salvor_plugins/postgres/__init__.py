@@ -17,9 +17,12 @@ __all__ = ["PostgresStore"]
 def salvor_open_store(url: str, config: Config) -> Store | None:
     if not url.startswith(("postgresql://", "postgres://")):
         return None
-    from .settings import options_from
+    options = {}
+    if "postgres" in config:
+        from .settings import options_from
 
-    store: Store = _load("store").PostgresStore(url, **options_from(config))
+        options = options_from(config)
+    store: Store = _load("store").PostgresStore(url, **options)
     return store
 
 

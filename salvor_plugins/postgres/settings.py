@@ -1,26 +1,26 @@
 """The `postgres` table of the runtime's config."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
 from salvor_core import InvalidValue
 from salvor_core.specs import Config, ConfigError
 
-from ..tables import SECONDS, VARIABLE, Shape, checked, whole
+from ..validation import Seconds, Table, Variable, whole
 
-_SHAPE: Shape = {
-    "connections": whole(1, 1000),
-    "direct_url_env": VARIABLE,
-    "lease_seconds": SECONDS,
-    "presume_dead_after_seconds": SECONDS,
-    "retry_seconds": SECONDS,
-}
+
+class PostgresTable(Table):
+    connections: Annotated[int, whole(1, 1000)] | None = None
+    direct_url_env: Variable | None = None
+    lease_seconds: Seconds | None = None
+    presume_dead_after_seconds: Seconds | None = None
+    retry_seconds: Seconds | None = None
 
 
 def options_from(config: Config) -> dict[str, Any]:
     """Keyword arguments for `PostgresStore`."""
     try:
-        options: dict[str, Any] = checked(config.get("postgres", {}), _SHAPE, "postgres")
+        options = PostgresTable.read(config["postgres"], "postgres").given()
     except InvalidValue as error:
         raise ConfigError(f"In the settings, {error}.") from None
     if variable := options.pop("direct_url_env", None):

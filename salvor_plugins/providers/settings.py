@@ -1,22 +1,22 @@
-"""How to reach a provider. No message here quotes a value, since any might be a misplaced key."""
+"""How to reach a provider. No message here quotes text, since any might be a misplaced key."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from salvor_core import InvalidValue
 from salvor_core.specs import ConfigError
-from salvor_core.toolkit import brief, present
-from salvor_plugins.spellings import spellings_of
+from salvor_core.toolkit import present
 
-from ..tables import BOOLEAN, TEXT, URL, VARIABLE, Kind
+from ..redaction import spellings_of
+from ..urls import is_http_url
 from .catalog import Provider
 
-_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
-_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 _SECRET_HEADER = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)
 
 
@@ -29,7 +29,7 @@ class Settings:
     api_key_kind: str = "api_key"
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     max_retries: int = 2
-    timeout_seconds: float = 300  # Of silence, not for the whole reply.
+    timeout_seconds: float = 300  # The longest silence. A whole reply may take longer.
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     prompt_caching: bool = True
@@ -38,48 +38,16 @@ class Settings:
     @classmethod
     def read(cls, provider: Provider, given: Mapping[str, Any]) -> "Settings":
         values = present(**given)
-        for name, value in values.items():
-            if name not in _RULES:
-                raise ConfigError(
-                    f"provider `{provider.name}` has no setting `{brief(name)}`;"
-                    f" the settings are {', '.join(_RULES)}"
-                )
-            if not (kind := _RULES[name]).accepts(value):
-                raise ConfigError(f"`{name}` of provider `{provider.name}` must be {kind.name}")
+        if values:
+            from .table import ProviderTable
+
+            try:
+                ProviderTable.read(values)
+            except InvalidValue as error:
+                raise ConfigError(f"for provider `{provider.name}`, {error}") from None
         values["base_url"] = _base_url(provider, values.get("base_url"))
         values.setdefault("max_tokens_field", provider.max_tokens_field)
         return cls(**values)
-
-
-def _text(pattern: re.Pattern[str]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, str) and bool(pattern.fullmatch(value))
-
-
-def _headers(value: Any) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and all(map(_text(_HEADER_NAME), value))
-        and all(map(_text(_HEADER_VALUE), value.values()))
-    )
-
-
-_POSITIVE = Kind("a positive whole number", lambda value: type(value) is int and value > 0)
-_RULES = {
-    "base_url": TEXT,
-    "api_key": TEXT,
-    "api_key_env": Kind("the name of an environment variable", VARIABLE.accepts),
-    "api_key_kind": Kind("`api_key` or `oauth`", lambda value: value in ("api_key", "oauth")),
-    "headers": Kind("a table of header names and one-line ASCII values", _headers),
-    "max_retries": Kind("a whole number, 0 or more", lambda v: type(v) is int and v >= 0),
-    "timeout_seconds": Kind(
-        "a positive number", lambda value: type(value) in (int, float) and 0 < value < math.inf
-    ),
-    "requests_per_minute": _POSITIVE,
-    "tokens_per_minute": _POSITIVE,
-    "max_tokens_field": Kind("the name of a request field", VARIABLE.accepts),
-    "prompt_caching": BOOLEAN,
-    "attachments": BOOLEAN,
-}
 
 
 def _base_url(provider: Provider, given: str | None) -> str:
@@ -91,7 +59,7 @@ def _base_url(provider: Provider, given: str | None) -> str:
     elif given is None:
         url = provider.base_url
     url = (url or "").strip().rstrip("/")
-    if not URL.accepts(url):
+    if not is_http_url(url):
         raise ConfigError(f"{source} must be a URL that starts with http:// or https://")
     parts = urlsplit(url)
     if "@" in parts.netloc or "?" in url or "#" in url:
@@ -116,7 +84,7 @@ def current_key(provider: Provider, settings: Settings) -> Key | None:
     offers = {"api_key": settings.api_key} | {name: os.environ.get(name) for name in variables}
     for source, value in offers.items():
         if secret := (value or "").strip():
-            if not _HEADER_VALUE.fullmatch(secret):
+            if not HEADER_VALUE.fullmatch(secret):
                 raise ConfigError(
                     f"the key in {source} has a line break or a character that is not ASCII;"
                     " copy it again"

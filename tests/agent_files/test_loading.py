@@ -241,3 +241,13 @@ def test_a_trusted_definition_can_and_a_plain_one_needs_no_trust(write, tmp_path
     text = M + 'system_prompt_path = "p.md"'
     assert parse_agent(text, "toml", base_dir=tmp_path, trusted=True).system_prompt == "Be brief."
     assert parse_agent(TOML.encode(), "toml").hash == SAME_IN_PYTHON.hash
+
+
+def test_a_refused_value_is_in_no_part_of_the_traceback(write):
+    path = write("a.toml", M + "[llm]\napi_key_env = " + repr("sk-" + "hunter2"))
+    with pytest.raises(AgentFileError) as caught:
+        load_agent(path)
+    error = caught.value
+    while error:
+        assert "hunter2" not in str(error)
+        error = error.__context__

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from decimal import Decimal
 
 import pytest
 from mcp_tools.servers import SDK_SERVER, call, connect
@@ -159,6 +160,7 @@ def test_agents_and_event_loops_share_one_start_of_a_server(small):
     [
         ({}, "exactly one of `command` and `url`"),
         ({"command": "x", "args": "a b"}, "`args` must be a list"),
+        ({"command": "x", "timeout_seconds": Decimal(5)}, "`timeout_seconds` must be a number"),
         ({"command": "x", "timeout": 5}, "unknown key `timeout`"),
         ({"command": "x", "timeout_seconds": 0}, "above 0"),
         ({"url": "localhost/mcp"}, "`url` must be an http"),

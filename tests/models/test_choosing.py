@@ -88,7 +88,7 @@ async def test_a_table_defines_a_provider_of_ones_own(link, monkeypatch):
     ("table", "complaint"),
     [
         ("s3cret", "must be a table"),
-        ({"base_uri": URL}, "no setting `base_uri`"),
+        ({"base_uri": URL}, "unknown key `base_uri`; did you mean `base_url`"),
         ({"base_url": "s3cret.invalid"}, "starts with http"),
         ({"base_url": "http://[s3cret"}, "starts with http"),
         ({"base_url": "http://host.invalid:s3cret"}, "starts with http"),
