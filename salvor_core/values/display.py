@@ -9,7 +9,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape what could drive a terminal, apart from the characters in `keep`."""
+    """Escape the characters that a terminal would obey, apart from those in `keep`."""
     if text.isprintable():
         return text
     return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else f"\\u{ord(m[0]):04x}", text)

@@ -24,10 +24,10 @@ _MAX_INNER_ERRORS = 5
 
 
 def describe_exception(error: BaseException, depth: int = 0) -> str:
-    """The error, its causes and its inner errors as plain data. A model may see this."""
+    """The error, its causes and its inner errors as one text. A model may see this."""
     parts: list[str] = []
     current: BaseException | None = error
-    for _ in range(8):  # Causes may form a ring.
+    for _ in range(8):  # The chain of causes may be circular.
         if current is None:
             break
         try:

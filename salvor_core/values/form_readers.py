@@ -1,4 +1,4 @@
-"""The `Form` of a Python type, and that of a JSON Schema."""
+"""Builds a `Form` from pydantic's core schema of a Python type, or from a JSON Schema."""
 
 import dataclasses
 from enum import Enum
@@ -106,7 +106,7 @@ class _CoreReader:
 
 
 def _set_after_init(cls: Any) -> set[str]:
-    """The schema lists such a field only if it has a default."""
+    """A dataclass's `init=False` fields. The core schema omits those that have no default."""
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     return {field.name for field in fields if not field.init}
 
@@ -120,7 +120,11 @@ def _reads(name: str, alias: Any, config: Any) -> list[Path]:
 
 
 def _is_excluded(field: Any) -> bool:
-    """The usual `exclude_if` leaves out only the default, which validation puts back."""
+    """Whether serializing may lose this field's value.
+
+    An `exclude_if` that matches the default is assumed to lose nothing, because validation puts
+    the default back.
+    """
     condition, inner = field.get("serialization_exclude_if"), field["schema"]
     if field.get("serialization_exclude") or condition is None:
         return bool(field.get("serialization_exclude"))
@@ -148,7 +152,7 @@ class _SchemaReader:
         """The form of a value that must fit all of `schemas`."""
         key = tuple(map(id, schemas))
         if key not in self._known:
-            self._known[key] = form = Form()  # Before its parts, which may refer to it.
+            self._known[key] = form = Form()  # Stored first, since its parts may refer to it.
             parts = self._parts(schemas)
             unions = [part[k] for part in parts for k in ("anyOf", "oneOf") if part.get(k)]
             if len(unions) == 1 and not any("properties" in part for part in parts):
@@ -158,7 +162,7 @@ class _SchemaReader:
         return self._known[key]
 
     def _parts(self, schemas: list[Json], also: tuple[str, ...] = ()) -> list[Json]:
-        """These schemas, and all others that they apply to the same value."""
+        """These schemas, and those that they bring in through `allOf`, `$ref` and the like."""
         parts: dict[int, Json] = {}
         pending = list(schemas)
         while pending:

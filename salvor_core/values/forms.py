@@ -1,8 +1,12 @@
 """Where a type looks for its fields in JSON, and under which keys it writes them.
 
-The two differ for a field with an alias, a computed field and an excluded one, and a JSON Schema
-tells only part of it. A `Form` is read from pydantic's core schema, or from a JSON Schema where
-there is no Python type. It says nothing about whether a value is valid.
+The log holds what an instance *wrote*, and replay has to *read* that back into the type. The keys
+can differ. A field with `serialization_alias="orderId"` is written as `orderId` and read as
+`order_id`. A computed field is written and never read, and an excluded one is never written.
+
+A `Form` records those keys for a type and for every type inside it. It is built from pydantic's
+core schema, or from a JSON Schema if there is no Python type (see `form_readers`). It says nothing
+about whether a value is valid.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from typing import Any
 from .canonical import Json
 
 Path = tuple[str | int, ...]
-ABSENT: Any = object()
+ABSENT: Any = object()  # No value at all, as opposed to None.
 
 
 @dataclass(eq=False)
@@ -35,7 +39,7 @@ class Field:
 
 @dataclass(eq=False)
 class Form:
-    """An object, a list, a union of forms, or with nothing set, a scalar."""
+    """The layout of an object, a list or a union. With nothing set, it stands for a scalar."""
 
     fields: list[Field] | None = None  # None for a mapping, which has only `rest`.
     rest: Form | None = None  # For an object's other keys, if it keeps them.
@@ -45,15 +49,13 @@ class Form:
     first_items: list[Form] = field(default_factory=list)
     item: Form | None = None
     options: list[Form] = field(default_factory=list)
-    choices: list[Json] | None = (
-        None  # The values of a literal, which tell a union's members apart.
-    )
+    choices: list[Json] | None = None  # A literal's values, which tell union members apart.
     untyped: bool = False
-    custom: bool = False  # Its author's code sees the JSON first, and may read any key.
+    custom: bool = False  # A validator or `__init__` sees the JSON first and may read any key.
 
     @cached_property
     def within(self) -> list[Form]:
-        """This form and all that it leads to."""
+        """This form and every form nested in it, at any depth."""
         found, pending = {self: None}, [self]
         while pending:
             form = pending.pop()
@@ -93,7 +95,7 @@ class Form:
 
     @cached_property
     def opens_with_code(self) -> bool:
-        """Whether its author's code sees the outermost keys before validation does."""
+        """Whether a validator or `__init__` sees the top-level keys before pydantic does."""
         return self.custom or any(option.opens_with_code for option in self.options)
 
     @cached_property
@@ -110,10 +112,11 @@ class Form:
         return self.first_items[index] if index < len(self.first_items) else self.item or UNTYPED
 
     def locate(self, value: dict[str, Json], written: bool = False) -> dict[Field, Path]:
-        """Where each field that is present stands, be it as it is read or as it is written.
+        """The path in `value` of each field that is present, under its read or its written key.
 
-        A key may be how one field is read and another is written. It counts as written only in an
-        object that is clearly a whole instance, or could be one and is known to be `written`.
+        One key may be the read key of one field and the written key of another. We take it as the
+        written key only if `value` looks like a whole serialized instance. `written` says that the
+        caller knows `value` came from an instance, which settles the doubtful cases.
         """
         as_written = self.writes_otherwise and self._is_instance(value, written)
         found = {}
@@ -139,7 +142,10 @@ class Form:
     def objects(
         self, value: Json, written: bool = False, path: Path = ()
     ) -> Iterator[tuple[Path, Form, dict[str, Json], dict[Field, Path]]]:
-        """Each object in `value` that has fields, innermost first, and where those stand."""
+        """Each object in `value` that has fields, innermost first.
+
+        Yields its path, its form, the object itself and what `locate` finds in it.
+        """
         if not (isinstance(value, dict | list) and self.has_fields):
             return
         form = self.fit(value)
@@ -157,7 +163,7 @@ class Form:
             yield path, form, value, found
 
     def respell(self, value: Json, written: bool = False) -> None:
-        """Change `value` in place, so that what an instance wrote is where validation looks."""
+        """Rename keys in place, from those that an instance wrote to those that are read."""
         for _, form, keys, found in self.objects(value, written):
             astray = {f: at[0] for f, at in found.items() if len(at) == 1 and at != f.reads[0]}
             moved = {each: keys[str(key)] for each, key in astray.items()}
@@ -177,6 +183,7 @@ class Form:
         return written or not value.keys().isdisjoint(keys - self.read_keys)
 
     def _misfit(self, value: Json) -> tuple[int, ...]:
+        """How badly `value` suits this member of a union. `fit` picks the lowest score."""
         if self.untyped:
             return 0, 0, 0, 1
         if not isinstance(value, dict):

@@ -1,8 +1,10 @@
 """Whether a Python value comes through JSON as it was given.
 
-JSON is what the log holds, so a reader only ever gets a value that is rebuilt from it. A date that
-arrives as its text has only changed its spelling. An excluded field that arrives as its default
-has changed, and so is refused before anything acts on it.
+The log holds JSON, so a tool or a flow never gets the caller's own object. It gets one rebuilt from
+the JSON. Here `given` is the caller's value and `arrived` is the rebuilt one.
+
+Some differences are harmless: a date that arrives as its ISO text means the same. Others lose data:
+an excluded field arrives as its default. We refuse those before anything acts on the value.
 """
 
 import math
@@ -22,10 +24,11 @@ _NEED_A_TYPE = (Decimal, bytes, bytearray, set, frozenset)
 
 
 class Comparison:
-    """`rebuild` takes a model or a dataclass through JSON and back into its own class.
+    """Compares a given value with the one that arrived.
 
-    With `python`, the reader gets Python objects, and an untyped place must get what was given.
-    Otherwise it is known to get JSON.
+    `rebuild` takes a model or a dataclass through JSON and back into its own class. `python` says
+    that the receiver expects Python objects, so a set that arrives as a list in an untyped field
+    counts as changed. A receiver that expects JSON is content with the list.
     """
 
     def __init__(self, rebuild: Callable[[Any], Any], python: bool) -> None:
@@ -34,10 +37,10 @@ class Comparison:
     def changes(
         self, given: Any, arrived: Any, form: Form, path: Path = (), built: bool = False
     ) -> Iterator[Finding]:
-        """How `arrived` differs, which is `ABSENT` where it is not known.
+        """Each harmful difference between the two. `arrived` is `ABSENT` if it is not known.
 
-        `built` means that `given` is part of an instance, and so has been through its validators
-        already. Anywhere else, they are free to change it.
+        `built` means that `given` is part of an instance, so its validators have already run and
+        must not change it again. Anywhere else, a validator may change the value.
         """
         if isinstance(given, float) and not math.isfinite(given) and not _same(given, arrived):
             yield path, f"{given} is not a number that JSON can hold"
@@ -120,7 +123,7 @@ class Comparison:
         if built and not (is_collection and len(arrived) == len(given)):
             yield path, _ALTERED
             return
-        if isinstance(given, set | frozenset):  # Its members have no places to be paired by.
+        if isinstance(given, set | frozenset):  # Members cannot be paired by position.
             if built and isinstance(arrived, set | frozenset) and given != arrived:
                 yield path, _ALTERED
             paired = False
@@ -136,7 +139,10 @@ class Comparison:
                 yield from found
 
     def _lacks_type(self, arrived: Any, form: Form) -> bool:
-        """A place that is declared as text or as a list, and nothing else, asks for the change."""
+        """Whether it arrived as text or a list only because no single type was declared.
+
+        If the field is declared as text or as a list, its author asked for that conversion.
+        """
         undecided = len(form.members) > 1 or any(member.untyped for member in form.members)
         return self._python and undecided and isinstance(arrived, str | list)
 
@@ -152,7 +158,7 @@ _EXCLUDED = (
 
 
 def _unread(given: Any, fields: dict[str, Any], form: Form, path: Path) -> Iterator[Finding]:
-    """Fields that another type has too, but would not find under their aliases."""
+    """Fields that the receiving type also has, but misses because their aliases differ."""
     declared = getattr(type(given), "__pydantic_fields__", {})
     keys = {
         getattr(declared.get(name), "serialization_alias", None) or name: name for name in fields
@@ -168,12 +174,12 @@ def _unread(given: Any, fields: dict[str, Any], form: Form, path: Path) -> Itera
 def _same(given: Any, arrived: Any) -> bool:
     try:
         return bool(given is arrived or given == arrived or (given != given and arrived != arrived))
-    except Exception:  # An array, for one, has no single answer.
+    except Exception:  # A NumPy array, for example, has no single truth value.
         return False
 
 
 def _has_no_value(thing: object) -> bool:
-    """Whether it is equal only to itself, without being one of a fixed set."""
+    """Whether it compares by identity, like a lock. Functions and enum members do not count."""
     compares = any("__eq__" in vars(cls) for cls in type(thing).__mro__[:-1])
     return not (compares or callable(thing) or isinstance(thing, Enum))
 

@@ -1,4 +1,4 @@
-"""Keys of an input that its reader would ignore, though somebody meant them."""
+"""Finds keys of an input that would be silently ignored, such as a misspelled argument."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -24,7 +24,7 @@ def check_names(input: Json, schema: Json, exact: bool, subject: str) -> None:
 def check_withheld(
     input: Json, schema: Json, withheld: Collection[str], exact: bool, subject: str
 ) -> None:
-    """Refuse an input that lacks a field which an earlier output had, and left out of the log.
+    """Refuse an input that lacks a field because an earlier output excluded it from the log.
 
     With `exact`, the caller chose the arguments, so only the objects inside them are looked at.
     """
@@ -42,7 +42,10 @@ def check_withheld(
 
 
 def stray_keys(input: Json, form: Form, exact: bool) -> Iterator[Finding]:
-    """Near misses of absent fields, at any depth. With `exact`, every key that would be ignored."""
+    """Keys, at any depth, that look like misspellings of a missing field.
+
+    With `exact`, also every other key that would be ignored.
+    """
     for path, owner, keys, found in form.objects(input):
         fields = owner.fields or []
         absent = [each for each in fields if each not in found]

@@ -1,7 +1,7 @@
-"""Whether one name was meant for another.
+"""Whether one name is a misspelling of another.
 
-A yes stops a call, and objects that are handed on whole are full of innocent keys. So a slip of
-the fingers counts only where it seldom makes another ordinary name.
+A match stops a call, and an object passed on from another step often has many unrelated keys. False
+matches are therefore costly, so a typo counts only if it is unlikely to be a real word.
 """
 
 import re
@@ -9,6 +9,7 @@ from functools import lru_cache
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W_A-Z]+")
 _KEYBOARD = "qwertyuiop asdfghjkl zxcvbnm"
+# Pairs that are one typo apart, but are both ordinary words.
 _BOTH_WORDS = [
     {*pair.split()}
     for pair in (
@@ -19,7 +20,7 @@ _BOTH_WORDS = [
 
 
 def is_near_miss(given: str, wanted: str) -> bool:
-    """Whether `given` is `wanted` in another case, with other separators, or with one slip."""
+    """Whether `given` is `wanted` in another case, with other separators, or with one typo."""
     return given != wanted and max(len(given), len(wanted)) <= 200 and _are_alike(given, wanted)
 
 
@@ -42,7 +43,7 @@ def _words(name: str) -> list[str]:
 
 
 def _is_slip(typed: str, meant: str, length: int) -> bool:
-    """Whether one word is a slip for another, in a name of `length` letters."""
+    """Whether one word is a typo of another, in a name of `length` letters."""
     start = _shared_start(typed, meant)
     end = _shared_start(typed[start:][::-1], meant[start:][::-1])
     extra, missing = typed[start : len(typed) - end], meant[start : len(meant) - end]

@@ -20,13 +20,13 @@ class FieldNotRecorded(SchemaViolation):
 
 
 class TypedOutput(Typed[T]):
-    """The type of a value that an instance wrote, with its serialization aliases."""
+    """The type of an output. Its JSON came from an instance, so it has serialization aliases."""
 
     _written = True
 
     @cached_property
     def withheld(self) -> list[str]:
-        """The names of the fields that it leaves out, at any depth, with their aliases."""
+        """The names and aliases of the type's excluded fields, at any depth."""
         if "pydantic" not in sys.modules:  # Then nothing is excluded, and importing it is slow.
             return []
         fields = [f for form in self._readable.within for f in form.fields or () if f.excluded]
@@ -36,7 +36,7 @@ class TypedOutput(Typed[T]):
         refuse_secret_type(self.annotation, subject, output=True)
 
     def parse(self, value: Json, subject: str = "the value") -> T:
-        """Raises `FieldNotRecorded` sooner than pass a default off as an excluded field's value."""
+        """Raises `FieldNotRecorded` for an excluded field, whose default would mislead."""
         for path, form, _, found in self.form.objects(value, True) if self.withheld else ():
             for each in form.fields or ():
                 if each.excluded and each not in found:

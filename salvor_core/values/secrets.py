@@ -21,7 +21,7 @@ _ADVICE = (
     "Secrets are refused, since the run's log would hold them. Give them to tools through `deps`:"
     " pass `deps=` when you open the runtime, and read `call.deps` in the tool"
 )
-_MAX_DEPTH = 200  # A deeper value, or a ring, is refused when it is written.
+_MAX_DEPTH = 200  # A deeper or circular value is refused when it is written.
 
 
 class SecretRefused(InvalidValue):
@@ -29,7 +29,7 @@ class SecretRefused(InvalidValue):
 
 
 def holds_secret(value: object) -> bool:
-    """This is asked of every model that is written, so it first takes a quick, rough look."""
+    """Every model is checked, so a cheap scan comes first and `secrets_in` confirms a find."""
     kinds, pending, seen = _secret_types(), [value], set()
     while pending and kinds:
         item: Any = pending.pop()
@@ -94,7 +94,7 @@ def _secret_types() -> tuple[type, ...]:
     module: Any = sys.modules.get("pydantic.types")
     try:
         return module.SecretStr, module.SecretBytes, module.Secret
-    except AttributeError:  # Nobody has a secret before that is imported.
+    except AttributeError:  # No secret can exist until pydantic's types are imported.
         return ()
 
 
@@ -115,7 +115,7 @@ def _secret_fields(
 
 
 def _inner_hints(hint: Any) -> dict[str, Any]:
-    """The types of a class's fields, or under no name, what an alias stands for."""
+    """The types of a class's fields by name. For a type alias, its target under the name `""`."""
     with suppress(Exception):  # A name that cannot be resolved is reported where it is needed.
         if not isinstance(hint, type):
             return {"": getattr(hint, "__supertype__", None) or hint.__value__}

@@ -1,4 +1,4 @@
-"""The shape of a schema made from a Python type.
+"""Makes a JSON Schema from a Python type, in one fixed shape.
 
 These schemas enter agent hashes, so any change to what this module writes changes the hash of
 installed agents. docs/reference/tools.md describes the shape, and literal tests pin it.

@@ -1,4 +1,4 @@
-"""A parsed value as JSON that would be parsed to the same again, for a person to check."""
+"""Shows a parsed value as JSON with its defaults filled in, so that a person can check it."""
 
 import math
 from collections.abc import Mapping

@@ -58,7 +58,7 @@ class Typed(Generic[T]):
         refuse(subject, (each for each in found if not self._reads_anyway(value, each[0])))
 
     def accept(self, given: object, subject: str) -> Json:
-        """The JSON to record for a whole input, which must come out of it as it went in."""
+        """The JSON to record for an input. Refuses one that would not be read back unchanged."""
         self.refuse_secrets(subject)
         value = to_json(given)
         self.check_names(value, False, subject)
@@ -66,9 +66,10 @@ class Typed(Generic[T]):
         return value
 
     def fill_defaults(self, value: Json) -> Json | None:
-        """`value` with each default that a factory makes, such as an id. None if it has them all.
+        """A copy of `value` with the defaults that factories make, or None if none is missing.
 
-        Parsing that gives the same instance every time.
+        A factory may give a new id or time on each call. Recording its result means that replay
+        builds the same instance.
         """
         if not self.form.makes_defaults:
             return None
@@ -116,7 +117,10 @@ class Typed(Generic[T]):
         return parsed
 
     def _reads_anyway(self, value: Json, path: Path) -> bool:
-        """A `before` validator may take any key. If it does, nonsense there makes a difference."""
+        """Whether a `before` validator reads the key at `path`, though no field has that name.
+
+        To find out, we put nonsense under the key and see whether the result changes.
+        """
         if not any(form.custom for form in self.form.within):
             return False
         try:
@@ -212,7 +216,7 @@ def check_intact(
 ) -> None:
     """Raise `SchemaViolation`, naming each part of `given` that its JSON, `value`, has changed.
 
-    `parsed` is what a reader of this form made of the JSON. Without it, the reader takes JSON.
+    `parsed` is the object that the receiver built from the JSON. Leave it out if it takes JSON.
     """
     if not is_plain(given, value):
         comparison = Comparison(_rebuild, python=parsed is not ABSENT)

@@ -1,4 +1,4 @@
-"""The ways to an agent: from a file, from text, and from a fixture's folder."""
+"""Loading an agent from a file, from text, or from a fixture's folder."""
 
 import os
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """Requests to the Messages API.
 
-Thinking is signed against everything before it, so a block is changed only where the API would
-refuse it, and always in the same way.
+A thinking block's signature covers everything before it, so the history must be the same in every
+request. We change a block only where the API would refuse it, and always in the same way.
 """
 
 from salvor_core import Json
@@ -74,7 +74,11 @@ def _accepted(block: Json) -> bool:
 
 
 def _mark_for_caching(body: dict[str, Json], cache: Json) -> None:
-    """The top-level mark serves a run's next turn; one after the prompt serves other runs too."""
+    """Mark two prefixes for the prompt cache.
+
+    The whole request is cached for this run's next turn. The system prompt and tools are cached
+    apart, so that other runs of the agent can reuse them.
+    """
     body["cache_control"] = cache
     system, tools = body["system"], body["tools"]
     if len(serialize([system, tools])) < _CACHEABLE_BYTES:

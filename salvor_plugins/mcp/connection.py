@@ -22,8 +22,8 @@ from .stdio import Child
 
 IDEMPOTENCY_KEY = "salvor/idempotencyKey"
 
-# The handshake goes first because old and small servers hang or die on the newer probe. The SDK's
-# "auto" is that probe.
+# The SDK modes to try, in order, for each of ours. Its "legacy" is the `initialize` handshake, and
+# its "auto" sends a newer probe. The handshake goes first, because some servers die on the probe.
 _SDK_MODES = {"auto": ("legacy", "auto"), "legacy": ("legacy",), "modern": ("auto",)}
 # The SDK makes these up when a reply is lost or garbled, so they are not a server's verdict.
 _TRANSPORT_CODES = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.INVALID_REQUEST)
@@ -46,10 +46,10 @@ class Connection:
         self._calls = 0
         self.idle = asyncio.Event()
         self.idle.set()
-        self.suspect = False  # Whether it must prove that it still answers.
+        self.suspect = False  # After a failure, the server is probed before the next call.
         self.tools: list[types.Tool] = []
         # The SDK must be entered and left in one task, and must not be cancelled natively.
-        self._task = asyncio.create_task(self._live(), context=contextvars.Context())
+        self._task = asyncio.create_task(self._run_session(), context=contextvars.Context())
 
     @property
     def usable(self) -> bool:
@@ -71,7 +71,7 @@ class Connection:
         await asyncio.shield(self._task)
 
     async def answers(self, timeout: float) -> bool:
-        """List the tools again, which every server can do, unlike `ping`."""
+        """Whether the server still responds. We list its tools, since some do not know `ping`."""
         with anyio.move_on_after(timeout), contextlib.suppress(Exception):
             self.tools = await _list_tools(self._client)
             self.suspect = False
@@ -102,11 +102,11 @@ class Connection:
             raise McpCallError(f"{self._target} asked for more input, which Salvor does not give")
         return result.model_dump(by_alias=True, exclude_unset=True, include=_RESULT_FIELDS)
 
-    def last_words(self) -> str:
-        words = self._child and self._child.last_words()
+    def stderr_tail(self) -> str:
+        words = self._child and self._child.stderr_tail()
         return f"; its last output: {words}" if words else ""
 
-    async def _live(self) -> None:
+    async def _run_session(self) -> None:
         try:
             with self._scope:
                 for mode in _SDK_MODES[self._target.mode]:
@@ -114,8 +114,8 @@ class Connection:
                         await self._serve(mode)
                     except Exception as group:
                         error = _first_leaf(group)
-                        await self._hear_out()
-                        self._failure = self._explain(error) + self.last_words()
+                        await self._wait_for_stderr()
+                        self._failure = self._explain(error) + self.stderr_tail()
                         refused = type(error) is MCPError
                         if self._opened.is_set() or not refused:
                             break
@@ -146,14 +146,14 @@ class Connection:
             return kind(f"{target} did not take the call: {self._explain(error)}")
         if isinstance(error, ConnectionClosedError) and self._child:
             self._broken = True
-            await self._hear_out()
-            return McpCallError(f"{target} exited during the call{self.last_words()}")
+            await self._wait_for_stderr()
+            return McpCallError(f"{target} exited during the call{self.stderr_tail()}")
         if type(error) is MCPError and error.code not in _TRANSPORT_CODES:
             return ErrorAnswer(f"{self._redactor.clean(error.message)} (error {error.code})")
         return McpCallError(f"the call to {target} failed: {self._explain(error)}")
 
-    async def _hear_out(self) -> None:
-        """A child's standard error ends a moment after its connection."""
+    async def _wait_for_stderr(self) -> None:
+        """Wait briefly for the rest of a child's standard error, which may explain a failure."""
         with anyio.move_on_after(1):
             while self._child and not self._child.exited.is_set() and self._child.started:
                 await anyio.sleep(0.005)

@@ -1,4 +1,4 @@
-"""What can go wrong with a server, and how its words are made fit to record."""
+"""What can go wrong with a server, and hiding credentials in its messages."""
 
 import re
 
@@ -35,7 +35,7 @@ class Redactor:
         self._pattern: re.Pattern[str] | None = None
 
     def hide(self, secret: str) -> None:
-        # Standard error is read line by line.
+        # Standard error is cleaned a line at a time, so each line of a secret is hidden too.
         forms = {*spellings_of(secret), *map(str.strip, secret.splitlines())}
         forms = {form for form in forms if len(form) >= _MIN_SECRET_LENGTH}
         if not forms <= self._secrets:

@@ -1,8 +1,10 @@
 """Runs one server, and kills it and all that it started once it or the runtime is gone.
 
 A script, run as `python -I -S guardian.py RUNTIME_PID COMMAND ARG...` in a new process group. The
-server inherits the pipes, so no message passes through here. A runtime that was killed cannot
-record a write, so its servers get no grace: nothing may land after a person has settled it.
+server inherits the pipes, so no message passes through here.
+
+If the runtime dies, the server is killed at once. Nobody could record a write that it finished
+later, and by then a person may have marked that write as not performed.
 """
 
 import contextlib
@@ -49,8 +51,8 @@ def _adopt_orphans() -> None:
 
 
 def _watch(runtime: int, terminated: threading.Event, ended: threading.Event) -> None:
-    # A fork of the runtime holds the pipe too, and then no hang-up comes. The runtime's end still
-    # shows in the parent id, and its wish to stop the server in the signal.
+    # The pipe closing is the usual sign to stop, but a fork of the runtime may keep it open. So we
+    # also watch for a new parent id (the runtime died) and for SIGTERM (it asked us to stop).
     news = select.poll()
     news.register(0, select.POLLHUP)
     milliseconds = 20

@@ -18,7 +18,7 @@ _CONNECT_TIMEOUT = 10
 
 
 class BadStatus(httpx2.RequestError):
-    """Takes the place of the SDK's stand-in error, which passes for the server's own answer."""
+    """An HTTP error status. The SDK would report it as if it were the server's MCP answer."""
 
 
 class TurnedAway(BadStatus):
@@ -84,6 +84,6 @@ async def http_transport(target: Target, redactor: Redactor) -> AsyncIterator[An
 
 def never_arrived(cause: BaseException | None) -> bool:
     """Whether a request that failed for this reason certainly reached no tool."""
-    # A failed GET is an attempt to take up the reply to a request that did arrive.
+    # A failed GET is an attempt to resume the reply to a request that did arrive.
     unsent = (httpx2.ConnectError, httpx2.ConnectTimeout, TurnedAway)
     return isinstance(cause, unsent) and cause.request.method == "POST"

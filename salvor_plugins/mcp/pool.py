@@ -59,12 +59,12 @@ def stop() -> None:
 def _start_afresh() -> None:
     """A forked process has no background thread, and its parent's servers are not its own."""
     global _pool
-    _inherited.append(_pool)  # Collecting it would signal the parent's servers.
+    _inherited.append(_pool)  # If it were garbage collected, the parent's servers would stop.
     _pool = _Pool()
 
 
 def _quiet(record: logging.LogRecord) -> bool:
-    """The SDK logs whole messages and tracebacks that quote them, credentials and all."""
+    """Drop the SDK's debug logs and tracebacks, which quote messages that may hold credentials."""
     if record.threadName != _THREAD_NAME:
         return True
     record.exc_info = None

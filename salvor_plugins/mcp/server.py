@@ -45,20 +45,20 @@ class Server:
             async with self._turn:
                 current = self._connection
                 if current and not await self._is_fit(current, settings):
-                    # Calls under way get their time, and two lives of a server never overlap.
+                    # Let running calls finish, and stop the old process before starting another.
                     await current.idle.wait()
                     await current.close()
                     current = None
                 self._connection = current = current or Connection(self._target, self.redactor)
                 await current.wait_until_open()
                 return current
-        last_words = ""
+        stderr_tail = ""
         if stuck := self._connection:
-            last_words = stuck.last_words()
+            stderr_tail = stuck.stderr_tail()
             stuck.give_up_opening()
         raise McpUnavailable(
             f"{self._target} was not ready within {settings.startup_timeout:g} s"
-            f" (`startup_timeout_seconds`){last_words}"
+            f" (`startup_timeout_seconds`){stderr_tail}"
         )
 
     async def _is_fit(self, connection: Connection, settings: ServerSettings) -> bool:

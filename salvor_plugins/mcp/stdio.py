@@ -25,7 +25,7 @@ _MAX_LINE = 65_536
 
 
 class Child:
-    """One life of a server's process. Its standard error is logged, and explains its failures."""
+    """One server process. Its standard error is logged, and the last lines go into our errors."""
 
     def __init__(self, target: Target, redactor: Redactor) -> None:
         self._target, self._redactor = target, redactor
@@ -44,7 +44,7 @@ class Child:
                 stderr.close()  # So that the pipe ends when the child does.
                 yield streams
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         return " | ".join(self._last_lines.copy())
 
     def _parameters(self) -> StdioServerParameters:

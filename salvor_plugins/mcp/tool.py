@@ -54,8 +54,8 @@ class McpTool(Tool):
         self.effect = settings.effect_overrides.get(name) or _hinted_effect(listed.annotations)
         approval = settings.approval
         self.asks_approval = approval if isinstance(approval, bool) else name in approval
-        # Connecting and calling each keep their own time, so that a server that is slow to come
-        # back leaves no write in doubt. This limit stands behind both, with one reconnection.
+        # Connecting and calling have separate timeouts, so a slow start leaves no write in doubt.
+        # This overall timeout is only a backstop. It allows for both twice, as we reconnect once.
         self.timeout = 2 * (settings.startup_timeout + settings.timeout)
 
     @property

@@ -100,7 +100,7 @@ class ChatReply(Reply):
         index, id, name = part.get("index"), part.get("id"), function.get("name")
         if index is not None:
             call = self._by_index.get(index)
-            if call and name and id and call.id and id != call.id:  # Every call has index 0.
+            if call and name and id and call.id and id != call.id:  # Some give every call index 0.
                 call = None
         else:  # Gemini sends no index, and at times no id or the same one for each whole call.
             call = self._by_id.get(id) if id else next(reversed(self._calls), None)

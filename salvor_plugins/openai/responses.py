@@ -46,7 +46,11 @@ class ResponsesClient(HttpModelClient):
         return ResponsesReply(self.provider.name)
 
     def _assistant(self, blocks: list[Json]) -> list[Json]:
-        """An item may have its id only beside the reasoning that led to it, and the reverse."""
+        """The items that send an earlier reply back.
+
+        The API refuses an item's id without the reasoning that led to it, and refuses reasoning
+        that no item follows. So the two are sent together or not at all.
+        """
         items: list[Json] = []
         reasoned = False
         for block in blocks:
@@ -164,7 +168,7 @@ class ResponsesReply(Reply):
         if item["type"] == "function_call":
             block = tool_use(item.get("call_id"), item["name"], item.get("arguments"))
             own = _without(item, "type", "call_id", "name", "arguments")
-            # The model's own spelling goes back, since reasoning and the cache are bound to it.
+            # Keep the model's exact text, because its reasoning and the cache depend on it.
             spelling = item.get("arguments")
             if block["input"] and spelling != ordered_json(block["input"]):
                 own["arguments"] = as_text(spelling)

@@ -1,4 +1,4 @@
-"""One streamed attempt over HTTP. A subclass says how its API spells requests and replies."""
+"""One streamed attempt over HTTP. A subclass builds its API's requests and reads its replies."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -143,7 +143,8 @@ class HttpModelClient(ModelClient):
             self.limiter.settle(ticket, 0)
         if failure.retry_after:
             self.limiter.pause(failure.retry_after)
-        raise failure  # Out here it has no context, which could hold the key.
+        # Raised outside `except`, so that the original error, which may quote the key, is dropped.
+        raise failure
 
     def _refuse_reserved(self, settings: Mapping[str, Json]) -> None:
         if taken := sorted(settings.keys() & {*_RESERVED, self.settings.max_tokens_field}):
@@ -227,7 +228,7 @@ class HttpModelClient(ModelClient):
 
 
 def _check_shape(response: Json) -> None:
-    """A recorded reply is priced and sent back for ever, so a malformed one must fail here."""
+    """Refuse a malformed reply now: once recorded, it is sent with every later request."""
     if not isinstance(response["stop_reason"], str | None):
         raise TypeError("`stop_reason` is not text")
     for block in response["content"]:

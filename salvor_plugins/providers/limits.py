@@ -12,8 +12,8 @@ from salvor_core.specs import Clock, ModelError
 from .loops import PerLoop
 
 WINDOW_SECONDS = 60
-LONGEST_PAUSE_SECONDS = 60  # Past this a call fails, where it would otherwise seem to hang.
-_RECHECK_SECONDS = 0.25  # A call that ends gives back the tokens that it did not use.
+LONGEST_PAUSE_SECONDS = 60  # A longer pause fails the call, so that it does not seem to hang.
+_RECHECK_SECONDS = 0.25  # Room can appear early, when a call returns the tokens it did not use.
 
 
 class _Monotonic(Clock):
@@ -23,7 +23,7 @@ class _Monotonic(Clock):
 
 @dataclass(slots=True)
 class Ticket:
-    """One call's share of the last minute."""
+    """One admitted call, which counts against the limits for a minute."""
 
     started: float
     tokens: int

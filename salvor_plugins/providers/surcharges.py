@@ -1,6 +1,6 @@
-"""Which of an agent's settings make a call dearer. See `ModelClient.surcharges` for the kinds.
+"""Which of an agent's settings make a call cost more. `ModelClient.surcharges` has the kinds.
 
-Vendors keep adding fields, so the harmless ones are listed and any other counts as a dearer rate.
+Vendors keep adding fields, so we list the harmless ones and assume that any other raises the rate.
 """
 
 from collections.abc import Iterator, Mapping
