@@ -1,39 +1,51 @@
-"""`RunCtx`: recorded calls, lanes, waits, spending and commits.
+"""Internal. `RunCtx`: recorded calls, lanes, waits and spending."""
 
-This package is internal. Import public names from `salvor_core`.
-"""
-
-from .asking import typed_problem
-from .budgets import describe_budget
-from .calls.request import ModelRequest
-from .ctx import RunCtx, run_session
+from .answers import QUESTIONS, answer_schema, check_answer, edits_in
+from .budgets import budgets_of, describe_budget
+from .calls.prices import prices_with
+from .calls.reconcile import Inquiry
+from .ctx import RunCtx, typed_problem
 from .direct_calls import call_directly, refuse_in_flow
-from .errors import (
-    BudgetExhausted,
-    CallFailed,
-    ContextError,
-    Expired,
-    ModelFailed,
-    ToolFailed,
-)
+from .errors import BudgetExhausted, CallFailed, ContextError, Expired, ModelFailed, ToolFailed
+from .execution import Execution
 from .lane_group import MAX_ITEMS
+from .request import ModelRequest
 from .results import Reply, Result
+from .scheduling.scheduler import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, CallKind, Phase
+from .services import ReplayObserver, Services, random_bits
+from .waits import seconds_in
 
 __all__ = [
+    "COSTLY_CALLS",
+    "EFFECTS_ONLY",
+    "EVERY_CALL",
     "MAX_ITEMS",
+    "QUESTIONS",
     "BudgetExhausted",
     "CallFailed",
+    "CallKind",
     "ContextError",
+    "Execution",
     "Expired",
+    "Inquiry",
     "ModelFailed",
     "ModelRequest",
+    "Phase",
+    "ReplayObserver",
     "Reply",
     "Result",
     "RunCtx",
+    "Services",
     "ToolFailed",
+    "answer_schema",
+    "budgets_of",
     "call_directly",
+    "check_answer",
     "describe_budget",
+    "edits_in",
+    "prices_with",
+    "random_bits",
     "refuse_in_flow",
-    "run_session",
+    "seconds_in",
     "typed_problem",
 ]

@@ -82,7 +82,7 @@ class FlowCode:
             f"flow code called {what} directly, which would run it unrecorded and again on every"
             f" drive. Write `await {instead}`"
         )
-        if lane is not None and not lane.session.live:
+        if lane is not None and not lane.live:
             problem += ', under `if await ctx.patched("...")` for runs that are past that line'
         if lane is not None and self._thread == threading.get_ident():
             raise lane.misuse(problem)

@@ -1,6 +1,6 @@
 """What an operation can raise: failures, which are recorded, and misuse of a context."""
 
-from ..log import Event, Failure
+from ..log import AnyEvent, Failure
 from ..values import Json, SalvorError
 
 
@@ -22,7 +22,7 @@ class CallFailed(SalvorError):
     def __init__(
         self,
         failure: Failure,
-        event: Event | None = None,
+        event: AnyEvent | None = None,
         *,
         retry_in: float | None = None,
         output_schema: Json = True,

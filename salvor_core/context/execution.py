@@ -1,62 +1,123 @@
-"""How a drive ends: what becomes of an uncaught error, and how the run is released."""
+"""Running a run's code once, from the top, until the run ends, parks or raises."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 
-from ..journal import Stop
-from ..values import brief, describe_exception, to_json
+from ..journal import (
+    GroupCommitter,
+    Journal,
+    Outcome,
+    RunBusy,
+    Stop,
+    release_for,
+    require_ours,
+)
+from ..log import AnyEvent, kinds
+from ..specs import RunQuery, Store
+from ..values import to_json
+from .direct_calls import FlowCode
 from .errors import CallFailed, Expired, OperationCancelled
-from .scheduling.scheduler import EVERY_CALL, Session
+from .pools import follow_thread_pools
+from .scheduling.lane import Lane
+from .scheduling.scheduler import EVERY_CALL, Scheduler
+from .services import Services
+from .unawaited import notice_unawaited_helpers
 from .waits import can_retry, park_on_failure
 
 
-async def conclude(session: Session, error: BaseException | None) -> None:
-    """Deal with how the root lane's code ended, and wait for the calls that are still in flight."""
-    root = session.root
-    try:
+class Execution:
+    """`async with Execution(...) as lane:` runs the block as the run's root lane.
+
+    Nothing that the block raises leaves it. `outcome` then says how the drive ended. With no
+    journal, this is a replay that stops where the log ends. `on_live` is called at that point if
+    there is one. With `owns_task`, a stop may cancel the task that runs the block.
+    """
+
+    outcome: Outcome
+
+    def __init__(
+        self,
+        run_id: str,
+        events: Sequence[AnyEvent],
+        services: Services,
+        journal: Journal | None = None,
+        on_live: Callable[[], None] | None = None,
+        owns_task: bool = True,
+    ) -> None:
+        follow_thread_pools()
+        notice_unawaited_helpers()
+        self.scheduler = Scheduler(run_id, events, services.clock, journal, on_live)
+        self._root = Lane(self.scheduler, services)
+        self._code, self._owns_task = FlowCode(self._root), owns_task
+
+    async def __aenter__(self) -> Lane:
+        if self._owns_task:
+            self._root.run_in(asyncio.current_task())
+        self._code.__enter__()
+        return self._root
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._code.__exit__()
+        root = self._root
         if isinstance(error, asyncio.CancelledError):
-            _cancelled(session)
-        elif session.halted or isinstance(error, Stop):
-            pass
-        elif root.busy:
+            self._cancelled()
+        elif not (self.scheduler.halted or isinstance(error, Stop)):
+            with suppress(Stop, asyncio.CancelledError):
+                await self._conclude(error)
+        while root.task is not None and root.task.cancelling():
+            root.task.uncancel()  # What is left to do is to record, which must not be cut short.
+        root.run_in(None)
+        self.outcome = await self.scheduler.finish()
+        return True
+
+    async def _conclude(self, error: BaseException | None) -> None:
+        """Deal with code that ended, or raised, before its run did."""
+        root = self._root
+        if root.busy:
             root.misuse("the flow ended while one of its operations was still going on")
         elif isinstance(error, CallFailed) and can_retry(root, error):
             await park_on_failure(root, error)
-        elif isinstance(error, CallFailed | Expired) and session.head is not None:
+        elif isinstance(error, CallFailed | Expired) and root.head is not None:
             # It is recorded and cannot be made again in place, so every drive would end here.
-            await root.record("RunFailed", {"error": to_json(str(error))}, {})
+            await root.record(kinds.RunFailed, {"error": to_json(str(error))}, {})
         else:
-            session.halt(error)
-    except (Stop, asyncio.CancelledError):
-        pass
-    session.halt()
-    while root.task is not None and root.task.cancelling():
-        root.task.uncancel()  # What is left to do is to record, which must not be cut short.
-    root.task = None
-    while root.busy or len(session.lanes) > 1:
-        with suppress(asyncio.CancelledError):  # Whoever cancels this has cancelled them too.
-            await asyncio.sleep(0.002)
+            root.halt(error)
+
+    def _cancelled(self) -> None:
+        """Only a cancellation from outside the run is no fault of its own."""
+        task, root, halted = asyncio.current_task(), self._root, self.scheduler.halted
+        if task is None or task.cancelling() <= root.interruptions:
+            root.halt(OperationCancelled(root.run_id))
+        else:
+            blamed = halted is not None and isinstance(halted.error, OperationCancelled)
+            self.scheduler.stop(EVERY_CALL, overrule=blamed)
 
 
-def _cancelled(session: Session) -> None:
-    """Only a cancellation from outside the run is no fault of its own."""
-    task = asyncio.current_task()
-    if task is None or task.cancelling() <= session.root.interruptions:
-        session.halt(OperationCancelled(session.run_id))
-        return
-    if isinstance(session.error, OperationCancelled):
-        session.error = None
-        session.leave_runnable()
-    session.stop(spare=EVERY_CALL)
-
-
-async def close_session(session: Session) -> None:
-    """Commit and release. Raises what stopped the run, unless that was only a rest."""
-    journal, error = session.journal, session.error
-    if isinstance(error, Exception):
-        journal.held = brief(describe_exception(error), 600)
-    elif error is not None:
-        journal.runnable = True  # The process is going down, which is not the run's fault.
-    await journal.close()
-    if error is not None:
-        raise error
+@asynccontextmanager
+async def drive_by_hand(store: Store, run_id: str, services: Services) -> AsyncIterator[Lane]:
+    """Own a run, new or not, for the length of a block. This is `RunCtx.open`."""
+    committer, cancelled = GroupCommitter(store, services.clock), None
+    events: list[AnyEvent] = []
+    try:
+        if row := await store.acquire(run_id):
+            journal, events = await Journal.load(committer, row)
+            if journal.state.custody:
+                await journal.close()
+                require_ours(journal.state)
+        elif await store.runs(RunQuery(run_id=run_id)):
+            raise RunBusy(f"Run {run_id} has a driver already.")
+        else:
+            journal = Journal(committer, run_id)
+        async with (execution := Execution(run_id, events, services, journal, None, False)) as lane:
+            try:
+                yield lane
+            except asyncio.CancelledError as error:
+                cancelled = error
+                raise
+            lane.raise_overlooked()
+        await journal.close(release_for(execution.outcome, journal.release))
+    finally:
+        await committer.close()
+    if raised := execution.outcome.error or cancelled:
+        raise raised

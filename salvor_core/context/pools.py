@@ -11,8 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, wraps
 from typing import Any
 
+from ..journal import track, untrack
 from .direct_calls import CALLER, InCall
-from .threads import track_future
 
 
 @cache
@@ -35,7 +35,8 @@ def follow_thread_pools() -> None:
 
         future = plain_submit(pool, as_caller)
         if isinstance(caller, InCall):
-            track_future(caller.attempt, future)
+            track(future, caller.attempt)
+            future.add_done_callback(untrack)
         return future
 
     ThreadPoolExecutor.submit = submit  # type: ignore[assignment, method-assign]

@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from ..log import Event, Failure
+from ..log import AnyEvent, Failure
 from ..values import Json, clone
 from .errors import CallFailed, ContextError
 
@@ -98,7 +98,7 @@ class Reply:
     """A model's response, in the shape of the Messages API, as it was recorded."""
 
     response: dict[str, Json]
-    event: Event = field(repr=False)
+    event: AnyEvent = field(repr=False)
 
     @property
     def content(self) -> list[dict[str, Json]]:

@@ -1,52 +1,55 @@
 """What a run is given from above: the clock, the application's objects, and ways to find things."""
 
-from __future__ import annotations
-
 import random
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from ..log import Event
+from ..log import Intent
 from ..specs import (
     Agent,
     AttemptRestarted,
     Clock,
     ConfigError,
+    Interceptor,
     ModelClient,
-    Observer,
     Prices,
     TextDelta,
     Tool,
 )
+from .request import ModelRequest
+from .results import Result
 from .threads import Threads
 
-if TYPE_CHECKING:
-    from .ctx import RunCtx
+
+class ReplayObserver(Protocol):
+    """Is shown what a replay rebuilds and the log does not hold."""
+
+    def request(self, intent: Intent, request: ModelRequest) -> None: ...
+
+    def item(self, position: str, index: int, result: Result[Any]) -> None: ...
 
 
 def _needs_runtime(*_: object) -> NoReturn:
     raise ConfigError("This needs a Runtime; a bare RunCtx has no plugins to look in.")
 
 
-def _choose_client(model: str, own: ModelClient | None) -> ModelClient:
+def _own_client(model: str, own: ModelClient | None) -> ModelClient:
     return own or _needs_runtime()
 
 
-def _just_call(kind: str, intent: Event, call: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-    return call()
-
-
-def _random_bits() -> int:
+def random_bits() -> int:
     return random.SystemRandom().getrandbits(64)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Services:
-    clock: Clock = field(default_factory=Clock)
-    random: Callable[[], int] = _random_bits
+    """Built once, as a runtime opens. The defaults serve a `RunCtx` that has no runtime."""
+
+    clock: Clock
+    random: Callable[[], int]
     deps: Any = None
-    client_for: Callable[[str, ModelClient | None], ModelClient] = _choose_client
+    client_for: Callable[[str, ModelClient | None], ModelClient] = _own_client
     prices_for: Callable[[str], Prices | None] = lambda _: None
     find_tool: Callable[[str], Tool] = _needs_runtime
     find_agent: Callable[[str], Agent[Any]] = _needs_runtime
@@ -54,10 +57,9 @@ class Services:
     with_approvals: Callable[[Mapping[str, Tool], Mapping[str, str]], Mapping[str, Tool]] = (
         _needs_runtime
     )
-    run_child: Callable[[RunCtx, Any, Any], Awaitable[Any]] = _needs_runtime
-    on_events: Observer = lambda _: None
+    run_child: Callable[..., Awaitable[Any]] = _needs_runtime  # Of a context, a program and input.
+    before_model_call: Callable[[str], Awaitable[None]] | None = None  # Of the run's id.
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
-    # Is handed the kind, the intent and the making of each live call. A crash sweep cuts in here.
-    around_call: Callable[[str, Event, Callable[[], Awaitable[Any]]], Awaitable[Any]] = _just_call
-    settle_after: Callable[[Tool], float] = lambda tool: tool.settle_after  # A sweep skips it.
+    interceptors: Sequence[Interceptor] = ()  # Outermost first.
+    replay_observer: ReplayObserver | None = None
     threads: Threads = field(default_factory=Threads)

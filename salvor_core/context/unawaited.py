@@ -42,7 +42,7 @@ class _Operation(Coroutine[Any, Any, Any]):
 
     def __del__(self) -> None:
         if self._lane is not None:
-            self._lane.unawaited = self._written
+            self._lane.note_unawaited(self._written)
             self._work.close()
 
     @property
@@ -61,7 +61,7 @@ def notice_unawaited_helpers() -> None:
     def notice(coroutine: Any) -> None:
         for value in coroutine.cr_frame.f_locals.values():
             if type(value).__name__ == "RunCtx" and isinstance(value._lane, Lane):
-                value._lane.unawaited = f"{coroutine.__name__}(...)"
+                value._lane.note_unawaited(f"{coroutine.__name__}(...)")
         if warn is not None:
             warn(coroutine)
 

@@ -3,14 +3,27 @@
 import asyncio
 import math
 from datetime import timedelta
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
-from ..log import SECOND, Divergence, Event, format_time, present, wait_kind
+from ..journal import deadline_of
+from ..log import (
+    SECOND,
+    AnyEvent,
+    Divergence,
+    Event,
+    Opening,
+    format_time,
+    kinds,
+    present,
+    wait_kind,
+)
 from ..values import InvalidValue, Json, join_violations, schema_problem, to_json
-from .answers import QUESTIONS, deadline_of, violations_of
+from .answers import QUESTIONS, violations_of
 from .errors import CallFailed
-from .scheduling.lane import Blocked, Lane
-from .scheduling.scheduler import SHORT_SLEEP
+from .scheduling.lane import Lane
+from .scheduling.scheduler import SHORT_SLEEP, Blocked
+
+Wait: TypeAlias = Event[kinds.Suspended]
 
 _LONGEST_WAIT = 100 * 365 * 86400
 
@@ -24,48 +37,48 @@ def seconds_in(duration: float | timedelta) -> float:
 
 async def open_wait(
     lane: Lane, kind: str, reason: str, schema: Json, timeout: float | None = None, **shown: Json
-) -> Event:
+) -> Wait:
     """Record a wait. `shown` is what the answer is about, so replay compares it too."""
     compared = {"kind": kind, "reason": to_json(reason), "input_schema": schema, **shown}
-    if await lane.replayed():
+    if await lane.peek_recorded():
         if lane.before_upgrade:  # Salvor may have written the schema, and otherwise than today.
             del compared["input_schema"]
-        return lane.take("Suspended", compared)
+        return lane.take(kinds.Suspended, compared)
     wait = emit_wait(lane, timeout, **compared)
     await lane.commit()
     return wait
 
 
-def emit_wait(lane: Lane, timeout: float | None, **fields: Json) -> Event:
+def emit_wait(lane: Lane, timeout: float | None, **fields: Json) -> Wait:
     if problem := schema_problem(fields["input_schema"]):
         raise lane.misuse(f"the schema of an answer is not valid JSON Schema: {problem}")
     payload = present(**fields)
     if timeout is not None:
-        now = lane.session.services.clock.now()
+        now = lane.services.clock.now()
         payload["deadline"] = format_time(now + int(timeout * SECOND))
-    wait = lane.emit("Suspended", payload)
-    lane.session.journal.mailroom.opened(wait)
+    wait = lane.emit(kinds.Suspended, payload)
+    lane.journal.watch(wait)
     return wait
 
 
-async def await_answer(lane: Lane, wait: Event) -> Event:
-    """The `Resumed` or `WaitExpired` that closes a wait. Until there is one, the lane rests."""
+async def await_answer(lane: Lane, wait: Opening) -> AnyEvent:
+    """The `Resumed` or `WaitExpired` that closes a wait. Until there is one, the lane parks."""
     answer = await _await_closing(lane, wait)
-    if not (problem := _outdated(lane, wait, answer)):
+    if wait.kind != "Suspended" or not (problem := _outdated(lane, wait, answer)):
         return answer
-    if await lane.replayed():
-        wait = lane.take("Suspended", {"kind": wait_kind(wait)})
+    if await lane.peek_recorded():
+        wait = lane.take(kinds.Suspended, {"kind": wait_kind(wait)})
     else:
-        fields, deadline = {**wait.payload, "deadline": None}, deadline_of(wait)
-        fields["reason"] += to_json(f" (The last answer was refused: {problem})")
+        reason = to_json(f"{wait.payload['reason']} (The last answer was refused: {problem})")
+        fields, deadline = {**wait.payload, "deadline": None, "reason": reason}, deadline_of(wait)
         wait = emit_wait(lane, deadline and (deadline - wait.at) / SECOND, **fields)
         await lane.commit()
     return await _await_closing(lane, wait)
 
 
-def _outdated(lane: Lane, wait: Event, answer: Event) -> str:
+def _outdated(lane: Lane, wait: Wait, answer: AnyEvent) -> str:
     """What today's rules have against an answer that an earlier release did not act on."""
-    old = wait.seq <= lane.session.cursor.old_ends.get(lane.name, -1)
+    old = wait.seq <= lane.cursor.old_ends.get(lane.name, -1)
     if (
         not old
         or lane.before_upgrade
@@ -76,16 +89,20 @@ def _outdated(lane: Lane, wait: Event, answer: Event) -> str:
     return join_violations(violations_of(answer.payload["input"], wait))
 
 
-async def _await_closing(lane: Lane, wait: Event) -> Event:
-    if recorded := await lane.replayed():
-        return lane.take("WaitExpired" if recorded.kind == "WaitExpired" else "Resumed", {})
+async def _await_closing(lane: Lane, wait: Opening) -> AnyEvent:
+    if recorded := await lane.peek_recorded():
+        return (
+            lane.take(kinds.WaitExpired, {})
+            if recorded.kind == "WaitExpired"
+            else lane.take(kinds.Resumed, {})
+        )
     while (answer := lane.take_delivery()) is None:
-        left = ((deadline_of(wait) or 0) - lane.session.services.clock.now()) / SECOND
+        left = ((deadline_of(wait) or 0) - lane.services.clock.now()) / SECOND
         if wait_kind(wait) == "timer" and left <= SHORT_SLEEP:
-            asyncio.get_running_loop().call_later(left + 0.001, lane.session.tick)
-            await lane.block(Blocked.OUTSIDE)
+            asyncio.get_running_loop().call_later(left + 0.001, lane.scheduler.tick)
+            await lane.scheduler.block(lane, Blocked.EXTERNAL)
         else:
-            await lane.rest()
+            await lane.park()
     return answer
 
 
@@ -106,9 +123,9 @@ def _retryable(lane: Lane, error: CallFailed) -> dict[CallFailed, Lane]:
 
 async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
     """Open a wait for a failure that nothing caught. The next drive replays up to the call."""
-    if recorded := await lane.replayed():
-        raise lane.session.halt(Divergence.at(recorded, f"an error ({error})"))
-    lane.unwound = True
+    if recorded := await lane.peek_recorded():
+        raise lane.halt(Divergence.at(recorded, f"an error ({error})"))
+    lane.unwind()
     lane.hold_new_items(+1)
     for failed, caller in _retryable(lane, error).items():
         assert failed.event is not None
@@ -124,18 +141,18 @@ async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
             after=failed.event.seq,
             performed=failure.performed or None,
         )
-        caller.leave_line()
+        caller.yield_turn()
     await lane.commit()
     while True:
-        await lane.rest()
+        await lane.park()
 
 
-async def await_retry(lane: Lane, outcome: Event | None) -> Event | None:
+async def await_retry(lane: Lane, outcome: AnyEvent | None) -> AnyEvent | None:
     """If the log parked on this outcome, wait there again, and return what ends that wait."""
-    if outcome is None or outcome.seq not in lane.session.cursor.retried:
+    if outcome is None or outcome.seq not in lane.cursor.retried:
         return None
-    await lane.replayed()
+    await lane.peek_recorded()
     lane.hold_new_items(+1)
-    answer = await await_answer(lane, lane.take("Suspended", {"kind": "failure"}))
+    answer = await await_answer(lane, lane.take(kinds.Suspended, {"kind": "failure"}))
     lane.hold_new_items(-1)
     return answer

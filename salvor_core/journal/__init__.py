@@ -1,7 +1,4 @@
-"""One owned log: commits, commands from outside, and claims. It knows nothing of lanes.
-
-This package is internal. Import public names from `salvor_core`.
-"""
+"""Internal. One owned log: commits, commands from outside, and claims. It knows no lanes."""
 
 from .claims import (
     DONE,
@@ -9,37 +6,87 @@ from .claims import (
     PERFORMED,
     UNFINISHED,
     Claim,
-    claim_after,
+    away_key,
     claim_key,
     claim_key_of,
+    deletion_key,
+    follow_up_key,
 )
+from .commands import NO_OUTPUT, Abandon, Answer, Command, LookAgain, Resolve, Signal, Wake
+from .committer import GroupCommitter
+from .custody import become_copy, become_ours, move_away, not_ours, require_ours, stand_still
+from .deadlines import deadline_of
 from .errors import AnswerRejected, OwnershipLost, RunBusy, Stop, UnknownRun, WrongState
-from .summary import ACTIVE, Summary, find_row, program_of, read_log, summarize
+from .journal import DROPPED, Journal
+from .release import MISSING_DEPENDENCY_CODES, Ending, Outcome, Release, release_for
+from .running import is_another_live_process, still_running, this_process, track, untrack
+from .summary import (
+    ACTIVE,
+    Summary,
+    find_row,
+    head_of,
+    is_stranded,
+    program_of,
+    read_log,
+    summarize,
+)
 from .tasks import awaited_frames, awaits_thread, end_tasks, start_task
 
 __all__ = [
     "ACTIVE",
     "DONE",
+    "DROPPED",
     "EXECUTING",
+    "MISSING_DEPENDENCY_CODES",
+    "NO_OUTPUT",
     "PERFORMED",
     "UNFINISHED",
+    "Abandon",
+    "Answer",
     "AnswerRejected",
     "Claim",
+    "Command",
+    "Ending",
+    "GroupCommitter",
+    "Journal",
+    "LookAgain",
+    "Outcome",
     "OwnershipLost",
+    "Release",
+    "Resolve",
     "RunBusy",
+    "Signal",
     "Stop",
     "Summary",
     "UnknownRun",
+    "Wake",
     "WrongState",
     "awaited_frames",
     "awaits_thread",
-    "claim_after",
+    "away_key",
+    "become_copy",
+    "become_ours",
     "claim_key",
     "claim_key_of",
+    "deadline_of",
+    "deletion_key",
     "end_tasks",
     "find_row",
+    "follow_up_key",
+    "head_of",
+    "is_another_live_process",
+    "is_stranded",
+    "move_away",
+    "not_ours",
     "program_of",
     "read_log",
+    "release_for",
+    "require_ours",
+    "stand_still",
     "start_task",
+    "still_running",
     "summarize",
+    "this_process",
+    "track",
+    "untrack",
 ]

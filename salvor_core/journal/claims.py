@@ -1,13 +1,15 @@
-"""Claims: how a call with a declared key happens once across all runs.
+"""Claims: keys in the store that a commit can take, so that a thing happens once across all runs.
 
-A claim is taken by the commit that holds the intent and changed by the one that holds the outcome.
-It keeps the outcome itself, so it outlives the run that made it. One that came from another store
-without its run may be `PERFORMED`: the call was made, and its output stayed behind.
+A `call:` claim is for a call with a declared key. It is taken by the commit that holds the intent,
+and changed by the one that holds the outcome. It keeps the outcome itself, so it outlives the run
+that made it. One that came from another store without its run may be `PERFORMED`: the call was
+made, and its output stayed behind.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..log import Event, decode_failure, pack, unpack
+from ..log import Event, decode_failure, kinds, pack, unpack
 from ..specs import ClaimChange
 from ..values import Json, hash_value
 
@@ -46,11 +48,31 @@ def claim_key(tool: str, key: str) -> str:
     return "call:" + hash_value([tool, key])
 
 
-def claim_key_of(intent: Event) -> str:
-    return claim_key(intent.payload["tool"], intent.payload["idempotency_key"])
+def away_key(run_id: str) -> str:
+    """The claim that stops a fork or a follow-up which races with a move.
+
+    Its value is the id of the move, in the store that the run left.
+    """
+    return f"away:{run_id}"
 
 
-def claim_after(intent: Event, kind: str, outcome: dict[str, Json]) -> ClaimChange:
+def follow_up_key(run_id: str) -> str:
+    """The claim by which a run gets only one follow-up. Its value is the follow-up's id."""
+    return f"after:{run_id}"
+
+
+def deletion_key(run_id: str) -> str:
+    """The claim that a deleted run leaves behind, so that its id is never used again."""
+    return f"gone:{run_id}"
+
+
+def claim_key_of(intent: Event[kinds.ToolCallRequested]) -> str:
+    return claim_key(intent.payload["tool"], intent.payload["idempotency_key"] or "")
+
+
+def claim_after(
+    intent: Event[kinds.ToolCallRequested], kind: str, outcome: Mapping[str, Json]
+) -> ClaimChange:
     """What an event about this claimed intent does to its claim."""
     call, key = intent.payload, claim_key_of(intent)
     claim = Claim(intent.run_id, hash_value(call["input"]), IN_DOUBT, intent.seq)

@@ -1,6 +1,6 @@
 """Why a run cannot be owned, found or sent a command."""
 
-from ..log import Event
+from ..log import Opening
 from ..values import InvalidValue, Json, SalvorError
 
 
@@ -37,9 +37,9 @@ class WrongState(SalvorError):
 class AnswerRejected(InvalidValue):
     """An answer does not fit its wait. Nothing was recorded."""
 
-    def __init__(self, message: str, wait: Event, violations: list[Json]) -> None:
+    def __init__(self, message: str, wait: Opening, violations: list[Json]) -> None:
         super().__init__(message)
-        self.node: str | None = wait.payload.get("node")
+        self.node = wait.payload.get("node") if wait.kind == "Suspended" else None
         self.violations = violations
         if self.node is not None and violations:
             self.code = "approval_schema_violation"

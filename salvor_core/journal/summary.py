@@ -1,19 +1,14 @@
 """A run's summary: rewritten by every commit, so that listing runs reads no logs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..log import Event, RunState, State, TamperEvident, unseal
+from ..log import HEADS, AnyEvent, Head, MalformedLog, RunState, State, TamperEvident, unseal
 from ..specs import RunQuery, RunRow, Store
 from ..values import brief, decode, encode
 from .errors import UnknownRun
 
 ACTIVE = "active"  # The phase of a run that is driven, or whose driver died.
-
-_PROGRAMS = {
-    "RunStarted": ("agent", "agent_def_hash"),
-    "GraphRunStarted": ("graph", "graph_hash"),
-    "FlowRunStarted": ("flow", "flow"),
-}
 
 
 class Summary(NamedTuple):
@@ -59,10 +54,20 @@ class Summary(NamedTuple):
         return State.NEEDS_RECONCILIATION if in_doubt else state
 
 
-def program_of(head: Event) -> tuple[str, str]:
+def head_of(events: Sequence[AnyEvent]) -> Head:
+    head = events[0]
+    if head.kind not in HEADS:
+        raise MalformedLog(0, "a log has one head, at its start")
+    return head
+
+
+def program_of(head: Head) -> tuple[str, str]:
     """`agent`, `graph` or `flow`, and its hash or name."""
-    kind, field = _PROGRAMS[head.kind]
-    return kind, head.payload[field]
+    if head.kind == "RunStarted":
+        return "agent", head.payload["agent_def_hash"]
+    if head.kind == "GraphRunStarted":
+        return "graph", head.payload["graph_hash"]
+    return "flow", head.payload["flow"]
 
 
 def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> bytes:
@@ -103,7 +108,16 @@ async def find_row(store: Store, run_id: str) -> RunRow:
     return rows[0]
 
 
-async def read_log(store: Store, row: RunRow) -> list[Event]:
+async def is_stranded(store: Store, holder: str) -> bool:
+    """Whether an open claim's run was deleted, is a copy, or lives in another store."""
+    rows = await store.runs(RunQuery(run_id=holder))
+    try:
+        return all(run.custody or not run.writing for run in map(Summary.of, rows))
+    except TamperEvident:  # It is still being imported, or has to be restored or deleted first.
+        return False
+
+
+async def read_log(store: Store, row: RunRow) -> list[AnyEvent]:
     """The run's events as far as `row` has them, with the whole chain verified."""
     records = await store.read(row.run_id)
     events, chain = unseal(row.run_id, (r for r in records if r[0] < row.next_seq))

@@ -5,11 +5,10 @@ This package is internal. Import public names from `salvor_core`.
 
 from typing import TYPE_CHECKING
 
-from ..specs import Agent, lazy_exports
+from ..specs import lazy_exports
 from .code.flow import Flow
 from .create import RunDeleted, RunIdTaken
-from .inspection import Problem
-from .offline_replay import Item
+from .offline_replay import Item, Problem
 from .plugins.catalog import Catalog, UnknownFlow
 from .plugins.manager import Plugin, PluginClash, Plugins, import_source
 from .runtime import Runtime
@@ -22,10 +21,6 @@ if TYPE_CHECKING:
 else:
     _RESULTS = ("BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified")
     __getattr__ = lazy_exports(__name__, **dict.fromkeys(_RESULTS, "maintenance.results"))
-
-# `Agent.run_sync` lives in a lower layer, so it is handed the way to run.
-Agent.runner = staticmethod(run_sync)
-Agent.resumer = staticmethod(resume_sync)
 
 __all__ = [
     "UNSET",

@@ -5,15 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..context.budgets import budgets_of
-from ..context.custody import away_key, not_ours
-from ..context.journal import Journal
-from ..journal import Summary, WrongState
-from ..log import Event, State, present
-from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery, Store
+from ..context import budgets_of
+from ..journal import Summary, WrongState, away_key, deletion_key, follow_up_key, head_of, not_ours
+from ..log import FORMAT, AnyEvent, Event, Head, State, present
+from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery
 from ..values import (
     InvalidValue,
     Json,
@@ -23,12 +21,10 @@ from ..values import (
     validate_labels,
 )
 from .code.namesakes import holds_values, why_no_worker_can_have
-from .drives import Drives
-from .follow_ups import follow_up_key
 from .programs.inputs import accept_input
-from .programs.loader import Program, Programs
-from .queries import Reader
+from .programs.loader import Program
 from .replacing import replacement_of
+from .supervisor import Supervisor
 from .views import Run, RunInfo, run_uuid
 
 logger = logging.getLogger("salvor")
@@ -53,14 +49,12 @@ def run_deleted(run_id: str) -> RunDeleted:
     )
 
 
-def deletion_key(run_id: str) -> str:
-    """The claim that a deleted run leaves behind, so that its id is never used again."""
-    return f"gone:{run_id}"
-
-
 class Starts:
-    def __init__(self, store: Store, programs: Programs, drives: Drives, reader: Reader) -> None:
-        self._store, self._programs, self._drives, self._reader = store, programs, drives, reader
+    """Checks what a new run would be, and has a driver create it."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._store = supervisor, supervisor.store
+        self._programs, self._reader = supervisor.programs, supervisor.reader
 
     async def start(
         self,
@@ -86,26 +80,26 @@ class Starts:
             labels=None if labels is None else validate_labels(labels),
             budgets=budgets and budgets.to_dict(),
             after=after,
-            after_events=after and await self._drives.follow_ups.settled_length(after, not detach),
+            after_events=after
+            and await self._supervisor.follow_ups.settled_length(after, not detach),
         )
         program.check_input(fields["input"])
         if not detach:  # Otherwise the worker's keys are the ones that count.
             self._programs.preflight(program, budgets)
 
-        left_to_others = detach and not self._drives.on_runnable  # No work loop runs here.
+        left_to_others = detach and not self._supervisor.on_runnable  # No work loop runs here.
         held = why_no_worker_can_have(fields.get("code")) if left_to_others else None
 
-        def begin(journal: Journal) -> None:
-            head = journal.emit(program.head_kind, fields)
-            _unless_deleted(journal, head, chosen_id, after)
-            journal.held = held
-            if after is not None:
-                claim = ClaimChange(follow_up_key(after), run_id.encode(), guarded=True)
-                journal.change_claim(head, claim)
-                _unless_away(journal, head, after)
-
+        payload = {**fields, "format": FORMAT}
+        first: Event[Any] = Event(
+            run_id, 0, self._supervisor.clock.now(), program.head_kind, payload
+        )
+        claims = _unless_deleted(chosen_id, after)
+        if after is not None:
+            only_follow_up = ClaimChange(follow_up_key(after), run_id.encode(), guarded=True)
+            claims += [only_follow_up, _unless_away(after)]
         try:
-            if run := await self._create(run_id, program, begin, detach):
+            if run := await self._create(program, [first], claims, detach, held):
                 if held:
                     logger.warning("Run %s is held: %s", run_id, held)
                 return run
@@ -117,7 +111,8 @@ class Starts:
             raise WrongState(
                 f"Run {after} has been followed up already, by run {winner}. {way_on}."
             ) from None
-        row, (head, *_) = await self._reader.log(run_id)
+        row, events = await self._reader.log(run_id)
+        head = head_of(events)
         inherited = previous.labels if previous else {}
         is_same = await self._programs.is_same(head, program)
         if difference := _difference(head, fields, inherited) if is_same else "another program":
@@ -125,43 +120,45 @@ class Starts:
         if program.lent is not None and not self._programs.differs_from_run(head, program):
             # The code that it has stays, unless that could not go on.
             self._programs.lend(head, program.lent, replace=Summary.of(row).held is not None)
-        return await (self._reader.get(run_id) if detach else self._drives.see_through(run_id))
+        return await (
+            self._reader.get(run_id) if detach else self._supervisor.drive_or_wait(run_id)
+        )
 
-    async def program_of_fork(self, head: Event, detach: bool) -> Program:
+    async def program_of_fork(self, head: Head, detach: bool) -> Program:
         """The origin's program, checked as for a start."""
         origin = head.payload["forked_from"]["run_id"]
-        program = await self._programs.load(Event(origin, 0, head.at, head.kind, head.payload))
+        as_origin: Event[Any] = Event(origin, 0, head.at, head.kind, head.payload)
+        program = await self._programs.load(as_origin)
         if not detach:
             self._programs.preflight(program, budgets_of(head))
         return program
 
     async def fork(
-        self, events: Sequence[Event], claims: Sequence[ClaimChange], detach: bool
+        self, events: Sequence[AnyEvent], claims: Sequence[ClaimChange], detach: bool
     ) -> Run[Any] | None:
         """Make a run that begins with these events. None if its id is taken."""
-        head = events[0]
-
-        def begin(journal: Journal) -> None:
-            journal.adopt(events)
-            _unless_deleted(journal, head, head.run_id, head.payload.get("after"))
-            _unless_away(journal, head, head.payload["forked_from"]["run_id"])
-            for claim in claims:
-                journal.change_claim(head, claim)
-
-        return await self._create(
-            head.run_id, await self.program_of_fork(head, detach), begin, detach
-        )
+        head = head_of(events)
+        origin, after = head.payload["forked_from"]["run_id"], head.payload.get("after")
+        guards = _unless_deleted(head.run_id, after if isinstance(after, str) else None)
+        program = await self.program_of_fork(head, detach)
+        return await self._create(program, events, [*guards, _unless_away(origin), *claims], detach)
 
     async def _create(
         self,
-        run_id: str,
         program: Program,
-        begin: Callable[[Journal], None],
+        events: Sequence[AnyEvent],
+        claims: Sequence[ClaimChange],
         detach: bool,
+        held: str | None = None,
     ) -> Run[Any] | None:
         """The new run, or None if the id is taken."""
+        run_id, submit = events[0].run_id, self._supervisor.submit
         try:
-            while (run := await self._drives.create(run_id, program, begin, detach)) is None:
+            while not (
+                run := await submit(
+                    run_id, lambda d: d.create(program, events, claims, detach, held)
+                )
+            ):
                 if await self._store.runs(RunQuery(run_id=run_id)):
                     break
                 await asyncio.sleep(0.002)  # Another start in this process is about to commit.
@@ -194,7 +191,7 @@ class Starts:
                 f"Run {after} was replaced by its fork, run {fork}. Continue from there; if there"
                 " is no such run, fork it again."
             )
-        if names := self._programs.differs_from_turn(events[0], program):
+        if names := self._programs.differs_from_turn(head_of(events), program):
             raise WrongState(
                 f"Run {after} had another agent of this name, so its conversation may be somebody"
                 f" else's. They differ in: {names}. If this agent is meant to go on with it, as"
@@ -207,15 +204,16 @@ def _new_id(chosen: str | None) -> str:
     return str(uuid.uuid4()) if chosen is None else run_uuid(chosen)
 
 
-def _unless_deleted(journal: Journal, head: Event, *run_ids: str | None) -> None:
+def _unless_deleted(*run_ids: str | None) -> list[ClaimChange]:
     """Have the commit that creates a run fail if any of these runs was deleted."""
-    for run_id in filter(None, run_ids):
-        journal.change_claim(head, ClaimChange(deletion_key(run_uuid(run_id)), None, guarded=True))
+    return [
+        ClaimChange(deletion_key(run_uuid(each)), None, guarded=True) for each in run_ids if each
+    ]
 
 
-def _unless_away(journal: Journal, head: Event, run_id: str) -> None:
+def _unless_away(run_id: str) -> ClaimChange:
     """Have the commit that creates a run fail if the run it comes from has just been moved."""
-    journal.change_claim(head, ClaimChange(away_key(run_id), None, guarded=True))
+    return ClaimChange(away_key(run_id), None, guarded=True)
 
 
 def _follow_up_labels(previous: RunInfo, given: Mapping[str, str]) -> dict[str, str]:
@@ -230,9 +228,7 @@ def _follow_up_labels(previous: RunInfo, given: Mapping[str, str]) -> dict[str, 
     return {**previous.labels, **given}
 
 
-def _difference(
-    head: Event, fields: Mapping[str, Json], inherited: Mapping[str, str]
-) -> str | None:
+def _difference(head: Head, fields: Mapping[str, Json], inherited: Mapping[str, str]) -> str | None:
     """How a recorded start differs from the one asked for."""
     recorded = head.payload
     if not same_json(recorded["input"], fields["input"]):

@@ -12,69 +12,78 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
-from ..context.calls.reconcile import Inquiry
-from ..context.journal import Journal
-from ..journal import Summary, find_row
-from ..log import Event, RunState, State
+from ..context import Inquiry, Services
+from ..journal import Journal, LookAgain, Summary, find_row, follow_up_key, head_of
+from ..log import AnyEvent, Head, RunState, State
+from ..loop import Dialogue
 from ..specs import Agent, RunQuery, RunRow, Store, Tool
-from ..values import SalvorError, encode
+from ..values import SalvorError
+from .offline_replay import Holdup, Replays, may_wait
 from .programs.loader import Programs
+from .programs.program import Program
 from .queries import Reader
 
-WithJournal = Callable[
-    [str, Callable[[Journal, Sequence[Event]], Awaitable[None]]], Awaitable[None]
-]
-
-_IN_FLIGHT_PATIENCE = 30.0  # Seconds for which a caller waits in place for a write under way.
+_IN_FLIGHT_TIMEOUT = 30.0  # Seconds for which a caller waits in place for a write under way.
 _LOOK_AGAIN, _LOOK_AGAIN_SOON = 60.0, 1.0
 
 
-class Holdup(NamedTuple):
-    run_id: str
-    reason: str
-    look_again: float
+class Drivers(Protocol):
+    """The supervisor, as follow-ups use it."""
 
+    async def with_journal(
+        self, run_id: str, act: Callable[[Journal, Sequence[AnyEvent]], Awaitable[None]]
+    ) -> None: ...
 
-def follow_up_key(run_id: str) -> str:
-    """The claim by which a run gets only one follow-up. Its value is the follow-up's id."""
-    return f"after:{run_id}"
-
-
-def may_wait(head: Event) -> bool:
-    """Whether the run is a follow-up that was sent while its conversation had a write open."""
-    return "after" in head.payload and "after_events" not in head.payload
+    def is_stopping(self, run_id: str) -> bool: ...
 
 
 class FollowUps:
+    """Carries a conversation from one agent run to the next."""
+
     def __init__(
-        self, store: Store, programs: Programs, reader: Reader, with_journal: WithJournal
+        self,
+        store: Store,
+        services: Services,
+        programs: Programs,
+        reader: Reader,
+        replays: Replays,
+        drivers: Drivers,
     ) -> None:
-        self._store, self._programs, self._reader = store, programs, reader
-        self._with_journal = with_journal
-        self.is_stopping: Callable[[str], bool] = lambda _: False  # Of a run that is driven here.
+        self._store, self._services, self._programs = store, services, programs
+        self._reader, self._replays, self._drivers = reader, replays, drivers
+
+    async def dialogue_for(self, head: Head, program: Program) -> Dialogue | None:
+        """What an agent run goes on from. It parks that run while an earlier write is open."""
+        holdup = await self._holdup(head, program.target) if may_wait(head) else None
+        return await self._replays.dialogue_for(head, program, holdup)
+
+    def keep(self, state: RunState, dialogue: Dialogue) -> None:
+        """Spare the follow-up of a completed run a replay."""
+        if state.head is not None and state.status() is State.COMPLETED:
+            dialogue.agent = self._programs.outline(dialogue.agent)  # It outlives the loan.
+            self._replays.keep(state.head.run_id, state.next_seq, dialogue)
 
     async def settled_length(
         self, run_id: str, wait: bool, give_up: Callable[[], Awaitable[bool]] | None = None
     ) -> int | None:
         """The length of an ended run's log, or None while its conversation has a write open."""
-        give_up_at = monotonic() + _IN_FLIGHT_PATIENCE * wait
+        give_up_at = monotonic() + _IN_FLIGHT_TIMEOUT * wait
         while (row := await self._unsettled(run_id)) is not None:
             if not row.driven or monotonic() >= give_up_at or (give_up and await give_up()):
                 return None
             await asyncio.sleep(0.02)
         return (await find_row(self._store, run_id)).next_seq
 
-    async def holdup(self, head: Event, agent: object) -> Holdup | None:
+    async def _holdup(self, head: Head, agent: object) -> Holdup | None:
         """Why the run with this head cannot go on yet, once `reconcile` has been asked."""
-        if not may_wait(head):
-            return None
-        await self._wait_in_place(head)
+        after = str(head.payload.get("after"))
+        await self._wait_in_place(head.run_id, after)
         pauses = [_LOOK_AGAIN]
-        if row := await self._unsettled(head.payload["after"]):
-            await self._with_journal(row.run_id, partial(self._inquire, agent, pauses))
-        if (row := await self._unsettled(head.payload["after"])) is None:
+        if row := await self._unsettled(after):
+            await self._drivers.with_journal(row.run_id, partial(self._inquire, agent, pauses))
+        if (row := await self._unsettled(after)) is None:
             return None
         writes = RunState((await self._reader.log(row.run_id))[1]).open_writes()
         what = f"its write `{writes[0].payload['tool']}`" if writes else "a write"
@@ -91,21 +100,20 @@ class FollowUps:
         if end is not None and "unresolved_write" in end.payload and not state.open_write_count:
             with suppress(SalvorError):  # It looks again by itself.
                 if waiting := await self._open_turn_after(end.run_id):
-                    message = {"verb": "look_again", "at": state.updated_at}
-                    await self._store.post(waiting, encode(message))
+                    await self._store.post(waiting, LookAgain(at=state.updated_at).to_bytes())
                     # Loading reads the mail, so whoever follows the run next sees that it is due.
-                    await self._with_journal(waiting, lambda *_: asyncio.sleep(0))
+                    await self._drivers.with_journal(waiting, lambda *_: asyncio.sleep(0))
 
-    async def _wait_in_place(self, head: Event) -> None:
+    async def _wait_in_place(self, run_id: str, after: str) -> None:
         """Give a write under way time to finish, if the follow-up's `start` was detached."""
 
         async def give_up() -> bool:
-            rows = await self._store.runs(RunQuery(run_id=head.run_id))
+            rows = await self._store.runs(RunQuery(run_id=run_id))
             # With no row, `start` has waited. Mail, such as a second Stop, must not wait too.
             is_new = any(row.next_seq == 1 and not row.unread for row in rows)
-            return not is_new or self.is_stopping(head.run_id)
+            return not is_new or self._drivers.is_stopping(run_id)
 
-        await self.settled_length(head.payload["after"], True, give_up)
+        await self.settled_length(after, True, give_up)
 
     async def _open_turn_after(self, run_id: str) -> str | None:
         """The follow-up that waits for this run. Those between were abandoned as they waited."""
@@ -128,20 +136,22 @@ class FollowUps:
             run_id = summary.after
 
     async def _inquire(
-        self, successor: object, pauses: list[float], journal: Journal, events: Sequence[Event]
+        self, successor: object, pauses: list[float], journal: Journal, events: Sequence[AnyEvent]
     ) -> None:
-        agent = await self._agent_of(events[0], successor)
+        agent = await self._agent_of(head_of(events), successor)
         for intent in journal.state.open_writes():
             call = intent.payload
             tools = {tool for tool in _tools_of(agent) if tool.name == call["tool"]}
             if len(tools) == 1 and (tool := tools.pop()).reconciles:
                 key = call["idempotency_key"]
                 attempt = sum(event.payload.get("idempotency_key") == key for event in events)
-                record = partial(journal.mailroom.close_call, intent)
-                if pause := await Inquiry(journal, tool, intent, attempt, record).ask():
+                record = partial(journal.record_outcome, intent)
+                if pause := await Inquiry(
+                    journal, self._services, tool, intent, attempt, record
+                ).ask():
                     pauses.append(pause)
 
-    async def _agent_of(self, head: Event, successor: object) -> object:
+    async def _agent_of(self, head: Head, successor: object) -> object:
         """The abandoned run's agent, or else a newer one of the same name."""
         with suppress(SalvorError):
             return (await self._programs.load(head)).target

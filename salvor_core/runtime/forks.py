@@ -17,19 +17,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..context.custody import require_ours
-from ..context.mail import Message
 from ..graph import ForkError, ForkPlan
 from ..graph.fork import Alongside, Consent, Relative, plan_fork
-from ..journal import UnknownRun, WrongState
-from ..log import Event, RunState, TamperEvident
-from ..specs import ClaimChange, ClaimTaken, Clock, RunQuery
-from . import validation
-from .create import RunDeleted, RunIdTaken, deletion_key, run_deleted
-from .follow_ups import follow_up_key
-from .parts import Parts
+from ..journal import (
+    Abandon,
+    UnknownRun,
+    WrongState,
+    deletion_key,
+    follow_up_key,
+    head_of,
+    require_ours,
+)
+from ..log import AnyEvent, Head, RunState, TamperEvident
+from ..specs import ClaimChange, ClaimTaken, RunQuery
+from .create import RunDeleted, RunIdTaken, Starts, run_deleted
 from .queries import info_of
 from .replacing import replacement_of, replacement_reason
+from .supervisor import Supervisor
+from .validation import Send, View
 from .views import Run, run_uuid
 
 
@@ -49,15 +54,19 @@ class Fork:
 
     def __init__(
         self,
-        parts: Parts,
-        clock: Clock,
+        supervisor: Supervisor,
         origin: str,
         at: str | int,
         consent: Consent,
         replaces: bool,
         alongside: Alongside,
     ) -> None:
-        self._parts, self._store, self._clock = parts, parts.store, clock
+        self._supervisor, self._starts = supervisor, Starts(supervisor)
+        self._store, self._reader, self._clock = (
+            supervisor.store,
+            supervisor.reader,
+            supervisor.clock,
+        )
         self._origin, self._replaces = run_uuid(origin), replaces
         if alongside != "all":
             named = [alongside] if isinstance(alongside, str) else alongside
@@ -98,16 +107,16 @@ class Fork:
                 abandoned = await self._abandon_origin(events, family, by, detach)
                 continue  # Only now is its log final.
             abandoned = False
-            claims = await self._claims_for(events[0], family, replacement == run_id)
+            claims = await self._claims_for(head_of(events), family, replacement == run_id)
             with suppress(ClaimTaken):  # The family has grown since the plan was made.
-                if run := await self._parts.starts.fork(events, claims, detach):
+                if run := await self._starts.fork(events, claims, detach):
                     return run
 
     async def _look(self) -> tuple[ForkPlan, _Family, str | None]:
         """The plan, what it was made from, and the run that has replaced the origin."""
-        events = (await self._parts.reader.log(self._origin))[1]
+        events = (await self._reader.log(self._origin))[1]
         require_ours(RunState(events))
-        family = await self._family_of(events[0])
+        family = await self._family_of(head_of(events))
         plan = self._plan_from(events, relatives=family.relatives)
         replacement = replacement_of(events)
         if replacement and all(relative.run_id != replacement for relative in family.relatives):
@@ -125,44 +134,42 @@ class Fork:
             raise run_deleted(run_id)
 
     async def _abandon_origin(
-        self, child: Sequence[Event], family: _Family, by: str | None, detach: bool
+        self, child: Sequence[AnyEvent], family: _Family, by: str | None, detach: bool
     ) -> bool:
         """False if the origin ended by itself first."""
-        parts = self._parts
         # All that could refuse or stop the fork is tried while the origin can still go on.
-        await parts.replays.replay(child, await parts.starts.program_of_fork(child[0], detach))
+        program = await self._starts.program_of_fork(head_of(child), detach)
+        await self._supervisor.replays.replay(child, program)
 
-        def request(view: validation.View) -> list[Message]:
+        def check(view: View) -> None:
             self._plan_from(view.events, relatives=family.relatives).check()
-            return validation.abandonment(replacement_reason(child[0].run_id))(view)
 
+        request = Send(Abandon(replacement_reason(child[0].run_id)), check)
         try:
-            run = await parts.drives.send(self._origin, request, by, False)
+            run = await self._supervisor.send(self._origin, request, by, False)
         except WrongState:
-            if not (await parts.reader.info(self._origin)).state.terminal:
+            if not (await self._reader.info(self._origin)).state.terminal:
                 raise
             return False
         if not run.state.terminal or run.driven:  # A write in flight gets to finish.
-            await parts.drives.see_through(self._origin)
+            await self._supervisor.drive_or_wait(self._origin)
         return True
 
-    async def _claims_for(
-        self, head: Event, family: _Family, takes_over: bool
-    ) -> list[ClaimChange]:
+    async def _claims_for(self, head: Head, family: _Family, takes_over: bool) -> list[ClaimChange]:
         claims = {key: ClaimChange(key, value, True, value) for key, value in family.claims.items()}
         key, own = forks_key(self._origin), head.run_id.encode()
         claims[key] = claims[key]._replace(value=b" ".join(filter(None, [family.claims[key], own])))
-        if takes_over and "after" in head.payload:
+        if takes_over and head.kind == "RunStarted" and "after" in head.payload:
             # Or deleting the origin would let its conversation be followed up a second time.
             key, origin = follow_up_key(head.payload["after"]), self._origin.encode()
             if await self._store.claim(key) == origin:
                 claims[key] = ClaimChange(key, own, True, origin)
         return [claims[key] for key in sorted(claims)]
 
-    async def _family_of(self, head: Event) -> _Family:
-        family, logs = _Family(), {head.run_id: [head]}
-        ancestors, link = [], [head]
-        while link and (parent := link[0].payload.get("forked_from", {}).get("run_id")):
+    async def _family_of(self, head: Head) -> _Family:
+        link: list[AnyEvent] = [head]
+        family, logs, ancestors = _Family(), {head.run_id: link}, []
+        while link and (parent := head_of(link).payload.get("forked_from", {}).get("run_id")):
             if parent in logs:
                 break
             ancestors.append(parent)
@@ -191,13 +198,13 @@ class Fork:
     async def _unlisted_forks(self) -> dict[str, list[str]]:
         """Forks by their origins, from the listing: format 1 recorded them in no claim."""
         found: dict[str, list[str]] = {}
-        reader = self._parts.reader
+        reader = self._reader
         for run in await reader.list({}, None, False, None, None, False, lambda r: r.forked_from):
             found.setdefault(str(run.forked_from), []).append(run.id)
         return found
 
-    async def _log_of(self, run_id: str) -> list[Event]:
+    async def _log_of(self, run_id: str) -> list[AnyEvent]:
         try:
-            return (await self._parts.reader.log(run_id))[1]
+            return (await self._reader.log(run_id))[1]
         except (UnknownRun, TamperEvident):
             return []

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..context import ModelRequest, Result, RunCtx, run_session
-from ..context.scheduling.scheduler import Session, Watcher
-from ..context.services import Services
-from ..journal import WrongState
-from ..log import Event, Failure
+from ..context import Execution, ModelRequest, ReplayObserver, Result, RunCtx, Services
+from ..journal import WrongState, head_of
+from ..log import AnyEvent, Failure, Head, Intent
 from ..loop import Dialogue
 from ..specs import Agent
 from ..values import Json, clone
 from .bounded_cache import BoundedCache
-from .follow_ups import Holdup, may_wait
 from .programs.loader import Program, Programs
 from .queries import Reader
 from .unfinished_calls import result_of_unfinished
@@ -32,15 +29,38 @@ class Item:
     failure: Failure | None
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Why an unfinished run could not go on with the code that is installed."""
+
+    run_id: str
+    code: str
+    message: str
+    position: int | None
+
+
+class Holdup(NamedTuple):
+    """Why a follow-up cannot begin yet, and the seconds until it should look again."""
+
+    run_id: str
+    reason: str
+    look_again: float
+
+
+def may_wait(head: Head) -> bool:
+    """Whether the run is a follow-up that was sent while its conversation had a write open."""
+    return "after" in head.payload and "after_events" not in head.payload
+
+
 class ReplayCollector:
-    """A `Watcher` that keeps the finished items, and the request of one model call."""
+    """A `ReplayObserver` that keeps the finished items, and the request of one model call."""
 
     def __init__(self, request_seq: int | None = None) -> None:
         self.items: list[Item] = []
         self.body: dict[str, Json] | None = None
         self._request_seq = request_seq
 
-    def request(self, intent: Event, request: ModelRequest) -> None:
+    def request(self, intent: Intent, request: ModelRequest) -> None:
         if intent.seq == self._request_seq:
             self.body = clone(request.body())
 
@@ -50,20 +70,22 @@ class ReplayCollector:
 
 
 class Replays:
+    """Runs code against recorded logs, and rebuilds the conversations of agent runs."""
+
     def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
         self._programs, self._reader = programs, reader
         self._services = replace(services, run_child=partial(programs.run_child, live=False))
         self._dialogues: BoundedCache[Dialogue] = BoundedCache(256)  # By run id and length of log.
 
     async def replay(
-        self, events: Sequence[Event], program: Program, watcher: Watcher | None = None
+        self, events: Sequence[AnyEvent], program: Program, observer: ReplayObserver | None = None
     ) -> None:
         """Raises what a drive of this log would raise before it went live."""
-        dialogue = await self.dialogue_for(events[0], program)
-        await self._run(events, program, dialogue, watcher)
+        dialogue = await self.dialogue_for(head_of(events), program)
+        await self._run(events, program, dialogue, observer)
 
     async def dialogue_for(
-        self, head: Event, program: Program, holdup: Holdup | None = None
+        self, head: Head, program: Program, holdup: Holdup | None = None
     ) -> Dialogue | None:
         """A fresh dialogue for an agent run, holding the history that the run continues."""
         if not isinstance(program.target, Agent):
@@ -77,19 +99,19 @@ class Replays:
 
     async def conversation(self, run_id: str, event_count: int | None) -> Dialogue:
         """The conversation up to this point of a run, rebuilt from each run that it continues."""
-        logs: list[list[Event]] = []
+        logs: list[list[AnyEvent]] = []
         earlier: tuple[str, int | None] | None = run_id, event_count
         while earlier is not None and self._dialogues.get(earlier) is None:
             events = (await self._reader.log(earlier[0]))[1][: earlier[1]]
             if events[0].kind != "RunStarted":
                 raise WrongState(f"Run {run_id} is not an agent run, so it has no conversation.")
             logs.append(events)
-            earlier = _continued_by(events[0])
+            earlier = _continued_by(head_of(events))
         dialogue = self._dialogues.get(earlier)
         for events in reversed(logs):
-            program = await self._programs.load(events[0], with_code=False)
+            program = await self._programs.load(head_of(events), with_code=False)
             assert isinstance(program.target, Agent)
-            dialogue = _following(events[0], program.target, dialogue, None)
+            dialogue = _following(head_of(events), program.target, dialogue, None)
             await self._run(events, program, dialogue, None)
             dialogue.close_turn(partial(result_of_unfinished, events))
         assert dialogue is not None
@@ -101,22 +123,21 @@ class Replays:
 
     async def _run(
         self,
-        events: Sequence[Event],
+        events: Sequence[AnyEvent],
         program: Program,
         dialogue: Dialogue | None,
-        watcher: Watcher | None,
+        observer: ReplayObserver | None,
     ) -> None:
-        async def body(ctx: RunCtx) -> None:
-            await program.run(ctx, events[0].payload["input"], dialogue)
-
-        session = Session(events[0].run_id, events, self._services, watcher=watcher)
-        await run_session(session, body)
-        if session.error is not None:
-            raise session.error
+        head = head_of(events)
+        services = replace(self._services, replay_observer=observer) if observer else self._services
+        async with (execution := Execution(head.run_id, events, services)) as lane:
+            await program.run(RunCtx(lane), head.payload["input"], dialogue)
+        if execution.outcome.error is not None:
+            raise execution.outcome.error
 
 
 def _following(
-    head: Event, agent: Agent[Any], earlier: Dialogue | None, holdup: Holdup | None
+    head: Head, agent: Agent[Any], earlier: Dialogue | None, holdup: Holdup | None
 ) -> Dialogue:
     async def ready(ctx: RunCtx) -> None:
         await ctx.await_other_run(*holdup or ("", None, 0.0))
@@ -124,6 +145,7 @@ def _following(
     return Dialogue(agent, after=earlier, ready=ready if may_wait(head) else None)
 
 
-def _continued_by(head: Event) -> tuple[str, int | None] | None:
-    after = head.payload.get("after")
-    return None if after is None else (after, head.payload.get("after_events"))
+def _continued_by(head: Head) -> tuple[str, int | None] | None:
+    if head.kind != "RunStarted" or "after" not in head.payload:
+        return None
+    return head.payload["after"], head.payload.get("after_events")

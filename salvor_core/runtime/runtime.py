@@ -3,69 +3,86 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import contextvars
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AsyncExitStack
-from datetime import datetime
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, suppress
+from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
 
-from ..context.budgets import budgets_of
-from ..context.services import Services
-from ..context.writer import Writer
-from ..graph import ForkPlan, Graph
-from ..graph.fork import Alongside, Consent
-from ..log import State, from_datetime
-from ..specs import Agent, Budgets, Clock, Config, ModelClient, Store, Tool
-from ..values import InvalidValue, SalvorError, to_json
-from . import validation
+from ..context import Services, budgets_of, random_bits, seconds_in
+from ..graph import Graph
+from ..journal import MISSING_DEPENDENCY_CODES, Abandon, Signal, UnknownRun, end_tasks, head_of
+from ..log import SECOND, AnyEvent, State, TamperEvident, from_datetime
+from ..specs import (
+    Agent,
+    Budgets,
+    Clock,
+    Config,
+    ConfigError,
+    Interceptor,
+    ModelClient,
+    Observer,
+    Store,
+    Tool,
+)
+from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_input, to_json
 from .code.agent_definitions import with_approvals
 from .code.flow import Flow
 from .create import Starts
-from .drives import MISSING_DEPENDENCY_CODES, Drive, Drives
-from .forks import Fork
-from .inspection import Inspection
-from .maintenance import Maintenance
-from .offline_replay import Replays
-from .parts import Parts
+from .offline_replay import Item, Problem, ReplayCollector
 from .plugins.catalog import Catalog
 from .plugins.manager import Plugins
 from .programs.loader import Programs
-from .queries import Reader
-from .stranded import resolution_for
-from .subscriptions import Subscriptions
-from .validation import UNSET
-from .views import Run, run_uuid
-from .worker.loop import Worker
-from .worker.queues import QueueFilter
-from .worker.schedules import Schedules
+from .queries import parse_states
+from .subscriptions import Live, Subscriptions, text_only, with_recorded_text, with_speakers
+from .supervisor import CANCEL_TIMEOUT, Supervisor
+from .validation import UNSET, Recover, Resolution, Resume, Send
+from .views import Run, RunInfo, Wait, run_uuid
+
+if TYPE_CHECKING:
+    from ..graph.fork import Alongside, Consent, ForkPlan
+    from .maintenance.results import Moved, Pruned, Verified
 
 T = TypeVar("T")
 StoreTarget = Store | str | os.PathLike[str]
+Names: TypeAlias = str | Iterable[str] | None
 
 DEFAULT_STORE = "salvor.db"
 
 
-class Runtime(Inspection, Maintenance):
+class Runtime:
     """Use it as `async with Runtime.open(...) as runtime`. One serves a whole application.
 
-    Verbs that drive return when the run ends or rests; with `detach=True` they only record, and a
+    Verbs that drive return when the run ends or parks; with `detach=True` they only record, and a
     worker drives. Cancelling a verb lets the calls in flight finish and leaves the run to a worker
     or to `recover`. Refusals raise a `SalvorError`.
+
+    A verb that few processes use imports its modules when it is called.
     """
 
     def __init__(
-        self, store: StoreTarget, catalog: Catalog, services: Services, shutdown_grace: float
+        self,
+        store: StoreTarget,
+        catalog: Catalog,
+        clock: Clock,
+        random: Callable[[], int],
+        deps: Any,
+        interceptors: Iterable[Interceptor],
+        shutdown_grace: float,
     ) -> None:
-        self.catalog = catalog
-        self.clock = services.clock
-        self.deps = services.deps
-        self._target, self._services, self._grace = store, services, shutdown_grace
+        self.catalog, self.clock, self.deps = catalog, clock, deps
+        self._target, self._random, self._grace = store, random, shutdown_grace
+        self._interceptors = tuple(interceptors)
         self._subscriptions = Subscriptions()
-        services.around_call = self._subscriptions.around_call
-        self._open: Parts | None = None
+        # These exist only while it is open.
+        self._open: Supervisor | None = None
+        self._stack = AsyncExitStack()
+        self._worker: asyncio.Task[None] | None = None
 
     @classmethod
     def open(
@@ -75,6 +92,7 @@ class Runtime(Inspection, Maintenance):
         tools: Iterable[Tool] = (),
         agents: Iterable[Agent[Any]] = (),
         flows: Iterable[Flow[Any]] = (),
+        interceptors: Iterable[Interceptor] = (),
         deps: object = None,
         config: Config | None = None,
         client: ModelClient | None = None,
@@ -96,25 +114,15 @@ class Runtime(Inspection, Maintenance):
             extra = [*extra_plugins, *(p for p in listed if not isinstance(p, str))]
             plugins = Plugins(config or {}, allowed, extra)
         catalog = Catalog(plugins, tools, agents, flows, client)
-        services = Services(
-            clock=_FunctionClock(clock) if callable(clock) else clock or Clock(),
-            deps=deps,
-            client_for=catalog.client_for,
-            prices_for=catalog.prices_for,
-            find_tool=catalog.find_tool,
-            with_approvals=with_approvals,
-            find_agent=catalog.find_agent,
-        )
-        services.random = random or services.random
         if store is None:
             store = os.environ.get("SALVOR_STORE") or DEFAULT_STORE
-        return cls(store, catalog, services, shutdown_grace)
+        clock = _FunctionClock(clock) if callable(clock) else clock or Clock()
+        return cls(store, catalog, clock, random or random_bits, deps, interceptors, shutdown_grace)
 
     async def __aenter__(self) -> Self:
         if self._open is not None:
             raise SalvorError("This runtime is open already.")
-        catalog, services, subscriptions = self.catalog, self._services, self._subscriptions
-        store = self.store
+        catalog, subscriptions, store = self.catalog, self._subscriptions, self.store
         async with AsyncExitStack() as stack:
             await store.open()
             stack.push_async_callback(store.close)
@@ -122,25 +130,29 @@ class Runtime(Inspection, Maintenance):
             stack.push_async_callback(catalog.close)
             for observer in catalog.plugins.observers():
                 stack.callback(self.observe(observer))
-            active: dict[str, Drive] = {}
             programs = Programs(catalog, store)
             stack.push_async_callback(programs.loans.close)
-            services.run_child = partial(programs.run_child, live=True)
-            services.on_events, services.on_text = subscriptions.on_events, subscriptions.on_text
-            subscriptions.load_document = programs.document
-            reader = Reader(store, programs, subscriptions, self.clock, active.__contains__)
-            replays = Replays(programs, reader, services)
-            drives = Drives(
-                Writer(store), services, programs, replays, reader, subscriptions, active
+            services = Services(
+                self.clock,
+                self._random,
+                self.deps,
+                client_for=catalog.client_for,
+                prices_for=catalog.prices_for,
+                find_tool=catalog.find_tool,
+                find_agent=catalog.find_agent,
+                with_approvals=with_approvals,
+                run_child=partial(programs.run_child, live=True),
+                before_model_call=partial(subscriptions.before_model_call, programs.document),
+                on_text=subscriptions.on_text,
+                interceptors=(*self._interceptors, *_interceptors_of(catalog.plugins)),
             )
-            drives.follow_ups.is_stopping = lambda run_id: active[run_id].spare is not None
-            starts = Starts(store, programs, drives, reader)
-            self._open = Parts(store, programs, reader, replays, drives, starts, stack.pop_all())
+            self._open = Supervisor(store, services, programs, subscriptions)
+            self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        parts, self._open = self._parts, None
-        closing = asyncio.create_task(parts.close(self._grace))
+        supervisor, self._open = self._supervisor, None
+        closing = asyncio.create_task(self._close(supervisor))
         try:
             await asyncio.shield(closing)
         except asyncio.CancelledError:
@@ -207,10 +219,10 @@ class Runtime(Inspection, Maintenance):
         whole run. `after` continues the conversation of an agent run that has ended, and inherits
         its labels.
         """
-        parts = self._parts
-        prepared = parts.programs.prepare(program)
+        supervisor = self._supervisor
+        prepared = supervisor.programs.prepare(program)
         after = None if after is None else run_uuid(after)
-        return await parts.starts.start(
+        return await Starts(supervisor).start(
             run_id, prepared, input, labels, budgets=budgets, after=after, detach=detach
         )
 
@@ -223,37 +235,37 @@ class Runtime(Inspection, Maintenance):
         by: str | None = None,
         detach: bool = False,
     ) -> Run[Any]:
-        """Answer a wait and go on. `wait` may be left out while only one is open.
+        """Answer a wait and go on. `wait` may be left out until the run has asked twice.
 
         With no input, failed calls are made afresh, and a run that crashed is recovered.
         """
-        request = validation.answer(input, wait)
-        return await self._parts.drives.send(run_uuid(run_id), request, to_json(by), not detach)
+        request = Resume(input, wait)
+        return await self._supervisor.send(run_uuid(run_id), request, to_json(by), not detach)
 
     async def lend(self, run_id: str, program: Agent[Any] | Flow[Any] | Graph) -> None:
         """Give one run its code, as `start` did: after a restart, say. This drives nothing.
 
         It may be a newer version, of the same name. It serves that run alone, until the run ends.
         """
-        head = (await self.history(run_id))[0]
-        self._parts.programs.lend(head, program, replace=True)
+        head = head_of(await self.history(run_id))
+        self._supervisor.programs.lend(head, program, replace=True)
 
     async def recover(self, run_id: str, *, detach: bool = False) -> Run[Any]:
         """Replay a run and go on from where its log ends. A parked run stays parked."""
-        parts, run_id = self._parts, run_uuid(run_id)
+        supervisor, run_id = self._supervisor, run_uuid(run_id)
         if detach:
-            return await parts.drives.send(run_id, validation.recovery, None, False)
-        if (await parts.reader.info(run_id)).state is not State.COMPLETED:
-            return await parts.drives.recover(run_id, validation.recovery)
-        row, events = await parts.reader.log(run_id)
+            return await supervisor.send(run_id, Recover(), None, False)
+        if (await supervisor.reader.info(run_id)).state is not State.COMPLETED:
+            return await supervisor.recover(run_id, Recover())
+        row, events = await supervisor.reader.log(run_id)
         try:
-            await parts.replays.replay(events, await parts.programs.load(events[0]))
+            await supervisor.replays.replay(events, await supervisor.programs.load(head_of(events)))
         except SalvorError as error:
             if (
                 error.code not in MISSING_DEPENDENCY_CODES
             ):  # Its output stands, with or without the code.
                 raise
-        return parts.reader.run_of(row, events)
+        return supervisor.reader.run_of(row, events)
 
     async def signal(
         self,
@@ -265,15 +277,14 @@ class Runtime(Inspection, Maintenance):
         detach: bool = False,
     ) -> Run[Any]:
         """Send a named signal, which is kept until the run waits for it."""
-        drives, run_id = self._parts.drives, run_uuid(run_id)
-        run = await drives.send(run_id, validation.signal(name, payload), to_json(by), False)
+        supervisor, run_id = self._supervisor, run_uuid(run_id)
+        signal = Signal(to_json(str(name)), to_input(payload, "the signal's payload"))
+        run = await supervisor.send(run_id, Send(signal), to_json(by), False)
         try:
             woken = not (detach or run.driven or run.state.terminal)
-            return (woken and await drives.take_up(run_id, lambda _: [])) or run
+            return (woken and await supervisor.acquire_and_drive(run_id)) or run
         except SalvorError as error:
-            if (
-                error.code in MISSING_DEPENDENCY_CODES
-            ):  # It is recorded, and a worker that has the code will go on.
+            if error.code in MISSING_DEPENDENCY_CODES:  # A worker that has the code will go on.
                 return run
             raise
 
@@ -290,16 +301,17 @@ class Runtime(Inspection, Maintenance):
 
         This only records: `recover` or a worker goes on. It also replaces an unusable output.
         """
-        parts, run_id = self._parts, run_uuid(run_id)
-        request = await resolution_for(parts.store, parts.reader, run_id, output, performed, seq)
-        return await parts.drives.send(run_id, request, to_json(by), False)
+        supervisor, run_id = self._supervisor, run_uuid(run_id)
+        request = Resolution(output, performed, seq)
+        await request.find_stranded(supervisor.store, supervisor.reader, run_id)
+        return await supervisor.send(run_id, request, to_json(by), False)
 
     async def abandon(
         self, run_id: str, reason: str | None = None, *, by: str | None = None
     ) -> Run[Any]:
         """End a run for good. Once this returns, the run starts no further call."""
-        request = validation.abandonment(reason)
-        return await self._parts.drives.send(run_uuid(run_id), request, to_json(by), False)
+        request = Send(Abandon(reason and to_json(str(reason))))
+        return await self._supervisor.send(run_uuid(run_id), request, to_json(by), False)
 
     @overload
     async def fork(
@@ -345,18 +357,20 @@ class Runtime(Inspection, Maintenance):
         A run that has not ended is either abandoned first, with `replace`, or named in `alongside`.
         Name there too each earlier fork or follow-up that has made writes or may still make them.
         """
-        fork = Fork(self._parts, self.clock, run_id, at, acknowledge_writes, replace, alongside)
+        from .forks import Fork
+
+        fork = Fork(self._supervisor, run_id, at, acknowledge_writes, replace, alongside)
         if dry_run:
             return await fork.plan()
         return await fork.make(new_id, to_json(by), detach)
 
     async def preflight_run(self, run_id: str) -> None:
         """`preflight` for the program of a recorded run."""
-        head, programs = (await self.history(run_id))[0], self._parts.programs
+        head, programs = head_of(await self.history(run_id)), self._supervisor.programs
         programs.preflight(await programs.load(head), budgets_of(head))
 
     async def save_graph(self, graph: Graph) -> None:
-        await self._parts.programs.save({f"graph:{graph.hash}": graph.to_dict()})
+        await self._supervisor.programs.save({f"graph:{graph.hash}": graph.to_dict()})
 
     async def work(
         self,
@@ -374,27 +388,309 @@ class Runtime(Inspection, Maintenance):
         `queues` keeps to the runs whose label `queue` is one of these; without it, a run is in
         `default`. Unless `once`, the settings' `schedules` start their runs too.
         """
+        from .worker.loop import Worker
+        from .worker.queues import QueueFilter
+        from .worker.schedules import Schedules
+
         if concurrency < 1:
             raise InvalidValue("concurrency must be at least 1")
-        parts, plugins, dispatcher = self._parts, self.catalog.plugins, None
+        supervisor, plugins, dispatcher = self._supervisor, self.catalog.plugins, None
         selection = QueueFilter(queues, labels or {})
-        schedules = Schedules(parts.programs, parts.starts)
+        schedules = Schedules(supervisor.programs, Starts(supervisor))
         if not once:
             await schedules.load(plugins.config, selection)
-            dispatcher = plugins.one("salvor_dispatcher", "A dispatcher", store=parts.store)
-        worker = Worker(
-            parts.drives, parts.store, self.clock, concurrency, selection, schedules, plugins.config
-        )
+            dispatcher = plugins.one("salvor_dispatcher", "A dispatcher", store=supervisor.store)
+        worker = Worker(supervisor, concurrency, selection, schedules, plugins.config)
         await worker.run(once, poll_seconds, dispatcher)
 
     def work_in_background(self, concurrency: int = 64) -> None:
         """Keep `work()` going until the runtime closes. Calling it again changes nothing."""
-        parts = self._parts
-        if parts.worker is None or parts.worker.done():
+        if not self._supervisor.closing and (self._worker is None or self._worker.done()):
             # The runs must not inherit the context of whichever caller came first.
             task = asyncio.create_task(self.work(concurrency), context=contextvars.Context())
-            parts.worker = task
+            self._worker = task
             task.add_done_callback(_report_failure)
+
+    # Looking at runs. None of these changes anything.
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    async def get(self, run_id: str) -> Run[Any]:
+        return await self._supervisor.reader.get(run_uuid(run_id))
+
+    async def info(self, run_id: str) -> RunInfo:
+        """A run's summary, for which its log is not read."""
+        return await self._supervisor.reader.info(run_uuid(run_id))
+
+    async def history(self, run_id: str) -> builtins.list[AnyEvent]:
+        """The run's events, with the hash chain verified."""
+        return (await self._supervisor.reader.log(run_uuid(run_id)))[1]
+
+    async def list(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        state: str | Iterable[str] | None = None,
+        waiting: bool = False,
+        limit: int | None = None,
+        after: str | None = None,
+        newest_first: bool = False,
+    ) -> builtins.list[RunInfo]:
+        """Summaries, oldest first, read from no log. For the next page pass the last id as `after`.
+
+        `waiting` keeps the runs that have an open wait or a write in doubt, or are held.
+        """
+        states = parse_states(state)
+        after = None if after is None else run_uuid(after)
+        wanted = to_json(labels or {})
+        return await self._supervisor.reader.list(
+            wanted, states, waiting, limit, after, newest_first
+        )
+
+    async def waits(
+        self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
+    ) -> builtins.list[Wait]:
+        """The open waits of all runs, or of the first `limit` runs that have any."""
+        found: builtins.list[Wait] = []
+        runs = await self._supervisor.reader.list(
+            to_json(labels or {}), None, True, limit, None, False, keep=lambda run: run.open_waits
+        )
+        for run in runs:
+            with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
+                found += (await self.get(run.id)).waits
+        return found
+
+    async def wait(
+        self, run_id: str, *, timeout: float | None = None, until_ended: bool = False
+    ) -> Run[Any]:
+        """Follow a run that something else drives, until it ends or parks."""
+        async with asyncio.timeout(timeout):
+            return await self._supervisor.reader.wait(run_uuid(run_id), until_ended)
+
+    def stream(
+        self, run_id: str, from_seq: int = 0, *, until_ended: bool = False, sub_agents: bool = False
+    ) -> AsyncIterator[AnyEvent | Live]:
+        """Yield a run's events until it ends or parks. A slow reader never holds up the run.
+
+        If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between, as in
+        `stream_text`. The events are the whole log, with every sub-agent's reply.
+        """
+        items = self._supervisor.reader.stream(run_uuid(run_id), until_ended)
+        return with_speakers(items, self._supervisor.programs.document, from_seq, sub_agents)
+
+    def stream_text(
+        self, run_id: str, *, until_ended: bool = False, sub_agents: bool = False
+    ) -> AsyncIterator[Live]:
+        """Yield what a run's agents say, from the start, until it ends or parks.
+
+        Text comes as it is written if this runtime drives the run, and otherwise a reply at a time.
+        What sub-agents and branch nodes say is left out unless `sub_agents`.
+        """
+        items = with_recorded_text(self._supervisor.reader.stream(run_uuid(run_id), until_ended))
+        return text_only(with_speakers(items, self._supervisor.programs.document, 0, sub_agents))
+
+    def observe(
+        self,
+        on_events: Observer | None = None,
+        on_text: Callable[[Live], None] | None = None,
+        *,
+        sub_agents: bool = False,
+    ) -> Callable[[], None]:
+        """Be told of what this runtime commits and streams, until the result is called."""
+        return self._subscriptions.observe(on_events, on_text, sub_agents)
+
+    async def messages(self, run_id: str) -> builtins.list[Json]:
+        """An agent run's conversation, with all the runs that it continues."""
+        run = await self._supervisor.reader.info(run_uuid(run_id))
+        dialogue = await self._supervisor.replays.conversation(run.id, run.event_count)
+        return builtins.list(map(clone, dialogue.messages))
+
+    async def items(self, run_id: str) -> builtins.list[Item]:
+        """The finished items of a run's maps, also while it is parked. It replays to find them."""
+        collector = ReplayCollector()
+        await self._replay(run_uuid(run_id), collector, with_code=True)
+        return sorted(collector.items, key=lambda item: (item.map, item.index))
+
+    async def request(self, run_id: str, seq: int) -> dict[str, Json]:
+        """The model request at `seq`, rebuilt by replay from the hash that was stored."""
+        collector = ReplayCollector(seq)
+        await self._replay(run_uuid(run_id), collector, with_code=False)
+        if collector.body is None:
+            raise InvalidValue(f"Event {seq} of run {run_uuid(run_id)} is not a model request.")
+        return collector.body
+
+    async def check(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Problem]:
+        """Replay every unfinished run against the installed code, with no live call or commit."""
+        problems = []
+        for run in await self.list(labels=labels, state=[s for s in State if not s.terminal]):
+            try:
+                await self._replay(run.id, None, with_code=True)
+            except Exception as error:
+                code = error.code if isinstance(error, SalvorError) else "exception"
+                position = getattr(error, "position", None)
+                problems.append(Problem(run.id, code, describe_exception(error), position))
+        return problems
+
+    async def graph(self, graph_hash: str) -> Graph | None:
+        """A graph that the store holds, because a run used it or `save_graph` put it there."""
+        document = await self._supervisor.programs.document(f"graph:{graph_hash}")
+        return None if document is None else Graph.load(document)
+
+    # Maintenance, which needs no run's code. Where runs are chosen in several ways, all must hold.
+
+    async def verify(
+        self, run_ids: Names = None, *, labels: Mapping[str, str] | None = None
+    ) -> Verified:
+        """Check each run's hash chain, its summary and the documents that it needs."""
+        from .maintenance.selection import RunFilter
+        from .maintenance.verifying import verify
+
+        return await verify(self.store, RunFilter.of(run_ids, labels, None))
+
+    async def delete(self, run_id: str, *, damaged: bool = False) -> None:
+        """Remove a run that has ended, or a copy. Its claims stay, and its id is not used again.
+
+        With `damaged`, a run that fails `verify` is removed whatever state it seems to be in.
+        """
+        from .maintenance.deleting import Deleter
+
+        await Deleter(self.store).delete(run_id, damaged)
+
+    async def prune(
+        self,
+        run_ids: Names = None,
+        *,
+        older_than: float | timedelta | None = None,
+        labels: Mapping[str, str] | None = None,
+        state: Names = None,
+        dry_run: bool = False,
+        damaged: bool = False,
+    ) -> Pruned:
+        """Delete the chosen runs that have ended, and say why any of them had to be kept.
+
+        `older_than` counts from a run's last event.
+        """
+        from .maintenance.deleting import Deleter
+        from .maintenance.selection import RunFilter
+
+        selection = RunFilter.of(run_ids, labels, state)
+        if older_than is None and selection == RunFilter():
+            raise InvalidValue("say which runs to prune; an age of 0 means all that have ended")
+        if unfinished := [state for state in selection.states or () if not state.terminal]:
+            raise InvalidValue(f"only runs that have ended are pruned, not {unfinished[0]} ones")
+        if older_than is not None:
+            if not seconds_in(older_than) and older_than:
+                raise InvalidValue("an age cannot be negative")
+            selection.idle_since = self.clock.now() - int(seconds_in(older_than) * SECOND)
+        return await Deleter(self.store).prune(selection, dry_run, damaged)
+
+    async def export_runs(
+        self,
+        path: str | os.PathLike[str],
+        run_ids: Names = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        state: Names = None,
+        move: bool = False,
+        all_claims: bool | None = None,
+    ) -> Moved:
+        """Write runs to a new file. Unfinished ones arrive as copies, which do nothing.
+
+        With `move`, they end here and go on where the file is imported; if that is cut short or
+        the file is lost, move them again. Runs that are being driven or are damaged are skipped,
+        or refused if they were named.
+
+        Other runs' claims go along in a move and in an export of everything, unless `all_claims`
+        says otherwise. Their outputs go along only in an export of everything.
+        """
+        from .maintenance.exporting import export_runs
+        from .maintenance.handing_over import handovers
+        from .maintenance.selection import RunFilter
+
+        selection = RunFilter.of(run_ids, labels, state)
+        if all_claims is None:
+            all_claims = move or selection == RunFilter()
+        elif move and not all_claims:
+            raise InvalidValue(
+                "a move takes every claim along, or its runs could repeat other runs' writes."
+                " Leave out all_claims=False (--own-claims)"
+            )
+        async with handovers(self.store, self.clock) as hands:
+            return await export_runs(
+                self.store, Path(path), selection, all_claims, hands if move else None
+            )
+
+    async def import_runs(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        take_over: bool = False,
+        by: str | None = None,
+        force: bool = False,
+    ) -> Moved:
+        """Add an exported file's runs to this store. All of it is checked before any is added.
+
+        An unfinished run arrives as a copy unless it was moved. With `take_over` it goes on here
+        all the same, so make sure that its original never will. That is refused, unless
+        `force`, for a move that another store is known to have imported.
+        """
+        from .maintenance.handing_over import handovers
+        from .maintenance.importing import import_runs
+
+        async with handovers(self.store, self.clock) as hands:
+            return await import_runs(self.store, Path(path), hands, take_over, to_json(by), force)
+
+    async def take_over(
+        self, run_id: str, *, by: str | None = None, force: bool = False
+    ) -> Run[Any]:
+        """Let a copy, or a run that was moved away, go on in this store. No other may drive it.
+
+        A move that is known to have arrived is refused, unless `force`. This only records:
+        `recover` or a worker goes on.
+        """
+        from .maintenance.handing_over import handovers
+
+        async with handovers(self.store, self.clock) as hands:
+            await hands.take_over(run_uuid(run_id), to_json(by), force)
+        return await self.get(run_id)
+
+    async def _replay(
+        self, run_id: str, collector: ReplayCollector | None, with_code: bool
+    ) -> None:
+        supervisor = self._supervisor
+        events = (await supervisor.reader.log(run_id))[1]
+        program = await supervisor.programs.load(head_of(events), with_code=with_code)
+        await supervisor.replays.replay(events, program, collector)
+
+    @property
+    def _supervisor(self) -> Supervisor:
+        if self._open is None:
+            raise SalvorError("The runtime is not open. Use `async with Runtime.open(...)`.")
+        return self._open
+
+    async def _close(self, supervisor: Supervisor) -> None:
+        async with self._stack:
+            if (worker := self._worker) is not None:
+                self._worker = None
+                await end_tasks([worker], 0.01)  # Time for it to spare its calls in flight.
+                self._stack.push_async_callback(asyncio.wait, [worker], timeout=CANCEL_TIMEOUT)
+            await supervisor.close(self._grace)
+
+
+def _interceptors_of(plugins: Plugins) -> Iterator[Interceptor]:
+    """A plugin that guards calls may not be left out quietly, as other broken plugins are."""
+    for plugin, impl in plugins.implementations("salvor_interceptors"):
+        try:
+            if not plugin.usable:
+                raise ConfigError(plugin.error)
+            yield from plugins.call(impl) or ()
+        except Exception as error:
+            raise ConfigError(
+                f"The interceptors of {plugin} cannot be set up, so no call may go out:"
+                f" {describe_exception(error)}. Mend that plugin, or remove it."
+            ) from error
 
 
 def _report_failure(worker: asyncio.Task[None]) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ..context import Reply
-from ..log import Event
+from ..log import AnyEvent, Event
 from ..specs import AttemptRestarted, Committed, Observer, StoreError, Tenure, TextDelta
 from .speakers import LoadDocument, Speakers
 
@@ -67,7 +66,7 @@ class _Driven:
 
     tenure: Tenure | None = None
     speakers: Speakers | None = None  # From the first commit on.
-    unfolded: list[Event] = field(default_factory=list)  # Most runs never ask who speaks.
+    unfolded: list[AnyEvent] = field(default_factory=list)  # Most runs never ask who speaks.
     early: list[Live] = field(default_factory=list)  # Restarts that came before that commit.
     # The text so far of each call in flight, by intent, for readers who come late.
     under_way: dict[int, list[TextDelta]] = field(default_factory=dict)
@@ -81,7 +80,7 @@ class _Driven:
 
 
 class Subscriptions:
-    load_document: LoadDocument  # Set when the runtime opens.
+    """Passes on what this runtime commits and streams, to observers and to readers of one run."""
 
     def __init__(self) -> None:
         self.observers: list[Observer] = []
@@ -148,12 +147,11 @@ class Subscriptions:
             except Exception:
                 logger.exception("An event observer failed")
 
-    def around_call(
-        self, kind: str, intent: Event, call: Callable[[], Awaitable[Any]]
-    ) -> Awaitable[Any]:
+    async def before_model_call(self, load: LoadDocument, run_id: str) -> None:
         """`on_text` cannot wait for the documents that name a speaker, so they are loaded first."""
-        speakers = self._state_of(intent.run_id).fold() if kind == "model" else None
-        return self._fetch_then(call, speakers) if speakers and speakers.missing else call()
+        if (speakers := self._state_of(run_id).fold()) and speakers.missing:
+            with suppress(StoreError):  # The model has not failed, and the next commit reports it.
+                await speakers.fetch(load)
 
     def on_text(self, item: Live) -> None:
         driven = self._state_of(item.run_id)
@@ -167,11 +165,6 @@ class Subscriptions:
             driven.early.append(item)
         else:
             self._tell_observers(item, driven)
-
-    async def _fetch_then(self, call: Callable[[], Awaitable[Any]], speakers: Speakers) -> Any:
-        with suppress(StoreError):  # The model has not failed, and the next commit reports it.
-            await speakers.fetch(self.load_document)
-        return await call()
 
     def _state_of(self, run_id: str) -> _Driven:
         return self._driven.get(run_id) or self._driven.setdefault(run_id, _Driven())
@@ -187,11 +180,11 @@ class Subscriptions:
 
 
 async def with_speakers(
-    stream: AsyncGenerator[Event | Live],
+    stream: AsyncGenerator[AnyEvent | Live],
     load: LoadDocument,
     from_seq: int,
     sub_agents: bool,
-) -> AsyncGenerator[Event | Live]:
+) -> AsyncGenerator[AnyEvent | Live]:
     """Say whose each piece of text is, and leave out what is internal unless `sub_agents`.
 
     `stream` must begin with the run's first event. Events before `from_seq` are not passed on.
@@ -209,7 +202,9 @@ async def with_speakers(
                 yield text
 
 
-async def with_recorded_text(stream: AsyncGenerator[Event | Live]) -> AsyncGenerator[Event | Live]:
+async def with_recorded_text(
+    stream: AsyncGenerator[AnyEvent | Live],
+) -> AsyncGenerator[AnyEvent | Live]:
     """Fill in, from each recorded reply and just before its event, what did not come live."""
     shown: dict[int, list[str]] = {}
     async with aclosing(stream):
@@ -220,8 +215,9 @@ async def with_recorded_text(stream: AsyncGenerator[Event | Live]) -> AsyncGener
                 if not shown.pop(item.seq, None):
                     continue
             elif item.kind in ("ModelCallCompleted", "ModelCallFailed"):
-                seq, response = item.payload["seq"], item.payload.get("response")
-                whole = Reply(response, item).text if response else ""
+                seq, whole = item.payload["seq"], ""
+                if item.kind == "ModelCallCompleted":
+                    whole = Reply(item.payload["response"], item).text
                 start = "".join(shown.pop(seq, ()))
                 if not whole.startswith(start):  # Another process has closed or finished the call.
                     start = ""
@@ -231,7 +227,7 @@ async def with_recorded_text(stream: AsyncGenerator[Event | Live]) -> AsyncGener
             yield item
 
 
-async def text_only(stream: AsyncGenerator[Event | Live]) -> AsyncGenerator[Live]:
+async def text_only(stream: AsyncGenerator[AnyEvent | Live]) -> AsyncGenerator[Live]:
     async with aclosing(stream):
         async for item in stream:
             if not isinstance(item, Event):

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Final
 
-from ..context import Result
-from ..context.answers import edits_in
+from ..context import Result, edits_in
 from ..log import CALL_NOTES, AnyEvent, Failure, decode_output, kinds
 from ..loop import unfinished
 from ..values import Json, brief_json

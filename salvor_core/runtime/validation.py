@@ -1,67 +1,102 @@
-"""What callers ask of a run, checked against its state and turned into messages."""
+"""A caller's request, checked against the run's state: it becomes commands, or a refusal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
 
-from ..context.answers import QUESTIONS, answer_schema, check_answer
-from ..context.mail import Message
-from ..context.threads import still_running
-from ..journal import WrongState
-from ..log import CALL_NOTES, TERMINALS, Event, RunState, State, encode_output, present, wait_kind
-from ..values import InvalidValue, Json, brief, brief_json, to_input, to_json
+from msgspec.structs import replace
+
+from ..context import QUESTIONS, answer_schema, check_answer
+from ..journal import (
+    NO_OUTPUT,
+    Abandon,
+    Answer,
+    Command,
+    Resolve,
+    Wake,
+    WrongState,
+    is_stranded,
+    not_ours,
+    still_running,
+)
+from ..log import COPY, AnyEvent, Event, Opening, RunState, State, encode_output, kinds, wait_kind
+from ..specs import Store
+from ..values import InvalidValue, Json, SalvorError, brief, brief_json, to_input, to_json
+from .queries import Reader
 from .views import doubts_of
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
 _SETTLERS = ("resolve", "reconcile")
 
 
-@dataclass
-class View:
+class View(NamedTuple):
     """A run as a request finds it."""
 
-    events: Sequence[Event]
+    events: Sequence[AnyEvent]
     state: RunState
-    driven: bool  # By somebody other than the caller.
-    executing: bool  # Whether an open write may be that driver's, and so not in doubt.
+    executing: bool  # Whether an open write may be another driver's, and so not in doubt.
     now: int
+    driven: bool = False  # By somebody other than the caller.
 
     @property
     def run_id(self) -> str:
         return self.events[0].run_id
 
-    def require_open(self) -> None:
-        if self.state.terminal is not None:
-            raise WrongState(f"Run {self.run_id} has ended: it is {self.state.status()}.")
+
+class Request(Protocol):
+    def commands(self, view: View) -> list[Command]:
+        """What to record, given the run as it is now. Raises if the run cannot take it."""
 
 
-Request = Callable[[View], list[Message]]
+def commands_for(request: Request, view: View, by: Json) -> list[Command]:
+    """A moved run takes no command, and a copy can only be abandoned."""
+    if (custody := view.state.custody) is None:
+        return [replace(command, at=view.now, by=by) for command in request.commands(view)]
+    with suppress(SalvorError):  # Its advice would lead nowhere.
+        commands = request.commands(view)
+        if all(custody == COPY and isinstance(command, Abandon) for command in commands):
+            return [replace(command, at=view.now, by=by) for command in commands]
+    raise not_ours(view.run_id, custody)
 
 
-def recovery(view: View) -> list[Message]:
+class Send(NamedTuple):
+    """A command that any run which has not ended can take, unless `check` raises."""
+
+    command: Command
+    check: Callable[[View], object] = lambda _: None
+
+    def commands(self, view: View) -> list[Command]:
+        self.check(view)
+        if view.state.terminal is not None:
+            raise WrongState(f"Run {view.run_id} has ended: it is {view.state.status()}.")
+        return [self.command]
+
+
+class Recover:
     """Nobody has to decide anything about a model call that failed, so recovering retries it."""
-    failures = _retryable(view.state)
-    outages = [wait for wait in failures if wait.payload["value"]["kind"] == "model"]
-    return [_answer(wait, None) for wait in outages] or _wake(view)
+
+    def commands(self, view: View) -> list[Command]:
+        outages = [w for w in _retryable(view.state) if w.payload["value"]["kind"] == "model"]
+        return [Answer(wait.seq, None) for wait in outages] or _wake(view)
 
 
-def answer(input: object, wait: int | None) -> Request:
-    given = input is not UNSET
-    value = to_input(input, "the answer") if given else None
+class Resume:
+    """An answer to a wait or, with no input, a retry of the calls that failed."""
 
-    def request(view: View) -> list[Message]:
+    def __init__(self, input: object, wait: int | None) -> None:
+        self._given, self._wait = input is not UNSET, wait
+        self._value = to_input(input, "the answer") if self._given else None
+
+    def commands(self, view: View) -> list[Command]:
+        given, wait, value = self._given, self._wait, self._value
         waits, failures = view.state.waits, _retryable(view.state)
         if wait is None and not given and view.state.terminal is not None:
             return []
-        if (
-            wait is None
-            and value is None
-            and failures
-            and (not given or len(failures) == len(waits))
-        ):
-            return [_answer(failure, None) for failure in failures]
+        only_failures = not given or len(failures) == len(waits)
+        if wait is None and value is None and failures and only_failures:
+            return [Answer(failure.seq, None) for failure in failures]
         if wait is None and not given:
             if view.state.status() in (State.SUSPENDED, State.BUDGET_EXCEEDED):
                 for opening in waits.values():
@@ -73,33 +108,43 @@ def answer(input: object, wait: int | None) -> Request:
         if not given or opening.payload.get("performed"):
             _require_answer(opening)
         check_answer(opening, value, view.now)
-        return [_answer(opening, value)]
-
-    return request
+        return [Answer(opening.seq, value)]
 
 
-def signal(name: str, payload: object) -> Request:
-    message = {
-        "verb": "signal",
-        "name": to_json(str(name)),
-        "payload": to_input(payload, "the signal's payload"),
-    }
+class Resolution:
+    """A verdict on a write: one in doubt, one whose output is unusable, or a stranded claim's."""
 
-    def request(view: View) -> list[Message]:
-        view.require_open()
-        return [message]
+    def __init__(self, output: object, performed: bool | None, seq: int | None) -> None:
+        if (output is UNSET and performed is None) or (output is not UNSET and performed is False):
+            raise InvalidValue("give the write's output if it happened, or performed=False if not")
+        self._value = None if output is UNSET else to_json(output)
+        self._performed, self._seq = performed is not False, seq
+        self._stranded: Mapping[int, str] = {}  # Waits for claims, and the runs that hold those.
 
-    return request
+    async def find_stranded(self, store: Store, reader: Reader, run_id: str) -> None:
+        """Note the run's waits for writes that no run of this store can settle."""
+        run = await reader.info(run_id)
+        # Before its first step a follow-up waits for its conversation, which only that can settle.
+        following = run.after is not None and not run.steps
+        self._stranded = {
+            wait.id: wait.value["run_id"]
+            for wait in ((await reader.get(run_id)).waits if run.open_waits else [])
+            if wait.kind == "claim"
+            and (wait.value.get("stranded") or not following)
+            and await is_stranded(store, wait.value["run_id"])
+        }
 
-
-def resolution(output: object, performed: bool | None, seq: int | None) -> Request:
-    if (output is UNSET and performed is None) or (output is not UNSET and performed is False):
-        raise InvalidValue("give the write's output if it happened, or performed=False if not")
-    value = None if output is UNSET else to_json(output)
-
-    def request(view: View) -> list[Message]:
+    def commands(self, view: View) -> list[Command]:
+        seq, waits = self._seq, view.state.waits
+        output = encode_output(self._value) if self._performed else NO_OUTPUT
         doubts = {doubt.seq: None for doubt in doubts_of(view.state, view.executing)}
-        unusable = [w for w in view.state.waits.values() if w.payload.get("performed")]
+        unusable = [wait for wait in waits.values() if wait.payload.get("performed")]
+        if claims := [wait for wait in self._stranded if wait in waits and seq in (None, wait)]:
+            others = [*doubts, *(wait.seq for wait in unusable)] if seq is None else []
+            if len(claims + others) > 1:
+                raise _which_write(view, sorted(claims + others))
+            verdict = {"run_id": self._stranded[claims[0]], "performed": self._performed}
+            return [Answer(claims[0], verdict | ({"output": output} if self._performed else {}))]
         targets = doubts | {_intent_before(view.events, wait): wait for wait in unusable}
         chosen = next((s for s, wait in targets.items() if wait and wait.seq == seq), seq)
         if not targets:
@@ -107,97 +152,59 @@ def resolution(output: object, performed: bool | None, seq: int | None) -> Reque
             raise WrongState(f"Run {view.run_id} has no write to resolve: it is {state}.")
         # A verdict that is sent again, or late, must not settle a write that nobody has looked at.
         if chosen not in targets and (chosen is not None or len({*targets, *_settled(view)}) > 1):
-            listed = ", ".join(map(str, targets))
-            raise WrongState(f"Say which write of run {view.run_id} to resolve, by seq: {listed}.")
+            raise _which_write(view, list(targets))
         chosen = next(iter(targets)) if chosen is None else chosen
         if (wait := targets[chosen]) is None:
-            if performed is False and still_running((view.run_id, chosen)):
+            if not self._performed and still_running((view.run_id, chosen)):
                 raise WrongState(
                     f"The write at event {chosen} is still running in this process, so it may yet"
                     " happen. Resolve it once it has ended."
                 )
-            found = {} if performed is False else {"output": encode_output(value)}
-            return [{"verb": "resolve", "seq": chosen, "settled_by": "resolve", **found}]
-        if performed is False:
+            return [Resolve(chosen, "resolve", output)]
+        if not self._performed:
             raise WrongState(
                 f"The write at event {chosen} did happen: only its output is unusable."
             )
-        check_answer(wait, value, view.now)
-        return [_answer(wait, value)]
-
-    return request
-
-
-def abandonment(reason: str | None) -> Request:
-    def request(view: View) -> list[Message]:
-        view.require_open()
-        return [{"verb": "abandon", **present(reason=reason and to_json(str(reason)))}]
-
-    return request
+        check_answer(wait, self._value, view.now)
+        return [Answer(wait.seq, self._value)]
 
 
 def confirm(
-    messages: Sequence[Message], since: Sequence[Event], unread: Sequence[Message], run_id: str
+    sent: Sequence[Command], since: Sequence[AnyEvent], unread: Sequence[Command], run_id: str
 ) -> None:
-    """Raise if something else reached the run first, so that a posted message has no effect."""
-    for message in messages:
-        ahead = unread[: unread.index(message)] if message in unread else ()
-        if any(_overtakes(letter, message) for letter in ahead):
+    """Raise if something else reached the run first, so that a posted command has no effect."""
+    for command in sent:
+        ahead = unread[: unread.index(command)] if command in unread else ()
+        if any(map(command.conflicts_with, ahead)):
             raise WrongState(f"Run {run_id} has been sent another decision on this already.")
         for event in since:
-            if _supersedes(event, message):
+            if command.is_superseded_by(event):
                 raise WrongState(
                     f"Run {run_id} moved on before this could be recorded: see its {event.kind}"
                     f" at event {event.seq}."
                 )
-            if _records(event, message):
+            if command.is_recorded_by(event):
                 break
 
 
-def _overtakes(earlier: Message, message: Message) -> bool:
-    if earlier["verb"] == "abandon":
-        return message["verb"] in ("answer", "signal")
-    return any(key in message and earlier.get(key) == message[key] for key in ("wait", "seq"))
+def _which_write(view: View, choices: Sequence[int]) -> WrongState:
+    listed = ", ".join(map(str, choices))
+    return WrongState(f"Say which write of run {view.run_id} to resolve, by seq: {listed}.")
 
 
-def _records(event: Event, message: Message) -> bool:
-    if message["verb"] == "answer":
-        return bool(event.payload.get("mail") == message["id"])
-    if message["verb"] == "resolve":
-        return event.payload.get("seq") == message["seq"] and event.kind not in CALL_NOTES
-    return bool(
-        event.kind == {"signal": "SignalReceived", "abandon": "RunAbandoned"}[message["verb"]]
-    )
-
-
-def _supersedes(event: Event, message: Message) -> bool:
-    if event.kind == "RunMoved":
-        return True
-    if message["verb"] == "resolve":
-        same = ("output" in event.payload, event.payload.get("output"))
-        return _records(event, message) and same != ("output" in message, message.get("output"))
-    if _records(event, message):
-        return False
-    if event.kind in ("Resumed", "WaitExpired"):
-        return bool(event.payload["wait"] == message.get("wait"))
-    return event.kind in TERMINALS
-
-
-def _wake(view: View) -> list[Message]:
+def _wake(view: View) -> list[Command]:
     """Have a worker look at the run again, unless it has a driver anyway."""
-    return [] if view.driven else [{"verb": "wake"}]
+    return [] if view.driven else [Wake()]
 
 
-def _answer(wait: Event, value: Json) -> Message:
-    return {"verb": "answer", "wait": wait.seq, "input": value}
-
-
-def _retryable(state: RunState) -> list[Event]:
-    failures = (wait for wait in state.waits.values() if wait_kind(wait) == "failure")
+def _retryable(state: RunState) -> list[Event[kinds.Suspended]]:
+    failures = (
+        w for w in state.waits.values() if w.kind == "Suspended" and wait_kind(w) == "failure"
+    )
     return [wait for wait in failures if not wait.payload.get("performed")]
 
 
-def _require_answer(wait: Event) -> None:
+def _require_answer(wait: Opening) -> None:
     subject = f"Wait {wait.seq} of run {wait.run_id}"
     if wait.payload.get("performed"):
         raise WrongState(
@@ -229,8 +236,16 @@ def _implied(view: View, answer: Json) -> int | None:
     budgets = [seq for seq, wait in waits.items() if wait_kind(wait) == "budget"]
     if len(budgets) == 1 and isinstance(answer, dict) and "extend" in answer:
         return budgets[0]
-    signalled = {event.payload["wait"] for event in view.events if "signal" in event.payload}
-    asked = [event.seq for event in view.events if _takes_answer(event, signalled)]
+    asked: dict[int, None] = {}
+    for event in view.events:
+        if event.kind == "Suspended" or event.kind == "BudgetExceeded":
+            if (
+                wait_kind(event) in (*QUESTIONS, "budget", "signal")
+                and "fails" not in event.payload
+            ):
+                asked[event.seq] = None
+        elif event.kind == "Resumed" and "signal" in event.payload:
+            asked.pop(event.payload["wait"])  # A signal closed it, so no answer was meant for it.
     if len(asked) > 1 and (open_now := [seq for seq in asked if seq in waits]):
         listed = brief(", ".join(map(str, open_now)), 200)
         why = f"{len(open_now)} open waits" if len(open_now) > 1 else "asked before"
@@ -238,17 +253,10 @@ def _implied(view: View, answer: Json) -> int | None:
             f"Run {view.run_id} has {why}, so say which wait this answers, with wait= or --wait."
             f" Open: {listed}."
         )
-    return asked[-1] if asked else None
+    return max(asked, default=None)
 
 
-def _takes_answer(event: Event, signalled: set[int]) -> bool:
-    if event.kind not in ("Suspended", "BudgetExceeded") or event.payload.get("fails"):
-        return False
-    kind = wait_kind(event)
-    return kind in (*QUESTIONS, "budget") or (kind == "signal" and event.seq not in signalled)
-
-
-def _choose(view: View, wait: int | None) -> Event:
+def _choose(view: View, wait: int | None) -> Opening:
     waits, run_id = view.state.waits, view.run_id
     if wait is not None and wait in waits:
         return waits[wait]
@@ -274,10 +282,13 @@ def _settled(view: View) -> Iterator[int]:
     for event in view.events:
         if event.kind == "Suspended" and event.payload.get("performed"):
             yield _intent_before(view.events, event)
-        elif event.kind == "WriteResolved" or event.payload.get("settled_by") in _SETTLERS:
+        elif event.kind == "WriteResolved" or (
+            (event.kind == "ToolCallCompleted" or event.kind == "ToolCallNotPerformed")
+            and event.payload.get("settled_by") in _SETTLERS
+        ):
             yield event.payload["seq"]
 
 
-def _intent_before(events: Sequence[Event], wait: Event) -> int:
+def _intent_before(events: Sequence[AnyEvent], wait: Opening) -> int:
     earlier = (events[seq] for seq in range(wait.seq, 0, -1))
     return next(e.seq for e in earlier if e.lane == wait.lane and e.kind == "ToolCallRequested")

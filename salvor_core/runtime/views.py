@@ -11,9 +11,8 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from ..context import describe_budget
-from ..context.answers import answer_schema, deadline_of
-from ..journal import Summary
+from ..context import answer_schema, describe_budget
+from ..journal import Summary, deadline_of
 from ..log import (
     Opening,
     RunState,

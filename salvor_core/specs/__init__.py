@@ -12,6 +12,7 @@ from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
 from .hooks import HOOK_SPECS as HOOK_SPECS
 from .hooks import AgentResolver, Config, LogStore, ToolResolver, hookimpl
+from .intercepting import Interceptor, LiveCall
 from .lazy import lazy_exports
 from .model import (
     AttemptRestarted,
@@ -79,7 +80,9 @@ __all__ = [
     "Dispatcher",
     "Effect",
     "Fenced",
+    "Interceptor",
     "Listing",
+    "LiveCall",
     "LogStore",
     "MailWaiting",
     "ModelClient",

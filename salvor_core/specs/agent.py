@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
@@ -30,9 +30,6 @@ class Agent(Generic[Output]):
     `client` replaces the provider that `model` would choose. `settings` go to the provider as they
     are, and are stored with the run, so they must hold no credentials.
     """
-
-    runner: ClassVar[Callable[..., Any]]
-    resumer: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -115,16 +112,18 @@ class Agent(Generic[Output]):
 
         `options` are those of `Runtime.open` and `Runtime.start`, such as `store=` and `after=`.
         """
-        run: Run[Output] = Agent.runner(self, input, **options)
-        return run
+        from ..runtime import run_sync  # A layer above, so only once it is needed.
+
+        return run_sync(self, input, **options)
 
     def resume_sync(self, run_id: str, *answer: object, **options: Any) -> Run[Output]:
         """Answer a wait and go on, as `run_sync` does. With no answer, recover the run.
 
         `options` are those of `Runtime.open` and `Runtime.resume`, such as `store=` and `wait=`.
         """
-        run: Run[Output] = Agent.resumer(self, run_id, *answer, **options)
-        return run
+        from ..runtime import resume_sync
+
+        return resume_sync(self, run_id, *answer, **options)
 
     def as_tool(
         self, name: str | None = None, description: str | None = None, *, approval: bool = False

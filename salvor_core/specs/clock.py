@@ -13,3 +13,7 @@ class Clock:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    def settling_time(self, settle_after: float) -> float:
+        """The seconds that a lost request is given to arrive. A simulated world may need none."""
+        return settle_after

@@ -17,6 +17,7 @@ from ..values import Json
 from .agent import Agent
 from .budgets import Prices
 from .dispatch import Dispatcher
+from .intercepting import Interceptor
 from .model import ModelClient
 from .observing import Observer
 from .store import Store
@@ -104,6 +105,14 @@ class RuntimeHooks:
         It is called on the event loop of the process that commits them, and never on replay. It
         must be quick and must not mutate the events. Its errors are logged and harm no run.
         `events.tenure.earlier` holds the events that the run had when this process took it up.
+        """
+
+    @hookspec
+    def salvor_interceptors(self, config: Config) -> Iterable[Interceptor] | None:
+        """List functions to wrap each live attempt at a model or tool call, outermost first.
+
+        Called once, as the runtime opens. If this raises, the runtime does not open, so that no
+        call goes out without its guard.
         """
 
     @hookspec

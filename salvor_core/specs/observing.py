@@ -4,22 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..log import Event
+from ..log import AnyEvent
 
 
 @dataclass(eq=False)
 class Tenure:
     """One process's hold on one run. Keep state under a weak reference to it, and none leaks."""
 
-    earlier: Sequence[Event] = ()  # The log as it was found, or as a fork copied it.
+    earlier: Sequence[AnyEvent] = ()  # The log as it was found, or as a fork copied it.
 
 
-class Committed(list[Event]):
+class Committed(list[AnyEvent]):
     """The events of one commit. A fork's first commit holds those that it copied as well."""
 
     __slots__ = ("tenure",)
 
-    def __init__(self, events: Sequence[Event], tenure: Tenure) -> None:
+    def __init__(self, events: Sequence[AnyEvent], tenure: Tenure) -> None:
         super().__init__(events)
         self.tenure = tenure
 

@@ -20,7 +20,8 @@ from salvor_core import (
     flow,
     tool,
 )
-from salvor_core.context import journal, threads
+from salvor_core.context import threads
+from salvor_core.journal import committer
 from salvor_core.specs import StoreUnavailable
 from salvor_core.testing import ScriptedModel, calls
 from salvor_plugins.memory import MemoryStore
@@ -300,7 +301,7 @@ def cut_off_in_a_write(store, error, paid):
 
 
 async def test_a_driver_keeps_its_result_through_an_outage_of_any_length(monkeypatch):
-    monkeypatch.setattr(journal, "_PATIENCE", 0)
+    monkeypatch.setattr(committer, "_OUTAGE_TIMEOUT", 0)
     store, paid = Unreachable(), []
     async with Runtime.open(store) as runtime:
         main = cut_off_in_a_write(store, StoreUnavailable, paid)

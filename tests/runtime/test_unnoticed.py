@@ -245,7 +245,7 @@ async def test_an_expiry_that_nothing_catches_ends_the_run(runtime, clock):
 
 @pytest.mark.parametrize("through", ["semaphore", "events", "polling"])
 async def test_lanes_that_wait_on_each_other_are_reported(monkeypatch, through):
-    monkeypatch.setattr(deadlocks, "_PATIENCE", 1)
+    monkeypatch.setattr(deadlocks, "_TIMEOUT", 1)
 
     @flow
     async def main(ctx):
@@ -269,7 +269,7 @@ async def test_lanes_that_wait_on_each_other_are_reported(monkeypatch, through):
 
 
 async def test_lanes_behind_another_runs_slow_call_are_left_to_wait(monkeypatch):
-    monkeypatch.setattr(deadlocks, "_PATIENCE", 1)
+    monkeypatch.setattr(deadlocks, "_TIMEOUT", 1)
     limit, pauses = asyncio.Semaphore(1), [2.5]
 
     @tool

@@ -41,20 +41,19 @@ async def test_a_second_drive_makes_no_call_and_changes_no_byte(bank, store_url,
     case, clock, live = make(bank), ManualClock(), []
     program, input = case["program"], case["input"]
 
-    class Watched(Runtime):
-        def watch(self):
-            self._services.around_call = lambda *call: live.append(call) or call[-1]()
-            return self
+    def watch(call, proceed):
+        live.append(call)
+        return proceed()
 
     async def drive_again():
-        async with Watched.open(store_url, clock=clock).watch() as runtime:
+        async with Runtime.open(store_url, clock=clock, interceptors=[watch]) as runtime:
             records, calls = await runtime.store.read(run.id), len(live)
             await runtime.start(program, input, run_id=run.id, detach=True)
             again = await runtime.recover(run.id)
             assert (again.status, len(live)) == (run.status, calls)
             assert await runtime.store.read(run.id) == records
 
-    async with Watched.open(store_url, clock=clock).watch() as runtime:
+    async with Runtime.open(store_url, clock=clock, interceptors=[watch]) as runtime:
         run = await runtime.start(program, input)
         while not run.state.terminal:
             await drive_again()

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ...log import Event, Failure, present, wait_kind
-from ...specs import Tool
+from ...log import AnyEvent, Failure, kinds, present, wait_kind
+from ...specs import Tool, ToolCall
 from ...values import InvalidValue, Json, describe_exception, same_json, to_json
 from ..answers import edits_in
 from ..errors import ToolFailed
 from ..scheduling.lane import Lane
+from ..scheduling.scheduler import CallKind
 from ..tracebacks import report_error
-from ..waits import await_answer, emit_wait
-from .attempts import cause_of, consult, new_call
+from ..waits import Wait, await_answer, emit_wait
+from .attempts import cause_of, consult
 
 _ANSWER = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
 
@@ -64,7 +65,7 @@ async def seek_approval(
     """None if the question never came up. Once a person has been asked, no rule overrules them."""
     reason = question = f"approval required to call `{tool.name}`"
     traceback = approval = None
-    if recorded := await lane.replayed():
+    if recorded := await lane.peek_recorded():
         if not _is_approval(recorded):
             return None
     elif not (tool.asks_approval or asked_before) or _input_problem(tool, input, exact, check):
@@ -75,20 +76,20 @@ async def seek_approval(
             return Approval("not_required")
         if error is not None:
             source = f"the approval rule of tool `{tool.name}`"
-            traceback = report_error(lane.session.run_id, source, error)
+            traceback = report_error(lane.run_id, source, error)
             reason += f", because its approval rule raised {describe_exception(error)}"
     while True:
         wait = await _ask(lane, tool, input, reason, traceback)
-        answer = (await await_answer(lane, wait)).payload["input"]
+        answer: Json = (await await_answer(lane, wait)).payload.get("input")
         if answer["approved"] is not True:
             return Approval("refused")
-        whole = wait.seq > lane.session.cursor.old_ends.get(lane.name, -1)
+        whole = wait.seq > lane.cursor.old_ends.get(lane.name, -1)
         earlier, approval = approval, Approval("granted", wait.payload["value"]["input"], whole)
         if earlier is not None:
             approval.volatile.update(_differences(earlier.shown, approval.shown))
         if not lane.before_upgrade:
             approval.edits = edits_in(answer, wait)
-        if recorded := await lane.replayed():
+        if recorded := await lane.peek_recorded():
             if not _is_approval(recorded):
                 return approval
         elif changed := approval.changes(tool, input):
@@ -102,35 +103,36 @@ async def seek_approval(
 
 async def needs_approval(lane: Lane, tool: Tool, input: Json) -> tuple[bool, BaseException | None]:
     """The verdict of the tool's rule, and what it raised. A rule that fails asks for approval."""
-    lane.leave_line()  # The rule is the user's code, and may be slow.
+    lane.yield_turn()  # The rule is the user's code, and may be slow.
     await lane.commit()
-    call = new_call(lane.session.journal, None, 1)
-    lane.calling = "probe"  # So that stopping the run cancels a rule that hangs.
-    try:
-        return bool(await consult(tool, "approval", lambda: tool.needs_approval(input, call))), None
-    except Exception as error:
-        return True, cause_of(error)
-    finally:
-        lane.calling = None
+    call = ToolCall("", lane.run_id, 1, lane.labels, lane.services.deps)
+    with lane.in_call(CallKind.OTHER):
+        try:
+            verdict = await consult(tool, "approval", lambda: tool.needs_approval(input, call))
+            return bool(verdict), None
+        except Exception as error:
+            return True, cause_of(error)
 
 
 def refusal(lane: Lane, tool: Tool) -> ToolFailed:
     """The failure for the refusal that the lane has just taken."""
-    assert lane.last is not None
+    assert lane.last is not None and lane.last.kind == "Resumed"
     reason = lane.last.payload["input"].get("reason")
     message = f"the call to `{tool.name}` was not approved, and was not made"
     return ToolFailed(Failure("rejected", f"{message}: {reason}" if reason else message), lane.last)
 
 
-def _is_approval(event: Event) -> bool:
+def _is_approval(event: AnyEvent) -> bool:
     return event.kind == "Suspended" and wait_kind(event) == "approval"
 
 
-async def _ask(lane: Lane, tool: Tool, input: Json, reason: str, traceback: str | None) -> Event:
+async def _ask(lane: Lane, tool: Tool, input: Json, reason: str, traceback: str | None) -> Wait:
     """A replay compares the call as it was made, since what is shown depends on the tool's code."""
     call = {"tool": tool.name, "input": input}
-    if recorded := await lane.replayed():
-        return lane.take("Suspended", {"called" if "called" in recorded.payload else "value": call})
+    if recorded := await lane.peek_recorded():
+        return lane.take(
+            kinds.Suspended, {"called" if "called" in recorded.payload else "value": call}
+        )
     shown = {"tool": tool.name, "input": to_json(tool.arguments(input))}
     wait = emit_wait(
         lane,

@@ -1,38 +1,41 @@
-"""Running users' code: on the event loop or on a thread, within the tool's timeout.
+"""One attempt at a tool call: the user's code, on the event loop or a thread, within its timeout.
 
 Python cannot stop a thread, or a coroutine that ignores cancellation. So a timeout gives the code
-up rather than waiting for it, and `threads` keeps track of what is still running.
+up rather than waiting for it, and `journal.running` knows what is still going.
 """
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import nullcontext
 from functools import partial
 from inspect import isawaitable
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeAlias
 
-from ...journal import Stop, awaits_thread
-from ...log import Event
+from ...journal import Stop, awaits_thread, track, untrack
+from ...log import Event, Failure, Suspend, encode_failure, encode_output, encode_suspension, kinds
 from ...specs import Attempt, Tool, ToolCall
+from ...values import InvalidValue, Json, SchemaViolation, join_violations, require_schema, to_json
 from ..direct_calls import CALLER, InCall
-from ..journal import Journal
 from ..scheduling.lane import Lane
-from ..threads import track_task
+from ..scheduling.scheduler import CallKind
+from .interceptors import intercept
 
-_UNWINDING = 0.25  # Seconds that cancelled code gets to clean up before the run goes on.
+ToolIntent: TypeAlias = Event[kinds.ToolCallRequested]
+
+_CANCEL_TIMEOUT = 0.25  # Seconds that cancelled code gets to clean up before the run goes on.
 
 
 class Escaped(Exception):
     """Carries, as its cause, what users' code raised that is no `Exception`."""
 
 
-def new_call(journal: Journal, intent: Event | None, attempt: int) -> ToolCall:
-    head = journal.state.head
-    assert head is not None
-    key = (intent and intent.payload["idempotency_key"]) or ""
-    labels = dict(head.payload.get("labels", ()))
-    return ToolCall(key, journal.run_id, attempt, labels, journal.services.deps)
+def backoff(failures: int, first: float, longest: float) -> float:
+    """Seconds to wait after this many failures: doubling, with jitter so that runs spread out."""
+    return min(first * 2.0 ** min(failures - 1, 30), longest) * random.SystemRandom().uniform(
+        0.5, 1.0
+    )
 
 
 def cause_of(error: Exception) -> BaseException:
@@ -40,16 +43,45 @@ def cause_of(error: Exception) -> BaseException:
     return (error.__cause__ or error) if isinstance(error, Escaped) else error
 
 
-def make_attempt(
-    lane: Lane, caller: InCall, intent: Event, attempt: Attempt, call: ToolCall
-) -> Awaitable[object]:
-    tool = caller.tool
+async def make_attempt(
+    lane: Lane, caller: InCall, intent: ToolIntent, attempt: Attempt, number: int
+) -> Json:
+    """Run the tool, and return what to record as its output."""
+    tool, services, key = caller.tool, lane.services, intent.payload["idempotency_key"]
+    call = ToolCall(key or "", intent.run_id, number, lane.labels, services.deps)
     work: Any = partial(attempt, call)
     if tool.threaded or tool.timeout is not None:
-        make = partial(_guarded, lane, tool, intent, caller, work)
+        work = partial(_guarded, lane, intent, caller, work)
     else:
-        make = partial(_run_as, caller, work)
-    return lane.session.services.around_call(tool.effect, intent, make)
+        work = partial(_run_as, caller, work)
+    if services.interceptors:
+        work = partial(intercept, services, tool.effect, intent, lane.labels, work)
+    return recorded_output(tool, await work())
+
+
+def recorded_output(tool: Tool, output: object) -> Json:
+    try:
+        if isinstance(output, Suspend):
+            require_schema(output.input_schema, "the schema of its Suspend")
+            return to_json(encode_suspension(Suspend(str(output.reason), output.input_schema)))
+        tool.check_output(recorded := to_json(output))
+        return encode_output(recorded)
+    except SchemaViolation as error:
+        cause = f"does not match its schema: {join_violations(error.violations)}"
+        return recorded_failure(unusable(tool, cause))
+    except InvalidValue as error:
+        return recorded_failure(unusable(tool, f"could not be serialized: {error}"))
+
+
+def recorded_failure(failure: Failure) -> Json:
+    return to_json(encode_failure(failure))
+
+
+def unusable(tool: Tool, cause: str) -> Failure:
+    performed = tool.effect == "write"
+    message = f"tool `{tool.name}` produced output that {cause}"
+    message += ". The write did happen, and must not be made again" if performed else ""
+    return Failure("output_serialization", message, 1, performed)
 
 
 def consult(tool: Tool, role: str, ask: Callable[[], Awaitable[object]]) -> Awaitable[object]:
@@ -84,9 +116,9 @@ def _is_from_outside(error: BaseException) -> bool:
 
 
 async def _guarded(
-    lane: Lane, tool: Tool, intent: Event, caller: InCall, attempt: Callable[[], object]
+    lane: Lane, intent: ToolIntent, caller: InCall, attempt: Callable[[], object]
 ) -> object:
-    threads, name = lane.session.services.threads, caller.attempt
+    tool, threads, name = caller.tool, lane.services.threads, caller.attempt
 
     async def work() -> object:
         output = await threads.run(name, attempt) if tool.threaded else attempt()
@@ -100,13 +132,13 @@ async def _guarded(
         return await _within_timeout(tool, _run_as(caller, work), name)
 
 
-async def _confirm_start(lane: Lane, tool: Tool, intent: Event) -> None:
+async def _confirm_start(lane: Lane, tool: Tool, intent: ToolIntent) -> None:
     """While a call waited for a thread, its run may have been abandoned, stopped or lost."""
-    await lane.commit_intent()
-    if lane.session.halted:
+    await lane.confirm_ownership(CallKind(tool.effect))
+    if lane.scheduler.halted:
         if tool.effect == "write":
-            lane.close_call(intent, "ToolCallNotPerformed", {"settled_by": "driver"})
-        raise lane.session.halt()
+            lane.close_call(intent, kinds.ToolCallNotPerformed, {"settled_by": "driver"})
+        raise lane.halt()
 
 
 async def _within_timeout(
@@ -119,13 +151,20 @@ async def _within_timeout(
         finished, _ = await asyncio.wait([task], timeout=tool.timeout)
     finally:
         if not task.done():
-            track_task(attempt, task)
+            track(task, attempt)
+            task.add_done_callback(_forget)
             await _give_up(task)
         elif not task.cancelled():
             task.exception()  # Seen, even if this is being cancelled just now.
     if not finished:
         raise TimeoutError(f"timed out after {tool.timeout:g} s")
     return task.result()
+
+
+def _forget(task: asyncio.Task[object]) -> None:
+    untrack(task)
+    if not task.cancelled():
+        task.exception()  # Its call has been given up, so nobody else will look.
 
 
 async def _give_up(task: asyncio.Task[object]) -> None:
@@ -137,4 +176,4 @@ async def _give_up(task: asyncio.Task[object]) -> None:
 
     cancel_after_thread()
     if task.cancelling():
-        await asyncio.wait([task], timeout=_UNWINDING)
+        await asyncio.wait([task], timeout=_CANCEL_TIMEOUT)

@@ -8,9 +8,9 @@ verdict is the answer that closes its wait.
 import asyncio
 from dataclasses import replace
 
-from ...journal import DONE, EXECUTING, PERFORMED, UNFINISHED, Claim, Summary, claim_key
-from ...log import Event, Failure, TamperEvident, encode_failure
-from ...specs import ClaimChange, RunQuery, Store, StoreError, Tool
+from ...journal import DONE, EXECUTING, PERFORMED, UNFINISHED, Claim, claim_key, is_stranded
+from ...log import Event, Failure, encode_failure, kinds
+from ...specs import ClaimChange, RunQuery, StoreError, Tool
 from ...values import Json, hash_value
 from ..scheduling.lane import Lane
 from ..waits import open_wait
@@ -22,50 +22,41 @@ async def take_claim(
     lane: Lane, tool: Tool, key: str, input: Json
 ) -> ClaimChange | dict[str, Json]:
     """The change that takes the claim, or the outcome to record without running the tool."""
-    lane.leave_line()
+    lane.yield_turn()
     try:
         found = await _await_claim(lane, tool, key, input)
     except StoreError as error:  # It is not recorded, so a flow must not catch it.
-        raise lane.session.halt(error) from None
+        raise lane.halt(error) from None
     end_claim_wait(lane)
     return found
 
 
-async def is_stranded(store: Store, holder: str) -> bool:
-    """Whether an open claim's run was deleted, is a copy, or lives in another store."""
-    rows = await store.runs(RunQuery(run_id=holder))
-    try:
-        return all(run.custody or not run.writing for run in map(Summary.of, rows))
-    except TamperEvident:  # It is still being imported, or has to be restored or deleted first.
-        return False
-
-
 def end_claim_wait(lane: Lane) -> None:
     lane.take_delivery()  # A verdict that turned out not to be needed.
-    if wait := lane.session.journal.state.wait_of(lane.name):
-        lane.emit("Resumed", {"input": None, "wait": wait.seq})
+    if wait := lane.journal.state.wait_of(lane.name):
+        lane.emit(kinds.Resumed, {"input": None, "wait": wait.seq})
 
 
 async def skip_claim_wait(lane: Lane) -> bool:
     """Replay a wait for a claim. False if the log leaves it open, or ends with a verdict on it."""
-    lane.take("Suspended", {"kind": "claim"})
-    if not await lane.replayed():
+    lane.take(kinds.Suspended, {"kind": "claim"})
+    if not await lane.peek_recorded():
         return False
-    closing = lane.take("Resumed", {})
-    if closing.payload["input"] is None or await lane.replayed():
+    closing = lane.take(kinds.Resumed, {})
+    if closing.payload["input"] is None or await lane.peek_recorded():
         return True
-    lane.delivered = closing
+    lane.take_delivery(put_back=closing)
     return False
 
 
 async def _await_claim(
     lane: Lane, tool: Tool, key: str, input: Json
 ) -> ClaimChange | dict[str, Json]:
-    journal, name = lane.session.journal, claim_key(tool.name, key)
-    store, mine = journal.writer.store, Claim(journal.run_id, hash_value(input))
+    journal, name = lane.journal, claim_key(tool.name, key)
+    store, mine = journal.committer.store, Claim(journal.run_id, hash_value(input))
     pause = 0.005
     while True:
-        if journal.owes:
+        if journal.urgent:
             await lane.commit()  # It may hold a change to this very claim.
         value = await store.claim(name)
         held = None if value is None else Claim.read(value)
@@ -91,16 +82,11 @@ async def _await_claim(
             if not working and await store.claim(name) != value:
                 continue  # The holder finished in between.
         if working or journal.is_claiming(name):
-            if (
-                held is not None
-                and held.run_id == journal.run_id
-                and lane.session.cursor.length > 1
-            ):
-                lane.vacate()  # The holder may be a lane that needs this slot to go on.
+            if held is not None and held.run_id == journal.run_id and lane.cursor.length > 1:
+                lane.release_slot()  # The holder may be a lane that needs this slot to go on.
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.2)
-            if lane.session.halted:
-                raise lane.session.halt()
+            lane.check_not_halted()
         elif held is None or held.status == UNFINISHED or tool.effect == "idempotent":
             return ClaimChange(name, mine.to_bytes(), guarded=True, expected=value)
         else:
@@ -108,6 +94,7 @@ async def _await_claim(
             if stranded and await store.claim(name) != value:
                 continue  # The holder was resolved in between.
             verdict = lane.take_delivery()
+            assert verdict is None or verdict.kind == "Resumed"
             if not (stranded and verdict and verdict.payload["input"]["run_id"] == held.run_id):
                 await _wait_for(lane, held.run_id, key, stranded)
             elif "output" in verdict.payload["input"]:
@@ -125,16 +112,16 @@ async def _wait_for(lane: Lane, holder: str, key: str, stranded: bool) -> None:
             ", and cannot settle it in this store. Move that run here, or resolve this one: with"
             " the output if the write happened, or as not performed if that run will never make it"
         )
-    wait = lane.session.journal.state.wait_of(lane.name)
-    if wait is None or wait.payload["value"] != value:
+    wait = lane.journal.state.wait_of(lane.name)
+    if wait is None or wait.payload.get("value") != value:
         end_claim_wait(lane)
         await open_wait(lane, "claim", reason, True, value=value)
-    await lane.rest(_LOOK_AGAIN)
+    await lane.park(_LOOK_AGAIN)
 
 
-def _settle(lane: Lane, name: str, mine: Claim, verdict: Event) -> dict[str, Json]:
+def _settle(lane: Lane, name: str, mine: Claim, verdict: Event[kinds.Resumed]) -> dict[str, Json]:
     """A person says that the write happened. Their output serves every later caller too."""
-    journal, output = lane.session.journal, verdict.payload["input"]["output"]
+    journal, output = lane.journal, verdict.payload["input"]["output"]
     done = replace(mine, status=DONE, seq=journal.state.next_seq, output=output)
     journal.change_claim(verdict, ClaimChange(name, done.to_bytes()))
     return {"output": output, "settled_by": "resolve"}

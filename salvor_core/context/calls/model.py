@@ -5,11 +5,11 @@ worst case where a price is known, and that is the charge for an attempt that is
 """
 
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
-from ...log import Event, Failure, present, worst_case_of
+from ...log import AnyEvent, Event, Failure, kinds, present, worst_case_of
 from ...specs import (
     AttemptRestarted,
     ConfigError,
@@ -17,17 +17,22 @@ from ...specs import (
     ModelError,
     OnText,
     Prices,
-    Surcharge,
     TextDelta,
 )
-from ...values import InvalidValue, Json, SalvorError, brief, clone, describe_exception, to_json
-from ..backoff import backoff
-from ..budgets import WorstCase, charge, clear_budgets, reserve
+from ...values import InvalidValue, Json, SalvorError, clone, describe_exception, to_json
+from ..budgets import await_budget
 from ..errors import ModelFailed
+from ..meters import WorstCase
+from ..request import ModelRequest
 from ..results import Reply
 from ..scheduling.lane import Lane
+from ..scheduling.scheduler import CallKind
 from ..waits import await_retry
-from .request import ModelRequest
+from .attempts import backoff
+from .interceptors import Work, intercept
+from .prices import prices_with
+
+ModelIntent: TypeAlias = Event[kinds.ModelCallRequested]
 
 _TOKEN_COUNTS = (
     *("input_tokens", "output_tokens"),
@@ -36,49 +41,14 @@ _TOKEN_COUNTS = (
 _LONGEST_PAUSE = 120.0  # A provider that asks for more than this parks the run instead.
 _OUTAGE_ROUNDS = 20  # Times that a worker comes back to an outage before leaving it to a person.
 _MOST_CUT_OFF = 5  # Attempts in a row. A call that kills its driver must not be paid for forever.
-_PRICING = "pricing=Pricing(input_per_mtok=..., output_per_mtok=...)"
 
 logger = logging.getLogger("salvor")
 
 
-def prices_with(
-    surcharges: Iterable[Surcharge], model: str, prices: Prices | None, declared: bool, limit: bool
-) -> Prices | None:
-    """The prices of a call, or None if they would be wrong.
-
-    Under a cost `limit`, raises `ConfigError` unless they also give its worst case.
-    """
-    subject = f"the model `{model}`"
-    for kind, name, value in surcharges:
-        if limit and kind != "rate":
-            raise ConfigError(
-                f"A cost budget cannot hold for {subject} with {_setting(name, value)}, which lets"
-                " the provider add charges that have no known bound. Remove the setting, or limit"
-                " steps and tokens in place of cost."
-            )
-        if prices is not None and kind != "tokens" and not (declared and kind == "rate"):
-            including = getattr(prices, "including", None)
-            prices = including and including(name, value)
-            if prices is None and limit:
-                raise ConfigError(
-                    f"A cost budget needs a price for {subject} with {_setting(name, value)}, and"
-                    f" none is known. Remove the setting, or give the agent {_PRICING} at the rates"
-                    " that apply with it, cache_write_per_mtok included."
-                )
-    if prices is None and limit:
-        raise ConfigError(
-            f"A cost budget needs a price for {subject}, and none is known. Give the agent"
-            f" {_PRICING}."
-        )
-    return prices
-
-
-def _setting(name: str, value: str) -> str:
-    return f"the setting `{brief(name)}`" + (f" ({brief(value)})" if value else "")
-
-
 @dataclass
 class ModelCall:
+    """One `ctx.model_call`, through all its attempts and the retries after it has parked."""
+
     lane: Lane
     request: ModelRequest
     own_client: ModelClient | None
@@ -94,72 +64,86 @@ class ModelCall:
         lane, rounds = self.lane, 0
         while True:
             outcome = await self._attempt()
-            if "retrying" in outcome.payload:
+            if outcome.kind == "ModelCallFailed" and "retrying" in outcome.payload:
                 continue
             if await await_retry(lane, outcome):
                 rounds, self.failures, self.cut_off = rounds + 1, 0, 0
                 continue
-            await lane.hand_over()
+            await lane.commit_result()
             if outcome.kind == "ModelCallCompleted":
                 return Reply(clone(outcome.payload["response"]), outcome)
-            message = f"the call to model `{self.request.model}` failed: {outcome.payload['error']}"
+            message = (
+                f"the call to model `{self.request.model}` failed: {outcome.payload.get('error')}"
+            )
             outage = "retryable" in outcome.payload and rounds < _OUTAGE_ROUNDS
             retry_in = backoff(rounds + 1, 30.0, 900.0) if outage else None
             raise ModelFailed(Failure("model", message, self.failures), outcome, retry_in=retry_in)
 
-    async def _attempt(self) -> Event:
+    async def _attempt(self) -> AnyEvent:
         lane, pause = self.lane, 0.0
-        if await clear_budgets(lane, self._worst_case):
+        if await await_budget(lane, self._worst_case):
             stands = self.own_wording and lane.before_upgrade
             compared = {} if stands else {"request_hash": self.request.hash}
-            intent = lane.take("ModelCallRequested", compared)
-            reserve(lane, intent)
-            if lane.session.watcher is not None:
-                lane.session.watcher.request(intent, self.request)
-            if not lane.next_if("ModelCallCompleted"):
-                following = await lane.replayed()
+            intent = lane.take(kinds.ModelCallRequested, compared)
+            self._reserve(intent, intent.payload.get("reserved_usd", 0.0), 0)
+            if observer := lane.services.replay_observer:
+                observer.request(intent, self.request)
+            if not lane.next_if(kinds.ModelCallCompleted):
+                following = await lane.peek_recorded()
                 if following is not None and following.kind == "RunFailed":
-                    raise lane.session.halt()  # So Salvor (Rust) ends a run whose call failed.
+                    raise lane.halt()  # So Salvor (Rust) ends a run whose call failed.
             outcome = await lane.recorded_outcome(intent) or self._give_up_on(intent)
         else:
             client = self._client()
-            lane.calling = "model"
-            intent = lane.emit("ModelCallRequested", self._intent())
-            reserve(lane, intent, self._worst_case().tokens)
+            intent = lane.emit(kinds.ModelCallRequested, self._intent())
+            self._reserve(intent, *self._worst_case())
             outcome, pause = await self._send(client, intent)
-        usage = outcome.payload.get("response", {}).get("usage", {})
+        assert outcome.kind == "ModelCallCompleted" or outcome.kind == "ModelCallFailed"
+        response: Json = outcome.payload.get("response", {})
+        usage = response.get("usage", {})
         tokens = sum(usage.get(name) or 0 for name in _TOKEN_COUNTS)
-        charge(lane, intent, outcome, tokens)
+        failed, cost = outcome.kind == "ModelCallFailed", outcome.payload.get("cost_usd", 0.0)
+        for meter in lane.scope.meters:
+            meter.charge(intent, failed, tokens, cost)
+            meter.add_time(intent, outcome)
         if usage.get("input_tokens"):
             self.request.measured(tokens)
         if outcome.kind == "ModelCallFailed":
             self.failures += "redone" not in outcome.payload
             self.cut_off += "redone" in outcome.payload
         if pause:
-            lane.calling = "pause"
-            lane.leave_line()
-            await lane.hand_over()
-            await lane.commit()
-            await lane.session.services.clock.sleep(pause)
-        lane.calling = None
+            with lane.in_call(CallKind.OTHER):
+                lane.yield_turn()
+                await lane.commit_result()
+                await lane.commit()
+                await lane.services.clock.sleep(pause)
         return outcome
 
-    def _give_up_on(self, intent: Event) -> Event:
+    def _reserve(self, intent: ModelIntent, cost_usd: float, tokens: int) -> None:
+        for meter in self.lane.scope.meters:
+            meter.reserve(intent, WorstCase(cost_usd, tokens))
+
+    def _give_up_on(self, intent: ModelIntent) -> AnyEvent:
         """Close an attempt that an earlier drive left open."""
         lane, worst = self.lane, worst_case_of(intent)
-        lane.session.services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
+        lane.services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
         fields = {"error": "it was cut off", "retrying": True}
         if self.cut_off + 1 >= _MOST_CUT_OFF:
             fields = {"error": f"it was cut off {self.cut_off + 1} times in a row"}
         cost = _charge(self._most_it_costs() if worst is None else worst)
-        return lane.close_call(intent, "ModelCallFailed", {**fields, **cost, "redone": True})
+        return lane.close_call(intent, kinds.ModelCallFailed, {**fields, **cost, "redone": True})
 
-    async def _send(self, client: ModelClient, intent: Event) -> tuple[Event, float]:
-        lane, services = self.lane, self.lane.session.services
-        await lane.commit_intent()
+    async def _send(self, client: ModelClient, intent: ModelIntent) -> tuple[AnyEvent, float]:
+        lane, services = self.lane, self.lane.services
+        await lane.confirm_ownership(CallKind.MODEL)
         try:
-            complete = partial(client.complete, self.request.body(), self._relay(intent))
-            response = _checked(await services.around_call("model", intent, complete))
+            if services.before_model_call is not None:
+                await services.before_model_call(lane.run_id)
+            body = self.request.body()
+            work: Work = partial(client.complete, body, self._relay(intent))
+            if services.interceptors:
+                work = partial(intercept, services, "model", intent, lane.labels, work, body)
+            response = _checked(await work())
             prices = self._prices(limit=False)
             cost = present(cost_usd=prices and prices.cost(response["usage"]))
         except Exception as raised:
@@ -173,21 +157,21 @@ class ModelCall:
                 retrying=again or None,
             ) | (_charge(worst_case_of(intent)) if error.billed else {})
             services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
-            return lane.close_call(intent, "ModelCallFailed", fields), pause * again
+            return lane.close_call(intent, kinds.ModelCallFailed, fields), pause * again
         usage = {name: response["usage"][name] for name in _TOKEN_COUNTS[:2]}
         if cached := sum(response["usage"].get(name) or 0 for name in _TOKEN_COUNTS[2:]):
             usage["cache_tokens"] = cached
         fields = {"response": response, "usage": usage, **cost}
-        return lane.close_call(intent, "ModelCallCompleted", fields), 0.0
+        return lane.close_call(intent, kinds.ModelCallCompleted, fields), 0.0
 
-    def _relay(self, intent: Event) -> OnText:
+    def _relay(self, intent: ModelIntent) -> OnText:
         offset = 0
 
         def relay(text: str) -> None:
             nonlocal offset
             delta = TextDelta(intent.run_id, intent.seq, intent.lane, text, offset=offset)
             offset += len(text)
-            self.lane.session.services.on_text(delta)
+            self.lane.services.on_text(delta)
             try:
                 if self.on_text is not None:
                     self.on_text(text)
@@ -199,7 +183,6 @@ class ModelCall:
     def _intent(self) -> dict[str, Json]:
         reserved = self._worst_case().cost_usd or None
         return present(
-            seq=self.lane.session.journal.state.next_seq,
             request_hash=self.request.hash,
             request_body=self.request.body() if self.record_prompt else None,
             model=self.request.model,
@@ -220,11 +203,11 @@ class ModelCall:
         request = self.request
         tokens, cost = request.token_bound + request.max_tokens, 0.0
         if self.worst is None or self.worst.tokens != tokens:  # A price list can be slow to ask.
-            if any("cost_usd" in account.limits for account in self.lane.accounts):
+            if any("cost_usd" in account.limits for account in self.lane.scope.meters):
                 try:
                     prices = self._prices(limit=True)
                 except ConfigError as error:
-                    raise self.lane.session.halt(error) from None
+                    raise self.lane.halt(error) from None
                 assert prices is not None
                 cost = prices.worst_case(request.token_bound, request.max_tokens)
             self.worst = WorstCase(cost, tokens)
@@ -232,15 +215,15 @@ class ModelCall:
 
     def _prices(self, limit: bool) -> Prices | None:
         model, settings = self.request.model, self.request.settings
-        prices = self.pricing or self.lane.session.services.prices_for(model)
+        prices = self.pricing or self.lane.services.prices_for(model)
         surcharges = self._client().surcharges(settings) if settings else ()
         return prices_with(surcharges, model, prices, self.pricing is not None, limit)
 
     def _client(self) -> ModelClient:
         try:
-            return self.lane.session.services.client_for(self.request.model, self.own_client)
+            return self.lane.services.client_for(self.request.model, self.own_client)
         except SalvorError as error:  # It depends on this process, so a flow must not catch it.
-            raise self.lane.session.halt(error) from None
+            raise self.lane.halt(error) from None
 
 
 def _charge(worst: float | None) -> dict[str, Json]:

@@ -10,24 +10,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
+from typing import Any
 
-from ...log import SECOND, Event, format_time, parse_time, present
-from ...specs import NOT_PERFORMED, StoreError, Tool
+from ...journal import Journal, is_another_live_process, still_running, this_process
+from ...log import SECOND, AnyEvent, format_time, kinds, parse_time, present
+from ...specs import NOT_PERFORMED, StoreError, Tool, ToolCall
 from ...values import Json, describe_exception, to_json
-from ..journal import Journal
-from ..outputs import recorded_output
 from ..scheduling.lane import Lane
-from ..scheduling.scheduler import SHORT_SLEEP
-from ..threads import is_another_live_process, still_running, this_process
+from ..scheduling.scheduler import SHORT_SLEEP, CallKind
+from ..services import Services
 from ..tracebacks import report_error
-from .attempts import cause_of, consult, new_call
+from .attempts import ToolIntent, cause_of, consult, recorded_output
+from .interceptors import intercept
 
 _CRASHED = "its driver stopped before the outcome was recorded"
 _STILL_GOING = (
     "reconcile has not found it, but the first attempt may still be running. Once you know that"
     " its process has ended, resolve it"
 )
-_THREAD_PATIENCE = 10.0  # Seconds to wait in place for a thread, if `settle_after` is short too.
+_THREAD_TIMEOUT = 10.0  # Seconds to wait in place for a thread, if `settle_after` is short too.
 _LONGEST_PAUSE = 60.0  # Seconds between two questions.
 _LONGEST_PAUSE_AFTER_ERROR = 900.0
 
@@ -37,10 +38,11 @@ class Inquiry:
     """Finding out what became of one open write. `record` takes the kind and fields of an event."""
 
     journal: Journal
+    services: Services
     tool: Tool
-    intent: Event
+    intent: ToolIntent
     attempt: int
-    record: Callable[[str, dict[str, Json]], object]
+    record: Callable[[type[Any], dict[str, Json]], object]
     input: Json = None  # The intent's, unless approved defaults have to be spelt out.
 
     @property
@@ -58,12 +60,12 @@ class Inquiry:
             traceback=traceback,
         )
         if known != running_in == this_process() and self.tool.reconciles:
-            self.journal.report_when_stopped(self.intent)
+            self.journal.committer.report_when_stopped(self.intent.run_id, self.intent.seq)
 
     async def ask(self) -> float | None:
         """Ask `reconcile`. Returns the seconds until it should be asked again, if it should."""
-        services = self.journal.services
-        settle_after = services.settle_after(self.tool)
+        services = self.services
+        settle_after = services.clock.settling_time(self.tool.settle_after)
         stopped_at = await self._stopped_at()
         left = settle_after - (self._now() - (stopped_at or 0)) / SECOND  # Before the question.
         try:
@@ -81,7 +83,7 @@ class Inquiry:
             return None
         if verdict is not NOT_PERFORMED:
             found = {"output": recorded_output(self.tool, verdict), "settled_by": "reconcile"}
-            self.record("ToolCallCompleted", found)
+            self.record(kinds.ToolCallCompleted, found)
         elif stopped_at is None:
             self._mark(finding=_STILL_GOING)
             return self._pause(self.intent.at, _LONGEST_PAUSE)
@@ -94,16 +96,19 @@ class Inquiry:
             self._mark(finding=finding, stopped_at=format_time(stopped_at))
             return min(self._pause(stopped_at, _LONGEST_PAUSE), left + 1e-6)
         else:
-            self.record("ToolCallNotPerformed", {"settled_by": "reconcile"})
+            self.record(kinds.ToolCallNotPerformed, {"settled_by": "reconcile"})
         return None
 
     async def _probe(self) -> object:
         tool, intent = self.tool, self.intent
-        call = new_call(self.journal, intent, self.attempt)
+        services, head = self.services, self.journal.state.head
+        labels = dict(head.payload.get("labels", ())) if head else {}
+        key = intent.payload["idempotency_key"] or ""
+        call = ToolCall(key, intent.run_id, self.attempt, labels, services.deps)
         input = self.input or intent.payload.get("filled", intent.payload["input"])
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
-            return await self.journal.services.around_call("reconcile", intent, probe)
+            return await intercept(services, "reconcile", intent, labels, probe)
         except Exception as error:
             raise _Unanswered(cause_of(error)) from None
 
@@ -111,13 +116,13 @@ class Inquiry:
         """When the attempt was first known to have stopped, or None if that is not known yet."""
         if recorded := self._marked().get("stopped_at"):
             return parse_time(recorded)
-        store = self.journal.writer.store
+        store = self.journal.committer.store
         if self._running_in() or await store.lingering_at(self.intent.run_id, self.intent.seq):
             return None
         return self._now()
 
     async def _await_stop(self) -> int | None:
-        give_up_at = monotonic() + _THREAD_PATIENCE
+        give_up_at = monotonic() + _THREAD_TIMEOUT
         while self._running_in() == this_process() and monotonic() < give_up_at:
             await asyncio.sleep(0.02)
         return await self._stopped_at()
@@ -141,7 +146,7 @@ class Inquiry:
 
     def _marked(self) -> dict[str, Json]:
         mark = self.journal.state.doubts.get(self.intent.seq)
-        return mark.payload if mark else {}
+        return dict(mark.payload) if mark else {}
 
     def _mark(self, **changes: Json) -> None:
         """Record what is known now, unless the last mark says the same."""
@@ -149,14 +154,14 @@ class Inquiry:
         known = {"error": _CRASHED, **earlier, **present(**changes)}
         fields = present(**known | {"running_in": self._running_in()})
         if fields != earlier:
-            self.record("ToolCallInDoubt", fields)
+            self.record(kinds.ToolCallInDoubt, fields)
 
     def _pause(self, since: int, longest: float) -> float:
         """Back-off that needs no count: half as long again as the doubt has lasted."""
         return min(max((self._now() - since) / SECOND / 2, 1.0), longest)
 
     def _now(self) -> int:
-        return self.journal.services.clock.now()
+        return self.services.clock.now()
 
 
 class _Unanswered(Exception):
@@ -164,33 +169,27 @@ class _Unanswered(Exception):
         self.error = error
 
 
-def inquiry_in(lane: Lane, tool: Tool, intent: Event, attempt: int) -> Inquiry:
-    return Inquiry(lane.session.journal, tool, intent, attempt, partial(lane.close_call, intent))
-
-
-async def settle_doubt(lane: Lane, inquiry: Inquiry) -> Event:
-    """Return the event that closes the write. Until there is one, the lane rests."""
-    lane.calling, holding = None, False
+async def settle_doubt(lane: Lane, inquiry: Inquiry) -> AnyEvent:
+    """Return the event that closes the write. Until there is one, the lane parks."""
+    holding = False
+    lane.end_call()
     while inquiry.is_open:
         pause = None
-        if inquiry.tool.reconciles and not lane.session.halted:
+        if inquiry.tool.reconciles and not lane.scheduler.halted:
             await lane.commit()
-            lane.calling = "probe"
             try:
-                pause = await inquiry.ask()
+                with lane.in_call(CallKind.OTHER):
+                    pause = await inquiry.ask()
             except StoreError as error:  # It is not recorded, so a flow must not catch it.
-                raise lane.session.halt(error) from None
-            finally:
-                lane.calling = None
+                raise lane.halt(error) from None
         if inquiry.is_open:
             if not holding:
                 holding = True
                 lane.hold_new_items(+1)
-            await lane.rest(pause)
+            await lane.park(pause)
     if holding:
         lane.hold_new_items(-1)
-    if lane.session.halted:
-        raise lane.session.halt()
+    lane.check_not_halted()
     outcome = lane.take_delivery() or lane.last
     assert outcome is not None
     return outcome

@@ -1,43 +1,39 @@
-"""A lane: one line of control in a run, and its place in the log."""
+"""A lane: one line of control in a run. It is the one API that operations use.
+
+Every operation has the same shape, inside `with lane:`. It asks `peek_recorded` for the lane's next
+event. If there is one, it compares that with `take`. If not, the lane is live, so it does the thing
+and calls `emit`. Before the flow's code sees a result, `commit_result` makes that durable.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import enum
-from collections.abc import Awaitable, Callable, Mapping
-from hashlib import sha256
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ...journal import Stop
-from ...log import CALL_NOTES, INTENTS, SECOND, Event, Failure
-from ...values import Json, SalvorError, encode, masked, to_json
+from ...journal import Journal, Stop
+from ...log import CALL_NOTES, INTENTS, AnyEvent, Event, Failure, Head, Intent, Opening, kinds
+from ...specs import ClaimChange
+from ...values import Json, SalvorError
 from ..errors import CallFailed, ContextError, ErrorStands, OperationCancelled
+from ..meters import BudgetMeter
+from ..services import Services
+from .scheduler import REPLAYING, Blocked, CallKind, Scheduler
 
-if TYPE_CHECKING:
-    from ..budgets import Account
-    from ..lane_group import Fan
-    from .scheduler import Session
-
+P = TypeVar("P")
 
 _NOT_RESULTS = INTENTS | CALL_NOTES
 
 
-class Blocked(enum.Enum):
-    TURN = enum.auto()  # For its next recorded event, or for the end of the replay.
-    LINE = enum.auto()  # For lanes with earlier results to be handed theirs.
-    SLOT = enum.auto()
-    CHILDREN = enum.auto()
-    BUDGET = enum.auto()
-    OUTSIDE = enum.auto()  # For an answer, a deadline or a verdict.
-    RETRY = enum.auto()  # Likewise, but also to look again from time to time.
+class Scope(NamedTuple):
+    """What the blocks around an operation have set. A new lane begins with its parent's."""
 
-
-class Joined(NamedTuple):
-    """Failed calls whose results were all that was left for their branches to return."""
-
-    after: Event | None  # The parent's latest event. Once it has a later one, they are settled.
-    lanes: dict[CallFailed, Lane]
+    meters: tuple[BudgetMeter, ...] = ()  # Outermost first.
+    budgets_fail: bool = False  # Whether a budget that is opened here fails rather than parks.
+    batched: bool = False  # Whether a result may share a commit with the next intent.
+    patches: Mapping[str, bool] = {}
+    is_caught: Callable[[], bool] = bool  # Whether something around it catches a failed call.
 
 
 class Position:
@@ -57,288 +53,412 @@ class Position:
     def enter(self, name: str) -> Position:
         earlier = self._entered.get(name, 0)
         self._entered[name] = earlier + 1
-        step = name.replace("%", "%25").replace("/", "%2F").replace("#", "%23")
-        return Position(f"{self.text}/{step}#{earlier}" if earlier else f"{self.text}/{step}")
+        if not name.isalnum():
+            name = name.replace("%", "%25").replace("/", "%2F").replace("#", "%23")
+        return Position(f"{self.text}/{name}#{earlier}" if earlier else f"{self.text}/{name}")
+
+
+class Joined(NamedTuple):
+    """Branches that returned a failed `Result` as their last act. They can be retried in place."""
+
+    after: AnyEvent | None  # The parent's latest event. Once it has a later one, they cannot.
+    lanes: dict[CallFailed, Lane]
+
+
+class Slots(Protocol):
+    """The lanes of one map, as one of them or their parent sees them."""
+
+    def enqueue(self, lane: Lane) -> None: ...
+
+    def free_slot(self) -> None: ...
+
+    def fill(self) -> None: ...
+
+    def hold(self, change: int) -> None: ...
 
 
 class Lane:
-    """`with lane:` brackets one operation."""
+    """Others may read its public fields, and only it changes them."""
 
-    def __init__(self, session: Session, name: str = "", fan: Fan | None = None) -> None:
-        self.session = session
-        self.name = name
-        self.fan = fan
+    journal: Journal  # Only a live lane uses it, and a drive with none never goes live.
+
+    def __init__(self, scheduler: Scheduler, services: Services, name: str = "") -> None:
+        self.name, self.run_id, self.services = name, scheduler.run_id, services
+        self.scheduler, self.cursor = scheduler, scheduler.cursor
+        self.journal = scheduler.journal  # type: ignore[assignment]
+        self.head: Head | None = None
+        self.scope = Scope()
         self.position = Position()
-        self.accounts: tuple[Account, ...] = ()
-        self.budgets_fail = False
-        self.is_caught: Callable[[], bool] = bool  # Whether something around it takes a failure.
-        self.batched = False
-        self.patches: Mapping[str, bool] = {}
-        self.fans_opened = 0
-        self.children: Fan | None = None
-        self.last: Event | None = None
-        self.unanswered: Event | None = None  # Between `suspend` and `await_resume`.
-        self.unexamined: list[CallFailed] = []  # Failures that were handed over in a `Result`.
-        self.unawaited: str | None = None  # An operation that was written with no `await`.
-        self.joined: Joined | None = None  # From its latest fan, if that had failures to hand on.
-        self.delivered: Event | None = None  # Recorded for this lane from outside.
+        self.last: AnyEvent | None = None  # Its latest event.
+        self.busy = False  # Whether it is inside an operation.
+        self.has_slot = True
+        self.joined: Joined | None = None
         self.task: asyncio.Task[Any] | None = None
-        self.interruptions = 0  # Times that the session itself has cancelled the task.
-        self.busy = False
-        self.calling: str | None = None  # The effect of the call in flight, or "model".
-        self.unwound = False  # Its code has raised, so only a new drive can take it further.
-        self.admitted = fan is None  # Whether it holds one of its fan's slots.
-        self.queued = False
-        self.blocked: Blocked | None = None
-        self._waker: asyncio.Future[None] | None = None
+        self.interruptions = 0  # Times that a stop has cancelled the task.
+        # What earlier calls mean for later ones. All the lanes of a run share these two.
+        self.withheld: set[str] = set()  # Fields that outputs have left out.
+        self.open_keys: dict[str, str] = {}  # Keys of failed calls that may have happened.
+        self._group: Slots | None = None
+        self._children: Slots | None = None
+        self._groups_opened = 0
+        self._queued = False  # For a slot.
+        self._call: CallKind | None = None
+        self._delivered: AnyEvent | None = None
+        self._unwound = False  # Its code has raised, so only a new drive can take it further.
+        # Slips that the next operation reports.
+        self._unanswered: Opening | None = None
+        self._unexamined: list[CallFailed] = []
+        self._unawaited: str | None = None
+        scheduler.spawn(self)
+
+    def branch(self, name: str, group: Slots, position: str, is_caught: Callable[[], bool]) -> Lane:
+        lane = Lane(self.scheduler, self.services, name)
+        lane.head, lane.withheld, lane.open_keys = self.head, self.withheld, self.open_keys
+        lane.scope, lane.position = self.scope._replace(is_caught=is_caught), Position(position)
+        lane._group, lane.has_slot = group, False
+        return lane
+
+    @property
+    def live(self) -> bool:
+        return self.scheduler.phase is not REPLAYING
+
+    @property
+    def before_upgrade(self) -> bool:
+        """Whether this lane's next event was recorded at an earlier format, and so stands."""
+        ends = self.cursor.old_ends
+        return bool(ends) and ends.get(self.name, -1) > (self.last.seq if self.last else -1)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.head.payload.get("labels", ())) if self.head else {}
+
+    # One operation
 
     def __enter__(self) -> None:
-        if self.session.halted:
-            raise self.session.halt()
+        if self.scheduler.halted:
+            raise self.halt()
         if self.busy:
             raise self.misuse(
                 "one RunCtx was used by two tasks at once, or after its branch ended. Use"
                 " ctx.map or ctx.gather, and in each branch the context that it is given"
             )
-        if self.unanswered is not None:
+        if self._unanswered is not None:
             raise self.misuse("await_resume() must come directly after the wait was opened")
-        if self.unexamined or self.unawaited:
+        if self._unexamined or self._unawaited:
             self.raise_overlooked()
         self.busy = True
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self.busy, self.calling = False, None
-        if self.session.line and not self.batched:
-            self.leave_line()
-        if error is None or isinstance(error, Exception | ErrorStands):
-            return
-        if isinstance(error, asyncio.CancelledError):
-            self.session.halt(OperationCancelled(self.session.run_id))
-        else:
-            self.session.halt(None if isinstance(error, Stop) else error)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scheduler, self.busy, self._call = self.scheduler, False, None
+        if scheduler.result_order and not self.scope.batched:
+            scheduler.yield_turn(self)
+        if error is not None and not isinstance(error, Exception | ErrorStands):
+            cancelled = isinstance(error, asyncio.CancelledError)
+            error = OperationCancelled(self.run_id) if cancelled else error
+            scheduler.halt(None if isinstance(error, Stop) else error)
+        if scheduler.halted:
+            scheduler.lane_unwound()
 
-    @property
-    def before_upgrade(self) -> bool:
-        """Whether this lane's next event was recorded at an earlier format, and so stands."""
-        ends = self.session.cursor.old_ends
-        return bool(ends) and ends.get(self.name, -1) > (self.last.seq if self.last else -1)
+    def halt(self, error: BaseException | None = None) -> Stop:
+        """End the drive, with an error that the flow cannot catch. Raise the result."""
+        return self.scheduler.halt(error)
 
-    @property
-    def labels(self) -> dict[str, str]:
-        head = self.session.head
-        return dict(head.payload.get("labels", ())) if head else {}
-
-    def to_json(self, value: object) -> Json:
-        """A value as this lane's next event holds it."""
-        old = self.session.cursor.old_ends and self.before_upgrade
-        return to_json(masked(value) if old else value)
-
-    def raise_overlooked(self) -> None:
-        """Code must not go on as if a call had worked when it failed, or was never made."""
-        self.unexamined = [error for error in self.unexamined if not error.examined]
-        if self.before_upgrade:
-            self.unexamined, self.unawaited = [], None
-        elif self.unawaited:
-            raise self.misuse(f"`{self.unawaited}` did not happen: write `await` before it")
-        elif self.unexamined:
-            raise self.unexamined.pop(0)
+    def check_not_halted(self) -> None:
+        if self.scheduler.halted:
+            raise self.halt()
 
     def misuse(self, what: str) -> Stop:
-        return self.session.halt(ContextError(f"In run {self.session.run_id}, {what}."))
+        return self.halt(ContextError(f"In run {self.run_id}, {what}."))
 
-    async def replayed(self, patch: str | None = None, failing: bool = False) -> Event | None:
+    # Slips: code must not go on as if a call had worked when it failed, or was never made.
+
+    def expect_examined(self, failures: Iterable[CallFailed]) -> None:
+        self._unexamined += failures
+
+    def pass_on_failures(self, returned: Iterable[CallFailed]) -> list[CallFailed]:
+        """Give up those unexamined failures that a branch returns, for its parent to look at."""
+        if not self._unexamined:
+            return []
+        returned = set(returned)
+        failures = [error for error in self._unexamined if error in returned]
+        self._unexamined = [error for error in self._unexamined if error not in returned]
+        return failures
+
+    def note_unawaited(self, written: str) -> None:
+        self._unawaited = written
+
+    def expect_resume(self, wait: Opening | None) -> Opening | None:
+        """Set the wait that `await_resume` must take next. Returns the one that was set before."""
+        earlier, self._unanswered = self._unanswered, wait
+        return earlier
+
+    def raise_overlooked(self) -> None:
+        self._unexamined = [error for error in self._unexamined if not error.examined]
+        if self.before_upgrade:
+            self._unexamined, self._unawaited = [], None
+        elif self._unawaited:
+            raise self.misuse(f"`{self._unawaited}` did not happen: write `await` before it")
+        elif self._unexamined:
+            raise self._unexamined.pop(0)
+
+    # Scope
+
+    def begin(self, head: Head, meters: tuple[BudgetMeter, ...]) -> None:
+        self.head = head
+        if meters:
+            self.rescope(meters=meters)
+
+    def rescope(self, **changes: Any) -> dict[str, Any]:
+        """Change some fields of the scope. Returns the changes that put them back."""
+        before, self.scope = self.scope, self.scope._replace(**changes)
+        return {name: getattr(before, name) for name in changes}
+
+    def move_to(self, position: Position) -> None:
+        self.position = position
+
+    # Replaying
+
+    async def peek_recorded(
+        self, patch: str | None = None, failing: bool = False
+    ) -> AnyEvent | None:
         """Wait for this lane's next recorded event, without taking it. None once it is live.
 
         Only a lane that is `failing` gets its `LaneFailed`. For mended code that is passed over.
-        An error that was collected stands, since the flow has been handed it.
+        An error that a map has collected stands, since the flow has been handed it.
         """
-        session = self.session
-        while not session.live:
-            event = session.cursor.next
+        while self.scheduler.phase is REPLAYING:
+            event = self.cursor.next
             if (
                 event is None
                 or event.lane != self.name
                 or (event.kind == "LaneFailed" and not failing)
             ):
-                await self.block(Blocked.TURN)
-            elif event.kind == "PatchApplied" and event.payload["name"] != patch:
+                await self.scheduler.block(self, Blocked.REPLAY)
+            elif event.kind == "PatchApplied" and (name := event.payload["name"]) != patch:
                 # The code asks about this patch later, or has dropped the old path and the check.
-                self.patches = {**self.patches, self.take("PatchApplied", {}).payload["name"]: True}
-            elif event.kind == "LaneFinished" and "traceback" in event.payload and not self.unwound:
+                self.take(kinds.PatchApplied, {})
+                self.rescope(patches={**self.scope.patches, name: True})
+            elif (
+                event.kind == "LaneFinished" and "traceback" in event.payload and not self._unwound
+            ):
                 raise ErrorStands(Failure.from_dict(event.payload["failure"]))
             else:
                 return event
         return None
 
-    def next_if(self, kind: str) -> Event | None:
+    def next_if(self, kind: type[P]) -> Event[P] | None:
         """The next event, if it is this lane's and of this kind. It spares a replay most awaits."""
-        event = self.session.cursor.next
-        return (
-            event if event is not None and event.kind == kind and event.lane == self.name else None
-        )
+        event: Any = self.cursor.next
+        mine = event is not None and event.kind == kind.__name__ and event.lane == self.name
+        return event if mine else None
 
-    def take(self, kind: str, compared: Mapping[str, Json]) -> Event:
+    def take(self, kind: type[P], compared: Mapping[str, Json]) -> Event[P]:
+        """Consume the next recorded event, which must be of this kind and have these fields."""
         try:
-            event = self.session.cursor.take(kind, compared)
+            event: Event[Any] = self.cursor.take(kind.__name__, compared)
         except SalvorError as error:
-            raise self.session.halt(error) from None
-        return self._pass_on(event)
-
-    def _pass_on(self, taken: Event) -> Event:
-        session = self.session
-        following = session.cursor.next
-        if following is None or following.lane or len(session.lanes) > 1:
-            self.reach(taken)
-            session.advance()
-        else:  # The only lane's turn comes again.
-            self.last = taken
-        return taken
-
-    def emit(self, kind: str, payload: dict[str, Json]) -> Event:
-        if self.session.halted:
-            raise self.session.halt()
-        return self.reach(self.session.journal.emit(kind, payload, self.name))
-
-    def reach(self, event: Event) -> Event:
-        """Make this the lane's latest event, and with a result, join the back of the line."""
-        self.last = event
-        if len(self.session.lanes) > 1:
-            self.leave_line()
-            if event.kind not in _NOT_RESULTS:
-                self.session.line[self] = None
+            raise self.halt(error) from None
+        self._pass_turn(event)
         return event
 
-    def leave_line(self) -> None:
-        line = self.session.line
-        if self in line:
-            del line[self]
-            if line and (first := next(iter(line))).blocked is Blocked.LINE:
-                first.wake()
+    async def recorded_outcome(self, intent: Intent) -> AnyEvent | None:
+        """How a replayed call ended, or None if the log leaves it open."""
+        if not self.next_if(kinds.ToolCallCompleted) and await self.peek_recorded() is None:
+            return self.take_delivery()
+        try:
+            event = self.cursor.take_outcome(intent)
+        except SalvorError as error:
+            raise self.halt(error) from None
+        self._pass_turn(event)
+        return event
 
-    async def take_turn(self) -> None:
-        """Let code go on in `seq` order, live as on replay, so that it may share state."""
-        line = self.session.line
-        if not self.batched:
-            while self in line and next(iter(line)) is not self:
-                await self.block(Blocked.LINE)
-            self.leave_line()
+    def _pass_turn(self, taken: AnyEvent) -> None:
+        following = self.cursor.next
+        if following is None or following.lane or len(self.scheduler.lanes) > 1:
+            self.advance_to(taken)
+            self.scheduler.advance()
+        else:  # The only lane's turn comes again.
+            self.last = taken
+
+    # Recording
+
+    def emit(self, kind: type[P], payload: Mapping[str, Json], urgent: bool = False) -> Event[P]:
+        if self.scheduler.halted:
+            raise self.halt()
+        event: Event[Any] = self.journal.record(kind, payload, self.name, urgent)
+        self.last = event
+        if len(self.scheduler.lanes) > 1:
+            self.advance_to(event)
+        return event
 
     async def record(
-        self, kind: str, payload: dict[str, Json], compared: Mapping[str, Json] | None = None
-    ) -> Event:
+        self, kind: type[P], payload: Mapping[str, Json], compared: Mapping[str, Json] | None = None
+    ) -> Event[P]:
         """Match the next recorded event, or emit this one. By default every field is compared."""
-        if not self.session.live and await self.replayed():
+        if self.scheduler.phase is REPLAYING and (self.next_if(kind) or await self.peek_recorded()):
             event = self.take(kind, payload if compared is None else compared)
         else:
             event = self.emit(kind, payload)
-        if self.session.line:
-            await self.take_turn()
+        if self.scheduler.result_order:
+            await self.await_turn()
         return event
 
-    async def recorded_outcome(self, intent: Event) -> Event | None:
-        """How a replayed call ended, or None if the log leaves it open."""
-        if not self.next_if("ToolCallCompleted") and await self.replayed() is None:
-            return self.take_delivery()
-        try:
-            event = self.session.cursor.take_outcome(intent)
-        except SalvorError as error:
-            raise self.session.halt(error) from None
-        return self._pass_on(event)
+    def advance_to(self, event: AnyEvent) -> None:
+        """Make this the lane's latest event. If it is a result, queue the lane for its turn."""
+        self.last = event
+        if len(self.scheduler.lanes) > 1:
+            if event.kind in _NOT_RESULTS:
+                self.scheduler.yield_turn(self)
+            else:
+                self.scheduler.result_ready(self)
 
-    def close_call(self, intent: Event, kind: str, payload: dict[str, Json]) -> Event:
-        """Emit an outcome. A halt does not prevent it, since the call has been made."""
-        event = self.session.journal.mailroom.close_call(intent, kind, payload)
-        if event is None or event.kind != kind:
-            raise self.session.halt()
-        return self.reach(event)
+    async def await_turn(self) -> None:
+        """Wait until the lanes with earlier results have been handed theirs."""
+        if not self.scope.batched:
+            await self.scheduler.await_turn(self)
 
-    def take_delivery(self) -> Event | None:
-        event, self.delivered = self.delivered, None
-        return event
+    def yield_turn(self) -> None:
+        """Let lanes with later results go first, before doing something slow."""
+        self.scheduler.yield_turn(self)
 
     def commit(self) -> Awaitable[None]:
-        return self.session.journal.commit(self.session.running == 1)
+        return self.journal.commit(self.scheduler.running == 1)
 
-    async def commit_intent(self) -> None:
-        """Commit, and make sure that the run is still this driver's as the call starts."""
-        journal = self.session.journal
-        await self.commit()
-        if journal.stale:
+    async def commit_result(self) -> None:
+        """Make a result durable, and wait for its turn, before the flow's code sees it."""
+        scheduler = self.scheduler
+        if not self.scope.batched:
+            if scheduler.phase is not REPLAYING:
+                await self.journal.commit(scheduler.running == 1)
+            if scheduler.result_order:
+                await scheduler.await_turn(self)
+        if scheduler.halted:
+            raise self.halt()
+
+    # Calls
+
+    async def begin_call(
+        self, call: CallKind, kind: type[P], fields: Mapping[str, Json], claim: ClaimChange | None
+    ) -> Event[P]:
+        """Record an intent. Only a read may start before that is durable."""
+        if not self.has_slot:
+            await self.acquire_slot()
+        intent: Event[Any] = self.emit(kind, fields)
+        journal, self._call = self.journal, call
+        if claim is not None:
+            journal.change_claim(intent, claim)
+        if call is not CallKind.READ or journal.urgent or journal.stale:
+            await self.confirm_ownership(call)
+        return intent
+
+    async def confirm_ownership(self, call: CallKind) -> None:
+        """Commit, and make sure that the run is still this driver's as an attempt starts."""
+        journal, self._call = self.journal, call
+        await journal.commit(self.scheduler.running == 1)
+        if journal.committer.store.leases and journal.stale:
             await journal.commit(force=True)
 
-    async def hand_over(self) -> None:
-        """Make a result durable before the flow's code sees it."""
-        session = self.session
-        if session.live and not self.batched:
-            await self.commit()
-        if session.line:
-            await self.take_turn()
-        if session.halted:
-            raise session.halt()
+    def close_call(self, intent: Intent, kind: type[P], fields: Mapping[str, Json]) -> Event[P]:
+        """Record what became of a call. A halt does not prevent it, since the call was made."""
+        event: Event[Any] | None = self.journal.record_outcome(intent, kind, fields)
+        if event is None or event.kind != kind.__name__:
+            raise self.halt()
+        if event.kind not in CALL_NOTES:
+            self._call = None
+        self.last = event
+        if len(self.scheduler.lanes) > 1:
+            self.advance_to(event)
+        return event
 
-    def derive_key(self, position: str, tool: str, input: Json) -> str:
-        head = self.session.head
-        assert head is not None
-        place = f"{head.payload.get('lineage', head.run_id)}\n{position}\n{tool}\n"
-        return "sha256:" + sha256(place.encode(errors="replace") + encode(input)).hexdigest()
+    @contextmanager
+    def in_call(self, call: CallKind) -> Iterator[None]:
+        """For anything else that is slow, and that a stop should cancel."""
+        self._call = call
+        try:
+            yield
+        finally:
+            self._call = None
 
-    async def block(self, reason: Blocked) -> None:
-        session = self.session
-        if not session.halted or reason is Blocked.CHILDREN:
-            if session.live and session.journal.owes:
-                session.journal.commit_soon()
-            if reason is not Blocked.LINE:
-                self.leave_line()
-            self.blocked = reason
-            self._waker = asyncio.get_running_loop().create_future()
-            session.lane_stopped()
-            try:
-                await self._waker
-            finally:
-                self.wake()
-        if session.halted:
-            raise session.halt()
+    def end_call(self) -> None:
+        """For an attempt that is over although its intent stays open, or that never began."""
+        self._call = None
 
-    def wake(self) -> None:
-        if (waker := self._waker) is not None:
-            self.blocked = self._waker = None
-            self.session.running += 1
-            if not waker.done():
-                waker.set_result(None)
+    def interrupt(self, spare: Collection[CallKind]) -> None:
+        unwinding = self.busy and self._call is None  # It will meet the halt by itself.
+        spared = unwinding or self._call in spare or self.task is asyncio.current_task()
+        if self.task is not None and not spared:
+            self.interruptions += self.task.cancel()
 
-    async def rest(self, retry_in: float | None = None) -> None:
+    # Parking
+
+    async def park(self, retry_in: float | None = None) -> None:
         """Give up the slot until something is delivered, or until it is time to look again."""
-        if self.delivered is not None:
-            return
-        journal = self.session.journal
-        if retry_in is not None:
-            at = self.session.services.clock.now() + int(retry_in * SECOND)
-            journal.retry_at = min(at, journal.retry_at or at)
-        self.vacate()
-        await self.block(Blocked.OUTSIDE if retry_in is None else Blocked.RETRY)
+        if self._delivered is None:
+            self.release_slot()
+            reason = Blocked.EXTERNAL if retry_in is None else Blocked.RETRY
+            await self.scheduler.block(self, reason, retry_in)
 
-    async def admit(self) -> None:
-        """Wait for a slot. Only a call needs one."""
+    def receive(self, event: AnyEvent) -> bool:
+        """Take an event that was recorded for this lane from outside, unless it has unwound."""
+        if not self._unwound:
+            self.advance_to(event)
+            self._delivered = event
+        return not self._unwound
+
+    def take_delivery(self, put_back: AnyEvent | None = None) -> AnyEvent | None:
+        event, self._delivered = self._delivered, put_back
+        return event
+
+    def unwind(self) -> None:
+        self._unwound = True
+
+    # Slots and groups
+
+    async def acquire_slot(self) -> None:
         self.request_slot()
-        while not self.admitted:
-            await self.block(Blocked.SLOT)
+        while not self.has_slot:
+            await self.scheduler.block(self, Blocked.SLOT)
 
     def request_slot(self) -> None:
-        if self.fan is not None and not (self.admitted or self.queued):
-            self.queued = True
-            self.fan.enqueue(self)
+        if self._group is not None and not (self.has_slot or self._queued):
+            self._queued = True
+            self._group.enqueue(self)
 
-    def vacate(self) -> None:
-        if self.fan is not None and self.admitted:
-            self.admitted = False
-            self.fan.free_slot()
+    def grant_slot(self) -> None:
+        """Use the slot, lend it to this lane's own map, or give it back if it has parked since."""
+        self.has_slot, self._queued = True, False
+        if self._children is not None:
+            self._children.fill()
+        elif (reason := self.scheduler.blocked(self)) is Blocked.SLOT:
+            self.scheduler.wake(self)
+        elif reason is not None:
+            self.release_slot()
+
+    def release_slot(self) -> None:
+        if self._group is not None and self.has_slot:
+            self.has_slot = False
+            self._group.free_slot()
 
     def hold_new_items(self, change: int) -> None:
-        """While a failure or a doubt is open, no fan above it starts anything new."""
-        fan = self.fan
-        while fan is not None:
-            fan.holds += change
-            fan.fill()
-            fan = fan.parent.fan
+        """While a failure or a doubt is open, no map above it starts a new item."""
+        if self._group is not None:
+            self._group.hold(change)
+
+    def name_next_group(self) -> str:
+        self._groups_opened += 1
+        return f"{self.name}/{self._groups_opened - 1}".lstrip("/")
+
+    def set_children(self, group: Slots | None) -> None:
+        self._children = group
+
+    def join(self, retryable: dict[CallFailed, Lane]) -> None:
+        self.joined = Joined(self.last, retryable)
+
+    def run_in(self, task: asyncio.Task[Any] | None) -> None:
+        """Name the task that a stop cancels."""
+        self.task = task
+
+    def end(self) -> None:
+        self.busy = True  # A context that was kept is of no use any more.
+        self.scheduler.remove(self)
+        self.release_slot()

@@ -1,5 +1,1 @@
-"""Looking after a store: verifying, deleting, and carrying runs to another."""
-
-from .verbs import Maintenance
-
-__all__ = ["Maintenance"]
+"""Verifying, deleting, exporting and importing runs. None of it needs a run's code."""

@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
-from ...context.calls.dedupe import is_stranded
-from ...context.custody import away_key
-from ...journal import DONE, PERFORMED, UNFINISHED, Claim, claim_key_of
+from ...journal import (
+    DONE,
+    PERFORMED,
+    UNFINISHED,
+    Claim,
+    away_key,
+    claim_key_of,
+    deletion_key,
+    is_stranded,
+)
 from ...log import AnyEvent, Event, kinds
 from ...specs import ClaimChange, Store
 from ...values import hash_value
-from ..create import deletion_key
 from ..forks import forks_key
 from ..queries import info_of
 from .results import ImportConflict

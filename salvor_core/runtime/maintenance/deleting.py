@@ -6,11 +6,9 @@ the run. A follow-up does: its conversation is rebuilt from the runs before it.
 
 from __future__ import annotations
 
-from ...journal import RunBusy, UnknownRun, WrongState, find_row
+from ...journal import RunBusy, UnknownRun, WrongState, deletion_key, find_row, follow_up_key
 from ...log import COPY, MOVED, TamperEvident
 from ...specs import ClaimChange, Commit, RunQuery, RunRow, Store
-from ..create import deletion_key
-from ..follow_ups import follow_up_key
 from ..queries import info_of
 from ..views import run_uuid
 from .handing_over import has_arrived

@@ -1,18 +1,26 @@
-"""Recording that a run changes hands. `context/custody.py` explains the notes."""
+"""Recording that a run changes hands. `journal/custody.py` explains the notes."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import cast
 
-from ...context.custody import Handover, away_key
-from ...context.services import Services
-from ...context.threads import still_running
-from ...context.writer import Writer
-from ...journal import RunBusy, Summary, WrongState, find_row, read_log
-from ...log import MOVED, Event
+from ...journal import (
+    GroupCommitter,
+    Journal,
+    Release,
+    RunBusy,
+    Summary,
+    WrongState,
+    away_key,
+    become_ours,
+    find_row,
+    move_away,
+    read_log,
+    still_running,
+)
+from ...log import AnyEvent, kinds
 from ...specs import Clock, RunRow, Store
 from ...values import Json, to_json
 from .archive import receipt_in
@@ -28,8 +36,9 @@ def has_arrived(run: SoundRun) -> bool:
     return _was_imported(run.state.custody_note)
 
 
-def _was_imported(move: Event) -> bool:
-    return receipt_in(Path(move.payload["file"]), move.payload["move"]) is not None
+def _was_imported(move: AnyEvent) -> bool:
+    moved = move.kind == "RunMoved" and receipt_in(Path(move.payload["file"]), move.payload["move"])
+    return moved not in (False, None)
 
 
 def arrived_elsewhere(subject: str) -> WrongState:
@@ -43,7 +52,7 @@ def arrived_elsewhere(subject: str) -> WrongState:
 async def left_from(store: Store, run: SoundRun) -> bool:
     """Whether the move with which a run's log ends was out of this very store."""
     note = run.state.custody_note
-    if note is None or run.state.custody != MOVED:
+    if note is None or note.kind != "RunMoved":
         return False
     return bool(await store.claim(away_key(note.run_id)) == note.payload["move"].encode())
 
@@ -54,28 +63,35 @@ def being_driven(run_id: str) -> RunBusy:
 
 @asynccontextmanager
 async def handovers(store: Store, clock: Clock) -> AsyncIterator[Handovers]:
-    writer = Writer(store)
+    committer = GroupCommitter(store, clock)
     try:
-        yield Handovers(writer, Services(clock))
+        yield Handovers(committer)
     finally:
-        await writer.close()
+        await committer.close()
 
 
 class Handovers:
-    def __init__(self, writer: Writer, services: Services) -> None:
-        self._writer, self._store, self._services = writer, writer.store, services
+    """Owns runs for just long enough to record that they leave, arrive or are taken over."""
 
-    @asynccontextmanager
-    async def journal(self, row: RunRow) -> AsyncIterator[Handover]:
-        """For a run that is held already. Leaving commits all that was emitted, and releases it."""
-        journal, _ = await Handover.load(self._writer, self._services, row)
+    def __init__(self, committer: GroupCommitter) -> None:
+        self._committer, self._store = committer, committer.store
+
+    async def record(
+        self, row: RunRow, change: Callable[[Journal], Awaitable[Release | None]]
+    ) -> bool:
+        """Commit a change to a run that is held already, and release it. False if it made none.
+
+        No wait expires meanwhile: what was due stays due for whoever drives the run.
+        """
+        journal, release = (await Journal.load(self._committer, row, expire=False))[0], None
         try:
-            yield cast(Handover, journal)
+            release = await change(journal)
         except BaseException as error:
             journal.fail(error)
             raise
         finally:
-            await journal.close()
+            await journal.close(release)
+        return release is not None
 
     async def move_away(self, run_id: str, move: str, file: Path) -> None:
         """End a run here, unless it is not this store's own. Its mail joins its log first."""
@@ -92,19 +108,25 @@ class Handovers:
         notes = [e for e in await read_log(self._store, row) if e.kind in _CHANGES_OF_OWNER]
         if not force and notes and notes[-1].kind == "RunMoved" and _was_imported(notes[-1]):
             raise arrived_elsewhere(f"Run {run_id}")
-        async with self.journal(await self._acquire(run_id)) as journal:
-            if taken := journal.state.custody is not None:
-                journal.become_ours("RunTakenOver", by)
-        return taken
+
+        async def take(journal: Journal) -> Release | None:
+            return become_ours(journal, kinds.RunTakenOver, by) if journal.state.custody else None
+
+        return await self.record(await self._acquire(run_id), take)
 
     async def _move_away(self, run_id: str, move: str, file: Path) -> None:
-        async with self.journal(await self._acquire(run_id)) as journal:
-            # Only this store would hear how such a write ends.
+        under_way = False
+
+        async def leave(journal: Journal) -> Release | None:
+            nonlocal under_way  # Only this store would hear how such a write ends.
             writes = journal.state.open_writes()
             running = any(still_running((run_id, write.seq)) for write in writes)
-            under_way = running or (writes and await self._store.lingering(run_id))
-            if journal.state.custody is None and not under_way:
-                journal.move_away(move, to_json(str(file.absolute())))
+            under_way = running or bool(writes and await self._store.lingering(run_id))
+            if journal.state.custody or under_way:
+                return None
+            return move_away(journal, move, to_json(str(file.absolute())))
+
+        await self.record(await self._acquire(run_id), leave)
         if under_way:
             raise RunBusy(f"Run {run_id} has a write that may still be running. Let it end.")
 

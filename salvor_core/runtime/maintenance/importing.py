@@ -13,16 +13,25 @@ import asyncio
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import TypeVar
 
-from ...context.custody import Handover, away_key
-from ...journal import Summary
-from ...log import COPY, MOVED, TamperEvident
+from ...journal import (
+    Command,
+    Journal,
+    Release,
+    Summary,
+    away_key,
+    become_copy,
+    become_ours,
+    deletion_key,
+    stand_still,
+)
+from ...log import COPY, MOVED, TamperEvident, kinds
 from ...specs import ClaimChange, Commit, Listing, RunRow, Store
-from ...values import Json, brief, decode, encode
-from ..create import deletion_key
+from ...values import Json, brief, encode
 from ..queries import info_of
 from ..views import run_uuid
 from .archive import Archive, Entry, StoredRun, add_receipt, receipt_in
@@ -239,8 +248,7 @@ class _Import:
             for run in runs:
                 if (run_id := run.row.run_id) in self._noted:
                     row = run.row._replace(epoch=held[run_id], unread=0)
-                    async with self._hands.journal(row) as journal:
-                        await self._receive(run, journal)
+                    await self._hands.record(row, partial(self._receive, run))
                 del held[run_id]
         finally:
             for run_id, epoch in held.items():
@@ -250,21 +258,22 @@ class _Import:
                 await read_run(store, arrived)
             self.moved.runs.append(run.row.run_id)
 
-    async def _receive(self, run: StoredRun, journal: Handover) -> None:
+    async def _receive(self, run: StoredRun, journal: Journal) -> Release:
         """Record whether a run may act in this store."""
         run_id, state = journal.run_id, journal.state
         handed, left_here = run.moved and state.custody == MOVED, run_id in self._left_here
         for message in run.mail:
-            journal.mailroom.deliver(decode(message))
+            journal.apply(Command.from_bytes(message))
         if handed and self._first and not left_here:
-            journal.become_ours("RunArrived")
+            release = become_ours(journal, kinds.RunArrived)
         elif self._take_over and (handed or state.custody != MOVED):
-            journal.become_ours("RunTakenOver", self._by)
+            release = become_ours(journal, kinds.RunTakenOver, self._by)
             self.moved.taken_over.append(run_id)
         elif state.custody is None or (handed and not left_here):
-            journal.become_copy()
+            release = become_copy(journal)
         else:
-            journal.stand_still(await self._store.claim(away_key(run_id)) if left_here else None)
+            move = await self._store.claim(away_key(run_id)) if left_here else None
+            release = stand_still(journal, move)
         assert state.head is not None
         journal.change_claim(state.head, ClaimChange(deletion_key(run_id), None))
         self.moved.unfinished += state.terminal is None
@@ -272,6 +281,7 @@ class _Import:
             self.moved.copies.append(run_id)
         if handed and state.custody:
             self.moved.moved_before.append(run_id)
+        return release
 
     async def _remove_older_copy(self, run_id: str) -> None:
         """A copy's log has notes that its original's lacks, so it cannot just be added to."""

@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...context.calls.model import prices_with
+from ...context import prices_with
 from ...engine import AgentHashMismatch, UnknownAgent, UnknownTool
 from ...specs import Agent, ConfigError, ModelClient, Prices, Store, Tool
 from ...values import InvalidValue, Json, SalvorError, brief, brief_json

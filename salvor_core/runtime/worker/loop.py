@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from time import monotonic
 
-from ...context.scheduling.scheduler import EVERY_CALL
-from ...journal import OwnershipLost, Summary
+from ...context import EVERY_CALL
+from ...journal import Ending, Outcome, OwnershipLost, Summary
 from ...log import TamperEvident
-from ...specs import Clock, Config, ConfigError, Dispatcher, RunQuery, RunRow, Store, StoreError
+from ...specs import Config, ConfigError, Dispatcher, RunQuery, RunRow, StoreError
 from ...values import SalvorError, describe_exception, printable
-from ..drives import Drives
+from ..supervisor import Supervisor
 from .queues import QueueFilter, Source
 from .schedules import Schedules
 
@@ -33,15 +33,13 @@ class Worker:
 
     def __init__(
         self,
-        drives: Drives,
-        store: Store,
-        clock: Clock,
+        supervisor: Supervisor,
         concurrency: int,
         selection: QueueFilter,
         schedules: Schedules,
         config: Config,
     ) -> None:
-        self._drives, self._store, self._clock = drives, store, clock
+        self._supervisor, self._store, self._clock = supervisor, supervisor.store, supervisor.clock
         self._concurrency, self._selection, self._schedules = concurrency, selection, schedules
         self._sources = selection.sources(config)
         self._running: dict[str, asyncio.Task[None]] = {}
@@ -81,28 +79,30 @@ class Worker:
         if poll_seconds is None:
             poll_seconds = dispatcher.poll_seconds if dispatcher else _POLL_SECONDS
         feeding = [asyncio.create_task(self._keep_fed(dispatcher))] if dispatcher else []
-        self._drives.on_runnable.append(self._wake.set)
         try:
-            while not self._drives.closing:
-                self._wake.clear()
-                idle, taken = not self._running, self._taken
-                try:
-                    await self._look()
-                except StoreError as error:
-                    if once:
-                        raise
-                    logger.warning("Looking for runs failed: %s", printable(str(error)))
-                if once and idle and self._taken == taken:
-                    return
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(poll_seconds):
-                        await self._wake.wait()
+            with self._supervisor.waking(self._wake.set):
+                await self._poll(once, poll_seconds)
         finally:
-            self._drives.on_runnable.remove(self._wake.set)
             for task in feeding:
                 task.cancel()
             await self._drain()
             await asyncio.gather(*feeding, return_exceptions=True)
+
+    async def _poll(self, once: bool, poll_seconds: float) -> None:
+        while not self._supervisor.closing:
+            self._wake.clear()
+            idle, taken = not self._running, self._taken
+            try:
+                await self._look()
+            except StoreError as error:
+                if once:
+                    raise
+                logger.warning("Looking for runs failed: %s", printable(str(error)))
+            if once and idle and self._taken == taken:
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(poll_seconds):
+                    await self._wake.wait()
 
     async def _keep_fed(self, dispatcher: Dispatcher) -> None:
         while True:
@@ -154,7 +154,7 @@ class Worker:
         return min(free, source.limit - self._by_queue[source.queue]) if source.limit else free
 
     def _wants(self, row: RunRow) -> bool:
-        if row.run_id in self._running or row.run_id in self._drives.active:
+        if row.run_id in self._running or row.run_id in self._supervisor.active:
             return False
         length, until = self._skipped.get(row.run_id, (0, 0.0))
         if length == row.next_seq and monotonic() < until:
@@ -170,9 +170,10 @@ class Worker:
                     f"set aside after {deaths + 1} drivers in a row died; recover it to try again"
                 )
                 logger.warning("Run %s was %s", run_id, reason)
-                await self._drives.hold(run_id, reason)
+                outcome = Outcome(Ending.SET_ASIDE, SalvorError(reason))
+                await self._supervisor.with_journal(run_id, lambda *_: asyncio.sleep(0, outcome))
             else:
-                await self._drives.take_up(run_id, lambda _: [])
+                await self._supervisor.acquire_and_drive(run_id)
         except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -191,8 +192,8 @@ class Worker:
 
     async def _drain(self) -> None:
         for run_id, task in list(self._running.items()):
-            if drive := self._drives.active.get(run_id):
-                drive.stop(EVERY_CALL)
+            if driver := self._supervisor.active.get(run_id):
+                driver.stop(EVERY_CALL)
             else:
                 task.cancel()
         if self._running:

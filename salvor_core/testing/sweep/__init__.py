@@ -1,8 +1,8 @@
 """`crash_sweep`: crash a run at every point, recover it, and report what went differently.
 
-A *point* is the moment before or after one commit or one call. A *life* is one process's go at
-the run: it ends at a chosen point, or when the run can go no further. A *trial* is a run from
-nothing, with a life for each crash and a last one that recovers.
+A *point* is the moment before or after one commit or one call. An *incarnation* is one process's
+work on the run: it ends at a chosen point, or when the run can go no further. A *trial* is a run
+from nothing, with an incarnation for each crash and a last one that recovers.
 """
 
 from .report import Fault, SweepReport, Trial

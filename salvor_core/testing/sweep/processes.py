@@ -1,8 +1,8 @@
-"""Lives as real processes, which end by SIGKILL.
+"""Incarnations as real processes, which end by SIGKILL.
 
-The caller forks one helper, and the helper forks each life. So a life starts in milliseconds with
-the user's own objects, from a process that has one thread and has never run a tool. The helper and
-its lives write lines of JSON to one socket, one process at a time.
+The caller forks one helper, and the helper forks each incarnation. So one starts in milliseconds
+with the user's own objects, from a process that has one thread and has never run a tool. They all
+write lines of JSON to one socket, one process at a time.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ from functools import partial
 
 from ...specs import ConfigError, Store
 from ...values import SalvorError, decode, describe_exception, encode, to_json
-from .life import Life, Note
+from .incarnation import Incarnation, Note
 from .subject import Subject
 
 Live = Callable[[str | None], Awaitable[list[Note]]]
 
-_PATIENCE = 15  # Seconds beyond the timeout, for a life that blocks its own event loop.
+_PATIENCE = 15  # Seconds beyond the timeout, for an incarnation that blocks its own event loop.
 
 
 @asynccontextmanager
 async def processes(subject: Subject, store: Store) -> AsyncIterator[Live]:
-    """Yields a function that spends one life in a new process and returns its notes."""
+    """Yields a function that spends one incarnation in a new process and returns its notes."""
     if not hasattr(os, "fork"):
         raise ConfigError("kill=True needs os.fork, which this system lacks. Leave it out.")
     ours, theirs = socket.socketpair()
@@ -51,7 +51,9 @@ async def processes(subject: Subject, store: Store) -> AsyncIterator[Live]:
             if note["exit"] != (-signal.SIGKILL if killed else 0):
                 notes.append({"error": f"its process ended with status {note['exit']}"})
             return notes
-        raise SalvorError("The process that starts the sweep's lives has ended unexpectedly.")
+        raise SalvorError(
+            "The process that starts the sweep's incarnations has ended unexpectedly."
+        )
 
     try:
         yield live
@@ -91,14 +93,18 @@ def _serve(subject: Subject, store: Store, line: socket.socket, callers: socket.
     warm = False
     for request in line.makefile("rb"):
         listing, tell = os.pipe()
-        life = _fork(partial(_live, subject, store, decode(request), note, None if warm else tell))
+        incarnation = _fork(
+            partial(_live, subject, store, decode(request), note, None if warm else tell)
+        )
         os.close(tell)
         with open(listing) as names:
             for name in () if warm else names.readline().split():
-                with suppress(Exception):  # Whatever the first life had to import, the rest get.
+                with suppress(
+                    Exception
+                ):  # Whatever the first incarnation had to import, the rest get.
                     importlib.import_module(name)
         warm = True
-        note({"exit": os.waitstatus_to_exitcode(os.waitpid(life, 0)[1])})
+        note({"exit": os.waitstatus_to_exitcode(os.waitpid(incarnation, 0)[1])})
 
 
 def _live(
@@ -110,8 +116,8 @@ def _live(
 ) -> None:
     signal.alarm(int(subject.timeout) + _PATIENCE)
     known = set(sys.modules)
-    life = Life(subject, crash_at, note, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    asyncio.run(life.live(store))
+    incarnation = Incarnation(subject, crash_at, note, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    asyncio.run(incarnation.live(store))
     if imports_to is not None:
         with open(imports_to, "w") as names:
             print(*(name for name in list(sys.modules) if name not in known), file=names)

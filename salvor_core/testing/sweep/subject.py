@@ -1,4 +1,4 @@
-"""The run under test, and how a life takes it as far as it will go."""
+"""The run under test, and how an incarnation takes it as far as it will go."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from hashlib import sha256
 from inspect import isawaitable
 from typing import Any, Final, TypeAlias
 
-from ...context.answers import deadline_of
-from ...journal import find_row
-from ...log import SECOND, Event, RunState, State, wait_kind
+from ...journal import deadline_of, find_row
+from ...log import SECOND, AnyEvent, RunState, State, wait_kind
 from ...runtime import Doubt, Run, Runtime, Wait
 from ...specs import NOT_PERFORMED, RunQuery
 from ..clock import ManualClock
@@ -33,7 +32,7 @@ async def outcome_of(function: Callable[..., Any], *arguments: object) -> Any:
     return await result if isawaitable(result) else result
 
 
-class Fortune(ManualClock):
+class SeededClock(ManualClock):
     """Time and chance that follow from the log alone, so that a crash changes neither.
 
     Only a deadline moves the time on. Back-off and `settle_after` pass in no time at all.
@@ -44,17 +43,20 @@ class Fortune(ManualClock):
         self._seed, self._draws = seed, 0
         self._timers: set[int] = set()
 
-    def resume_from(self, events: Sequence[Event]) -> None:
+    def resume_from(self, events: Sequence[AnyEvent]) -> None:
         self.move_to(events[-1].at)
         self._draws = sum(event.kind == "RandomObserved" for event in events)
         self.watch(events)
 
-    def watch(self, events: Sequence[Event]) -> None:
+    def watch(self, events: Sequence[AnyEvent]) -> None:
         timers = (e for e in events if e.kind == "Suspended" and wait_kind(e) == "timer")
         self._timers.update(filter(None, map(deadline_of, timers)))
 
     def move_to(self, at: int) -> None:
         self._now = max(self._now, at)
+
+    def settling_time(self, settle_after: float) -> float:
+        return 0
 
     def random(self) -> int:
         self._draws += 1
@@ -80,13 +82,13 @@ class Subject:
     # One id serves every trial, so that keys and outputs which derive from it can be compared.
     run_id: str = field(default_factory=lambda: str(uuid.uuid4()))
 
-    async def drive(self, runtime: Runtime, fortune: Fortune) -> None:
+    async def drive(self, runtime: Runtime, clock: SeededClock) -> None:
         """Start or recover the run and play everybody that it waits for, then replay it."""
         if await runtime.store.runs(RunQuery(run_id=self.run_id)):
-            fortune.resume_from(await runtime.history(self.run_id))
-        runtime.observe(fortune.watch)
+            clock.resume_from(await runtime.history(self.run_id))
+        runtime.observe(clock.watch)
         run = await self._go_on(runtime)
-        while not run.state.terminal and (moved := await self._step(runtime, fortune, run)):
+        while not run.state.terminal and (moved := await self._step(runtime, clock, run)):
             run = moved
         if run.state is State.COMPLETED:
             await runtime.recover(self.run_id)
@@ -97,7 +99,7 @@ class Subject:
             self.program, self.input, run_id=self.run_id, **self.start_options
         )
 
-    async def _step(self, runtime: Runtime, fortune: Fortune, run: Run[Any]) -> Run[Any] | None:
+    async def _step(self, runtime: Runtime, clock: SeededClock, run: Run[Any]) -> Run[Any] | None:
         events = await runtime.history(run.id)
         state = RunState(events)
         deadlines = set(filter(None, map(deadline_of, state.waits.values())))
@@ -118,7 +120,7 @@ class Subject:
             return await runtime.resume(run.id, answer, wait=wait.id, by=_BY)
         if due_at is None:
             return None
-        fortune.move_to(due_at)
+        clock.move_to(due_at)
         return await self._go_on(runtime)
 
     async def _settle(self, runtime: Runtime, doubt: Doubt) -> Run[Any] | None:
@@ -129,7 +131,7 @@ class Subject:
         await runtime.resolve(self.run_id, seq=doubt.seq, by=_BY, **verdict)
         return await self._go_on(runtime)
 
-    async def _answer(self, wait: Wait, events: Sequence[Event]) -> object:
+    async def _answer(self, wait: Wait, events: Sequence[AnyEvent]) -> object:
         answers = self.answers
         if wait.kind in _NEEDS_NOBODY:
             return UNANSWERED

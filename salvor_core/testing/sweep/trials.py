@@ -19,9 +19,9 @@ from ...runtime import Doubt, Flow, Run, Runtime
 from ...runtime.programs.loader import Programs
 from ...runtime.runtime import StoreTarget
 from ...runtime.sync import block_on
-from ...specs import ClaimChange, Commit, ConfigError, RunQuery, RunRow, Store
+from ...specs import ClaimChange, Commit, ConfigError, Interceptor, RunQuery, RunRow, Store
 from ...values import InvalidValue, SalvorError, describe_exception
-from .life import Life, Note
+from .incarnation import Incarnation, Note
 from .report import Fault, SweepReport, Trial
 from .subject import Answers, Subject, outcome_of
 from .verdicts import Verdict, broken_promises, compare_worlds, ending_of, repeated_writes, show
@@ -33,7 +33,17 @@ if TYPE_CHECKING:
 
 _THEN = ", then "
 _FOR_START = ("labels", "budgets")
-_FOR_RUNTIME = ("tools", "agents", "flows", "deps", "config", "client", "plugins", "extra_plugins")
+_FOR_RUNTIME = (
+    "tools",
+    "agents",
+    "flows",
+    "interceptors",
+    "deps",
+    "config",
+    "client",
+    "plugins",
+    "extra_plugins",
+)
 
 
 class SweepOptions(TypedDict, total=False):
@@ -57,6 +67,7 @@ class SweepOptions(TypedDict, total=False):
     tools: Iterable[Tool]
     agents: Iterable[Agent[Any]]
     flows: Iterable[Flow[Any]]
+    interceptors: Iterable[Interceptor]
     deps: object
     config: Config | None
     client: ModelClient | None
@@ -81,7 +92,7 @@ async def crash_sweep_async(
     """`crash_sweep` on the caller's event loop, for tools and checks that belong to that loop."""
     _check_options(options)
     given: dict[str, Any] = {
-        name: list(value) if isinstance(value, Iterator) else value  # Every life reads them.
+        name: list(value) if isinstance(value, Iterator) else value  # Every incarnation reads them.
         for name, value in options.items()
     }
     subject = Subject(
@@ -111,12 +122,12 @@ async def crash_sweep_async(
 @dataclass
 class _Played:
     trial: Trial
-    lives: list[list[Note]]
+    incarnations: list[list[Note]]
     ending: object
 
     @property
     def notes(self) -> list[Note]:
-        return [note for life in self.lives for note in life]
+        return [note for incarnation in self.incarnations for note in incarnation]
 
     def blame(self, verdicts: Iterable[Verdict]) -> None:
         trial = self.trial
@@ -128,7 +139,7 @@ class _Sweep:
         self._subject, self._options = subject, options
         self._random = random.Random(subject.seed)
         catalog = Runtime.open(**subject.runtime_options).catalog
-        # Finding plugins would otherwise take longer than most lives do.
+        # Finding plugins would otherwise take longer than most incarnations do.
         subject.runtime_options = {**subject.runtime_options, "plugins": catalog.plugins}
         self.store = target if isinstance(target, Store) else catalog.open_store(target)
         self._output_type = Programs(catalog, self.store).prepare(subject.program).output_type
@@ -138,7 +149,7 @@ class _Sweep:
     async def run(self) -> SweepReport:
         clean = await self._play([])
         self._require_usable(clean)
-        points = _points(clean.lives[0])
+        points = _points(clean.incarnations[0])
         report = SweepReport(clean.trial, len(points), self._options.get("kill", False))
         # What differs even without a crash is reported once, and then no longer compared.
         again = await self._play([])
@@ -165,7 +176,7 @@ class _Sweep:
         for point in self._some(points, sample):
             yield (played := await self._play([point]))
             if self._options.get("during_recovery") and played.trial.crashes:
-                for second in self._some(_recovery_points(played.lives[-1]), sample and 1):
+                for second in self._some(_recovery_points(played.incarnations[-1]), sample and 1):
                     yield await self._play([point, second])
 
     def _some(self, points: list[str], count: int | None) -> list[str]:
@@ -178,19 +189,21 @@ class _Sweep:
         if reset := options.get("reset"):
             await outcome_of(reset)
         self._untouched = None if crashes else await self._observe()
-        lives: list[list[Note]] = []
+        incarnations: list[list[Note]] = []
         try:
             for crash_at in (*crashes, None):
-                lives.append(await self.live(crash_at))
-                if not any(note.get("crashed") for note in lives[-1]):
+                incarnations.append(await self.live(crash_at))
+                if not any(note.get("crashed") for note in incarnations[-1]):
                     break
         finally:
-            run, records = await self._take_run([note for life in lives for note in life])
-        met = [note for life in lives for note in life if note.get("crashed")]
+            run, records = await self._take_run(
+                [note for incarnation in incarnations for note in incarnation]
+            )
+        met = [note for incarnation in incarnations for note in incarnation if note.get("crashed")]
         point = _THEN.join(note["point"] for note in met) or "no crash"
         detail = "; ".join(note["detail"] for note in met)
         trial = Trial(point, detail, len(met), run, await self._observe())
-        played = _Played(trial, lives, None)
+        played = _Played(trial, incarnations, None)
         played.blame(broken_promises(played.notes, records))
         if run is not None and not trial.faults and not (crashes and trial.in_doubt):
             played.ending = await outcome_of(options.get("compare") or ending_of, run)
@@ -199,7 +212,7 @@ class _Sweep:
 
     async def _live_here(self, crash_at: str | None) -> list[Note]:
         notes: list[Note] = []
-        await Life(self._subject, crash_at, notes.append).live(self.store)
+        await Incarnation(self._subject, crash_at, notes.append).live(self.store)
         return notes
 
     async def _observe(self) -> object:
@@ -266,14 +279,16 @@ def _check_options(options: SweepOptions) -> None:
         raise InvalidValue("answers must be a list, a mapping or a function of the wait")
 
 
-def _points(life: Sequence[Note]) -> list[str]:
-    return [note["point"] for note in life if "point" in note]
+def _points(incarnation: Sequence[Note]) -> list[str]:
+    return [note["point"] for note in incarnation if "point" in note]
 
 
-def _recovery_points(life: Sequence[Note]) -> list[str]:
-    """Recovery is over once something new is recorded. Later points are like a first life's."""
-    recorded = next((i for i, note in enumerate(life) if "committed" in note), len(life))
-    return _points(life[: recorded + 2])
+def _recovery_points(incarnation: Sequence[Note]) -> list[str]:
+    """Recovery is over once something new is recorded. Later points are ordinary ones."""
+    recorded = next(
+        (i for i, note in enumerate(incarnation) if "committed" in note), len(incarnation)
+    )
+    return _points(incarnation[: recorded + 2])
 
 
 def _worlds(clean: _Played, played: _Played) -> Iterator[Verdict]:

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 from ...runtime import Run
 from ...values import brief
-from .life import Note
+from .incarnation import Note
 
 Verdict: TypeAlias = tuple[str, str]  # A kind of fault, and its message.
 
 
 def broken_promises(notes: Sequence[Note], records: Mapping[int, bytes]) -> Iterator[Verdict]:
-    """What the notes of a trial's lives show, beside the records that the store has in the end."""
+    """What the notes of a trial's incarnations show, beside the store's final records."""
     durable, acknowledged, writes = 0, 0, set()
     for note in notes:
         if "error" in note:

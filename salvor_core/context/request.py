@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from hashlib import sha256
 
-from ...values import InvalidValue, Json, encode, sort_keys, to_json
+from ..values import InvalidValue, Json, encode, sort_keys, to_json
 
 _TOOL_PREAMBLE_TOKENS = 800  # Providers add their own instructions for using tools.
 _IMAGE_TOKENS = 6_000  # Providers scale images down to less than this.

@@ -1,4 +1,4 @@
-"""One life of a run: it passes points, keeps notes of what it did, and dies at the chosen one.
+"""One incarnation of a run: it passes points, notes what it did, and dies at the chosen one.
 
 Dying in this process has two steps. First everything freezes: no commit or call starts, and the
 calls under way finish as requests on the wire would, though nobody hears from them. Only then is
@@ -11,13 +11,23 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
-from ...log import Event, unpack
+from ...log import unpack
 from ...runtime import Runtime
-from ...specs import ClaimTaken, Commit, Fenced, Refusal, RunQuery, RunRow, Store, StoreError
+from ...specs import (
+    ClaimTaken,
+    Commit,
+    Fenced,
+    LiveCall,
+    Refusal,
+    RunQuery,
+    RunRow,
+    Store,
+    StoreError,
+)
 from ...values import Json, brief, describe_exception
-from .subject import Fortune, Subject
+from .subject import SeededClock, Subject
 
 T = TypeVar("T")
 Note: TypeAlias = dict[str, Json]
@@ -26,11 +36,11 @@ _DRAIN_SECONDS = 5.0  # For calls under way at a crash, which may be waiting for
 
 
 class Crash(BaseException):
-    """Unwinds what is left of a life that has died."""
+    """Unwinds what is left of an incarnation that has died."""
 
 
-class Life:
-    """`die` may end the process. If it returns, the life is frozen and then unwound."""
+class Incarnation:
+    """`die` may end the process. If it returns, the incarnation is frozen and then unwound."""
 
     def __init__(
         self,
@@ -93,34 +103,30 @@ class Life:
         raise Crash
 
     async def _main(self, store: Store) -> None:
-        subject, fortune = self.subject, Fortune(self.subject.seed)
-        runtime = _Intercepted.open(
-            _MortalStore(store, self),
-            **{"random": fortune.random, "shutdown_grace": 0, **subject.runtime_options},
-            clock=fortune,
-        )
-        runtime.intercept(self._around_call)
+        subject, clock = self.subject, SeededClock(self.subject.seed)
+        options = {"random": clock.random, "shutdown_grace": 0, **subject.runtime_options}
+        options["interceptors"] = [self._intercept, *options.get("interceptors", ())]
+        runtime = Runtime.open(_CrashingStore(store, self), **options, clock=clock)
         try:
             async with runtime:
-                await subject.drive(runtime, fortune)
+                await subject.drive(runtime, clock)
         except (Exception, Crash) as error:
             if not self.dead:
                 code = getattr(error, "code", None)
                 self.note({"error": describe_exception(error), "code": str(code)})
 
-    async def _around_call(self, kind: str, intent: Event, call: Callable[[], Awaitable[T]]) -> T:
-        fields, name = intent.payload, self.number("call")
-        detail = f"{kind} `{brief(fields.get('tool') or fields.get('model', ''))}`"
+    async def _intercept(self, call: LiveCall, proceed: Callable[[], Awaitable[T]]) -> T:
+        name, detail = self.number("call"), f"{call.kind} `{brief(call.name)}`"
 
         async def make() -> T:
-            self.note({"started": intent.seq, "kind": kind, "detail": detail})
+            self.note({"started": call.seq, "kind": call.kind, "detail": detail})
             try:
-                output = await call()
+                output = await proceed()
             except Exception:
                 self.reach(f"after {name}", detail)
                 raise
-            if kind == "write":
-                self.note({"wrote": fields["tool"], "key": fields["idempotency_key"]})
+            if call.kind == "write":
+                self.note({"wrote": call.name, "key": call.idempotency_key})
             self.reach(f"after {name}", detail)
             return output
 
@@ -128,18 +134,12 @@ class Life:
         return await self.pass_on(make)
 
 
-class _Intercepted(Runtime):
-    def intercept(self, around_call: Callable[..., Awaitable[Any]]) -> None:
-        self._services.around_call = around_call
-        self._services.settle_after = lambda _: 0
+class _CrashingStore(Store):
+    """A store as one incarnation has it. Its claims are kept apart from those of any other run."""
 
-
-class _MortalStore(Store):
-    """A store as one life has it. Its claims are kept apart from those of any other run."""
-
-    def __init__(self, store: Store, life: Life) -> None:
-        self._store, self._life = store, life
-        self._prefix = f"sweep:{life.subject.run_id}:"
+    def __init__(self, store: Store, incarnation: Incarnation) -> None:
+        self._store, self._incarnation = store, incarnation
+        self._prefix = f"sweep:{incarnation.subject.run_id}:"
         self._exists = False
         self._begun: str | None = None  # The commit that `append_now` has left to `append`.
 
@@ -153,10 +153,13 @@ class _MortalStore(Store):
         if self._is_idle(commits):
             return None
         self._before(commits)
-        if self._life.dead or (results := self._store.append_now(self._own(commits))) is None:
+        if (
+            self._incarnation.dead
+            or (results := self._store.append_now(self._own(commits))) is None
+        ):
             return None
         results = self._after(commits, results)
-        return None if self._life.dead else results
+        return None if self._incarnation.dead else results
 
     async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
         async def append() -> Sequence[Refusal | None]:
@@ -166,7 +169,7 @@ class _MortalStore(Store):
             return await self._use(lambda: self._store.append(commits))
         self._before(commits)
         try:
-            return await self._life.pass_on(append)
+            return await self._incarnation.pass_on(append)
         except Crash:
             return [Fenced("the process has crashed")] * len(commits)
 
@@ -175,22 +178,22 @@ class _MortalStore(Store):
 
     async def runs(self, query: RunQuery) -> Sequence[RunRow]:
         rows = await self._use(lambda: self._store.runs(query))
-        self._exists |= bool(rows) and query.run_id == self._life.subject.run_id
+        self._exists |= bool(rows) and query.run_id == self._incarnation.subject.run_id
         return rows
 
     async def acquire(self, run_id: str) -> RunRow | None:
         if row := await self._use(lambda: self._store.acquire(run_id)):
-            self._life.note({"found": row.next_seq})
+            self._incarnation.note({"found": row.next_seq})
         return row
 
     async def release(self, run_id: str, epoch: int) -> None:
         await self._use(lambda: self._store.release(run_id, epoch))
 
     async def lingering(self, run_id: str) -> bool:
-        return False  # Each earlier life is known to be over.
+        return False  # Each earlier incarnation is known to be over.
 
     async def post(self, run_id: str, message: bytes) -> bool:
-        if self._life.dead:
+        if self._incarnation.dead:
             return False  # What a dead process had not stored is lost.
         return await self._use(lambda: self._store.post(run_id, message))
 
@@ -214,7 +217,7 @@ class _MortalStore(Store):
 
     async def _use(self, work: Callable[[], Awaitable[T]]) -> T:
         try:
-            return await self._life.pass_on(work)
+            return await self._incarnation.pass_on(work)
         except Crash:
             raise StoreError("the process has crashed") from None
 
@@ -229,11 +232,11 @@ class _MortalStore(Store):
         ]
 
     def _before(self, commits: Sequence[Commit]) -> None:
-        if self._begun is None and not self._life.dead:
-            self._begun = self._life.number("commit")
+        if self._begun is None and not self._incarnation.dead:
+            self._begun = self._incarnation.number("commit")
             if keys := [change.key for commit in self._own(commits) for change in commit.claims]:
-                self._life.note({"claims": keys})
-            self._life.reach(f"before {self._begun}", _describe(commits[0]))
+                self._incarnation.note({"claims": keys})
+            self._incarnation.reach(f"before {self._begun}", _describe(commits[0]))
 
     def _after(
         self, commits: Sequence[Commit], results: Sequence[Refusal | None]
@@ -242,8 +245,10 @@ class _MortalStore(Store):
         for commit, refusal in zip(commits, results, strict=True):
             if refusal is None and commit.record:
                 chain = commit.record[:32].hex()
-                self._life.note({"committed": commit.seq, "next": commit.next_seq, "chain": chain})
-        self._life.reach(f"after {name}", _describe(commits[0]))
+                self._incarnation.note(
+                    {"committed": commit.seq, "next": commit.next_seq, "chain": chain}
+                )
+        self._incarnation.reach(f"after {name}", _describe(commits[0]))
         return [
             ClaimTaken(r.key.removeprefix(self._prefix)) if isinstance(r, ClaimTaken) else r
             for r in results

@@ -1,0 +1,102 @@
+"""What has been spent against one budget, and what calls in flight have reserved."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..log import SECOND, AnyEvent, Event, Intent, kinds
+from ..specs import Budgets
+from ..values import Json
+
+_ROUNDING = 1e-9  # So that five calls at 0.10 fit under 0.50.
+
+
+class WorstCase(NamedTuple):
+    cost_usd: float
+    tokens: int
+
+
+class BudgetMeter:
+    """With `fails`, reaching a limit raises. Otherwise the run parks until it is extended."""
+
+    def __init__(self, budgets: Budgets, fails: bool, whole_run: bool = False) -> None:
+        limits = (
+            *(budgets.max_steps, budgets.max_tokens),
+            *(budgets.max_cost_usd, budgets.max_wall_time_seconds),
+        )
+        self.spent = {"steps": 0.0, "tokens": 0.0, "cost_usd": 0.0, "wall_time": 0.0}
+        self.limits = {
+            k: float(v) for k, v in zip(self.spent, limits, strict=True) if v is not None
+        }
+        self.fails = fails
+        self.whole_run = whole_run
+        self.reserved: dict[int, WorstCase] = {}  # By the id of each intent in flight.
+        self.wait: Event[kinds.BudgetExceeded] | None = None  # Open, for more budget.
+        self._waiters: list[Callable[[], None]] = []
+        self._busy_periods: list[tuple[int, int]] = []
+
+    def crossing(self, worst: WorstCase | None) -> tuple[str, float] | None:
+        """The first limit that a call would cross, and the figure. None asks only about time."""
+        for kind, limit in self.limits.items():
+            if worst is None and not (kind == "wall_time" and self.whole_run):
+                continue
+            if worst is not None and kind == "cost_usd":
+                if (observed := self.spent[kind] + worst.cost_usd) > limit + _ROUNDING:
+                    return kind, observed
+            elif self.spent[kind] >= limit:
+                return kind, self.spent[kind]
+        return None
+
+    def blocked_by_reservations(self, worst: WorstCase) -> bool:
+        """Whether only what other lanes have reserved keeps a call from fitting."""
+        if not self.reserved:
+            return False
+        cost, tokens = map(sum, zip(*self.reserved.values(), strict=True))
+        money_left = self.limits.get("cost_usd", math.inf) - self.spent["cost_usd"] - cost
+        tokens_left = self.limits.get("tokens", math.inf) - self.spent["tokens"] - tokens
+        return bool(worst.cost_usd > money_left + _ROUNDING or tokens_left <= 0)
+
+    def reserve(self, intent: Intent, worst: WorstCase) -> None:
+        self.spent["steps"] += 1
+        if worst.cost_usd or (worst.tokens and "tokens" in self.limits):
+            self.reserved[id(intent)] = worst
+
+    def charge(self, intent: Intent, failed: bool, tokens: int, cost_usd: float) -> None:
+        self.spent["steps"] -= failed
+        self.spent["tokens"] += tokens
+        self.spent["cost_usd"] += cost_usd
+        if self.reserved.pop(id(intent), None) is not None and self.wait is None:
+            self.wake_waiters()
+
+    def open_wait(self, exceeded: Event[kinds.BudgetExceeded]) -> None:
+        self.wait = exceeded
+
+    def extend(self, answer: Json) -> None:
+        """Close the wait with its answer."""
+        for name, amount in answer.get("extend", {}).items():
+            if (kind := name.removesuffix("_seconds")) in self.limits:
+                self.limits[kind] += min(max(amount, -1e18), 1e18)
+        self.wait = None
+        self.wake_waiters()
+
+    def add_time(self, intent: Intent, outcome: AnyEvent) -> None:
+        """Wall time is the time in which some call was in flight, so parking never counts."""
+        if "wall_time" not in self.limits:
+            return
+        if "redone" in outcome.payload or "settled_by" in outcome.payload:
+            return  # Nobody knows how much of that was a crash or a wait for a person.
+        start, end = intent.at, max(intent.at, outcome.at)
+        while self._busy_periods and self._busy_periods[-1][1] >= start:
+            earlier_start, earlier_end = self._busy_periods.pop()
+            self.spent["wall_time"] -= (earlier_end - earlier_start) / SECOND
+            start, end = min(start, earlier_start), max(end, earlier_end)
+        self._busy_periods.append((start, end))
+        self.spent["wall_time"] += (end - start) / SECOND
+
+    def add_waiter(self, wake: Callable[[], None]) -> None:
+        self._waiters.append(wake)
+
+    def wake_waiters(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for wake in waiters:
+            wake()
