@@ -20,16 +20,7 @@ from .context import (
     ToolFailed,
 )
 from .engine import EngineError, GraphOutcome, NodeError, UnclearCondition, run_graph
-from .graph import (
-    ForkError,
-    ForkPlan,
-    Graph,
-    InvalidGraph,
-    RunHazard,
-    WriteHazard,
-    graph_hash,
-    plan_fork,
-)
+from .graph import Graph, InvalidGraph, graph_hash
 from .journal import AnswerRejected, OwnershipLost, RunBusy, UnknownRun, WrongState
 from .log import (
     AnyEvent,
@@ -106,11 +97,15 @@ from .values import (
 
 if TYPE_CHECKING:
     from .authoring import GraphBuilder, document, image
+    from .graph.fork import ForkError, ForkPlan, RunHazard, WriteHazard, plan_fork
     from .runtime import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
 else:  # A plain run needs none of these, so they are imported when they are first used.
     __getattr__ = lazy_exports(
         __name__,
         **dict.fromkeys(["GraphBuilder", "document", "image"], "authoring"),
+        **dict.fromkeys(
+            ["ForkError", "ForkPlan", "RunHazard", "WriteHazard", "plan_fork"], "graph.fork"
+        ),
         **dict.fromkeys(
             ["BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified"], "runtime"
         ),

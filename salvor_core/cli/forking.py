@@ -6,7 +6,7 @@ from typing import Literal
 
 import click
 
-from ..graph import ForkPlan, WriteHazard
+from ..graph.fork import ForkPlan, WriteHazard
 from ..runtime import run_uuid
 from ..values import brief, brief_json
 from .driving import RunReporter

@@ -8,7 +8,6 @@ from .check_conditions import prefix_advice
 from .comparisons import compare, mismatch
 from .expressions import Checks, Expression, UnclearTest, parse_expression
 from .findings import Finding, InvalidGraph, quote
-from .fork import ForkError, ForkPlan, RunHazard, WriteHazard, plan_fork
 from .graph import Graph, graph_hash, graph_schema
 from .mermaid import to_mermaid
 from .normalise import MAX_NODES
@@ -41,19 +40,15 @@ __all__ = [
     "Expression",
     "ExpressionError",
     "Finding",
-    "ForkError",
-    "ForkPlan",
     "Graph",
     "InvalidGraph",
     "MissingReference",
     "Part",
     "Path",
     "Plan",
-    "RunHazard",
     "Step",
     "UnclearTest",
     "Verdict",
-    "WriteHazard",
     "answer_violations",
     "compare",
     "graph_hash",
@@ -66,7 +61,6 @@ __all__ = [
     "parse_reference",
     "parts_of",
     "plain_no",
-    "plan_fork",
     "prefix_advice",
     "quote",
     "to_mermaid",

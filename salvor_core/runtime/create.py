@@ -22,7 +22,7 @@ from ..values import (
 )
 from .code.namesakes import holds_values, why_no_worker_can_have
 from .programs.inputs import accept_input
-from .programs.loader import Program
+from .programs.program import Program
 from .replacing import replacement_of
 from .supervisor import Supervisor
 from .views import Run, RunInfo, run_uuid

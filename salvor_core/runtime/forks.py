@@ -17,8 +17,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..graph import ForkError, ForkPlan
-from ..graph.fork import Alongside, Consent, Relative, plan_fork
+from ..graph.fork import Alongside, Consent, ForkError, ForkPlan, Relative, plan_fork
 from ..journal import (
     Abandon,
     UnknownRun,

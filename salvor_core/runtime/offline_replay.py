@@ -14,7 +14,8 @@ from ..loop import Dialogue
 from ..specs import Agent
 from ..values import Json, clone
 from .bounded_cache import BoundedCache
-from .programs.loader import Program, Programs
+from .programs.loader import Programs
+from .programs.program import Program
 from .queries import Reader
 from .unfinished_calls import result_of_unfinished
 

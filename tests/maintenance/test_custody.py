@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from salvor_core import Agent, RunBusy, RunCtx, WrongState
-from salvor_core.graph import ForkError
+from salvor_core import Agent, ForkError, RunBusy, RunCtx, WrongState
 from salvor_core.runtime import ImportConflict, RunIdTaken, run_uuid
 from salvor_core.specs import RunQuery
 from salvor_core.testing import ScriptedModel, calls

@@ -38,8 +38,6 @@ from .inputs import accept_input
 from .loans import Loans
 from .program import AgentProgram, FlowProgram, GraphProgram, Program, Target, output_type_of
 
-__all__ = ["Program", "Programs"]
-
 _ATTACHED = Plugin("the graph")
 _CHILD_DEFINITION = ("hash", "definition", "definitions", "approvals")
 

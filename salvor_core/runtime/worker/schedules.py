@@ -12,7 +12,8 @@ from ...log import SECOND, format_time
 from ...specs import Config, ConfigError, StoreError
 from ...values import Json, SalvorError, brief_json, describe_exception, printable, validate_labels
 from ..create import RunIdTaken, Starts
-from ..programs.loader import Program, Programs
+from ..programs.loader import Programs
+from ..programs.program import Program
 from ..views import run_uuid
 from .queues import QueueFilter, named_tables
 
