@@ -12,6 +12,7 @@ QUICK = (
     "values/",
     "log/",
     "graph/",
+    "journal/",
     "authoring/",
     *(f"engine/test_{name}.py" for name in ("walk", "maps", "outcomes", "data_flow")),
     *(f"runtime/test_{name}.py" for name in ("agents", "flows", "approvals", "doubt", "waits")),

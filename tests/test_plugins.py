@@ -384,3 +384,27 @@ async def test_the_allow_list_keeps_other_plugins_from_loading(
 def test_a_plugin_that_is_asked_for_by_name_must_load():
     with pytest.raises(ConfigError, match=r"absent\.py could not be loaded"):
         Runtime.open("memory://", extra_plugins=[Path("absent.py")])
+
+
+class Raises:
+    @hookimpl
+    def salvor_interceptors(self):
+        raise KeyError("policy")
+
+
+class ListsNoFunction:
+    @hookimpl
+    def salvor_interceptors(self):
+        return ["a name"]
+
+
+class IsRefused:
+    @hookimpl
+    def salvor_interceptors(self, policy):
+        return []
+
+
+@pytest.mark.parametrize("plugin", [Raises, ListsNoFunction, IsRefused])
+async def test_salvor_interceptors_that_cannot_be_set_up_keep_the_runtime_shut(plugin):
+    with pytest.raises(ConfigError, match="interceptors"):
+        await Runtime.open("memory://", extra_plugins=[plugin()]).__aenter__()

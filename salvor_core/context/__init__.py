@@ -1,4 +1,7 @@
-"""Internal. `RunCtx`: recorded calls, lanes, waits and spending."""
+"""`RunCtx`: recorded calls, lanes, waits and spending.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .answers import QUESTIONS, answer_schema, check_answer, edits_in
 from .budgets import budgets_of, describe_budget

@@ -1,4 +1,7 @@
-"""Internal. One owned log: commits, commands from outside, and claims. It knows no lanes."""
+"""One owned log: commits, commands from outside, and claims. It knows nothing of lanes.
+
+This package is internal. Import public names from `salvor_core`.
+"""
 
 from .claims import (
     DONE,

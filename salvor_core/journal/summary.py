@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..log import HEADS, AnyEvent, Head, MalformedLog, RunState, State, TamperEvident, unseal
 from ..specs import RunQuery, RunRow, Store
-from ..values import brief, decode, encode
+from ..values import brief, decode, serialize_recorded
 from .errors import UnknownRun
 
 ACTIVE = "active"  # The phase of a run that is driven, or whose driver died.
@@ -74,7 +74,7 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
     head = state.head
     assert head is not None
     origin = head.payload.get("forked_from")
-    return encode(
+    return serialize_recorded(
         (
             state.status(driven=True),
             state.open_write_count + state.writes_moved > 0,

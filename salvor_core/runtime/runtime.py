@@ -7,7 +7,7 @@ import builtins
 import contextvars
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -23,7 +23,6 @@ from ..specs import (
     Budgets,
     Clock,
     Config,
-    ConfigError,
     Interceptor,
     ModelClient,
     Observer,
@@ -144,7 +143,7 @@ class Runtime:
                 run_child=partial(programs.run_child, live=True),
                 before_model_call=partial(subscriptions.before_model_call, programs.document),
                 on_text=subscriptions.on_text,
-                interceptors=(*self._interceptors, *_interceptors_of(catalog.plugins)),
+                interceptors=(*self._interceptors, *catalog.plugins.interceptors()),
             )
             self._open = Supervisor(store, services, programs, subscriptions)
             self._stack = stack.pop_all()
@@ -677,20 +676,6 @@ class Runtime:
                 await end_tasks([worker], 0.01)  # Time for it to spare its calls in flight.
                 self._stack.push_async_callback(asyncio.wait, [worker], timeout=CANCEL_TIMEOUT)
             await supervisor.close(self._grace)
-
-
-def _interceptors_of(plugins: Plugins) -> Iterator[Interceptor]:
-    """A plugin that guards calls may not be left out quietly, as other broken plugins are."""
-    for plugin, impl in plugins.implementations("salvor_interceptors"):
-        try:
-            if not plugin.usable:
-                raise ConfigError(plugin.error)
-            yield from plugins.call(impl) or ()
-        except Exception as error:
-            raise ConfigError(
-                f"The interceptors of {plugin} cannot be set up, so no call may go out:"
-                f" {describe_exception(error)}. Mend that plugin, or remove it."
-            ) from error
 
 
 def _report_failure(worker: asyncio.Task[None]) -> None:

@@ -15,7 +15,7 @@ class LiveCall(NamedTuple):
     run_id: str
     seq: int  # The position of its intent in the run's log.
     labels: Mapping[str, str]
-    idempotency_key: str  # Empty for a read or a model call.
+    idempotency_key: str = ""  # Empty for a read or a model call.
 
 
 # `async def intercept(call, proceed): return await proceed()`

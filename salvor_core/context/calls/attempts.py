@@ -20,7 +20,7 @@ from ...values import InvalidValue, Json, SchemaViolation, join_violations, requ
 from ..direct_calls import CALLER, InCall
 from ..scheduling.lane import Lane
 from ..scheduling.scheduler import CallKind
-from .interceptors import intercept
+from .interceptors import intercept, live_call
 
 ToolIntent: TypeAlias = Event[kinds.ToolCallRequested]
 
@@ -55,7 +55,10 @@ async def make_attempt(
     else:
         work = partial(_run_as, caller, work)
     if services.interceptors:
-        work = partial(intercept, services, tool.effect, intent, lane.labels, work)
+        input = intent.payload.get("filled", intent.payload["input"])
+        work = partial(
+            intercept, services, live_call(tool.effect, tool, input, intent.seq, call), work
+        )
     return recorded_output(tool, await work())
 
 

@@ -5,12 +5,22 @@ cannot make the call twice, pass a call that was not made off as made, or change
 error. So "nothing happened" and "it may have happened" mean the same as without interceptors.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ...log import Intent, Suspend
-from ...specs import NOT_PERFORMED, Interceptor, LiveCall, ModelError, ToolError, UnusableOutput
+from ...log import Suspend
+from ...specs import (
+    NOT_PERFORMED,
+    Interceptor,
+    LiveCall,
+    ModelError,
+    Tool,
+    ToolCall,
+    ToolError,
+    UnusableOutput,
+)
 from ...values import Json, clone, describe_exception
 from ..errors import ContextError
 from ..services import Services
@@ -19,23 +29,19 @@ from ..tracebacks import report_error
 Work = Callable[[], Awaitable[Any]]
 
 
-def intercept(
-    services: Services,
-    kind: Any,
-    intent: Intent,
-    labels: Mapping[str, str],
-    work: Work,
-    request: Json = None,
-) -> Awaitable[Any]:
-    if intent.kind == "ToolCallRequested":
-        name, key = intent.payload["tool"], intent.payload["idempotency_key"] or ""
-        input = intent.payload.get("filled", intent.payload["input"])
-    else:
-        name, key, input = request["model"], "", request
-    call = LiveCall(kind, name, clone(input), intent.run_id, intent.seq, labels, key)
+def intercept(services: Services, call: LiveCall, work: Work) -> Awaitable[Any]:
     for interceptor in reversed(services.interceptors):
         work = partial(_around, interceptor, call, work)
     return work()
+
+
+def live_call(kind: Any, tool: Tool, input: Json, seq: int, call: ToolCall) -> LiveCall:
+    """A guard must see the defaults too, since they are what the tool will act on."""
+    with suppress(Exception):  # The attempt reports an input that no longer fits.
+        input = tool.arguments(input)
+    return LiveCall(
+        kind, tool.name, clone(input), call.run_id, seq, call.labels, call.idempotency_key
+    )
 
 
 async def _around(interceptor: Interceptor, call: LiveCall, work: Work) -> Any:

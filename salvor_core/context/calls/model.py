@@ -13,6 +13,7 @@ from ...log import AnyEvent, Event, Failure, kinds, present, worst_case_of
 from ...specs import (
     AttemptRestarted,
     ConfigError,
+    LiveCall,
     ModelClient,
     ModelError,
     OnText,
@@ -142,7 +143,10 @@ class ModelCall:
             body = self.request.body()
             work: Work = partial(client.complete, body, self._relay(intent))
             if services.interceptors:
-                work = partial(intercept, services, "model", intent, lane.labels, work, body)
+                call = LiveCall(
+                    "model", body["model"], clone(body), lane.run_id, intent.seq, lane.labels
+                )
+                work = partial(intercept, services, call, work)
             response = _checked(await work())
             prices = self._prices(limit=False)
             cost = present(cost_usd=prices and prices.cost(response["usage"]))

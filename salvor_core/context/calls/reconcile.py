@@ -21,7 +21,7 @@ from ..scheduling.scheduler import SHORT_SLEEP, CallKind
 from ..services import Services
 from ..tracebacks import report_error
 from .attempts import ToolIntent, cause_of, consult, recorded_output
-from .interceptors import intercept
+from .interceptors import intercept, live_call
 
 _CRASHED = "its driver stopped before the outcome was recorded"
 _STILL_GOING = (
@@ -108,7 +108,9 @@ class Inquiry:
         input = self.input or intent.payload.get("filled", intent.payload["input"])
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
-            return await intercept(services, "reconcile", intent, labels, probe)
+            return await intercept(
+                services, live_call("reconcile", tool, input, intent.seq, call), probe
+            )
         except Exception as error:
             raise _Unanswered(cause_of(error)) from None
 

@@ -13,7 +13,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from ...specs import HOOK_SPECS, Config, ConfigError, Observer
+from ...specs import HOOK_SPECS, Config, ConfigError, Interceptor, Observer
 from ...values import SalvorError, brief, describe_exception
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class Plugin:
     module: object = None
     error: str | None = None  # Why it offers nothing, or less than it should.
     usable: bool = True  # False once its lifespan has failed to start.
+    intercepts: bool = False  # Whether it has the hook `salvor_interceptors`.
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}" if self.package else self.name
@@ -145,6 +146,17 @@ class Plugins:
             except Exception as error:
                 plugin.record_failure("salvor_observer", error)
 
+    def interceptors(self) -> list[Interceptor]:
+        """Raises if a plugin that guards calls is broken, since calls would go out unguarded."""
+        found = [each for _, each in self.collect("salvor_interceptors", Callable)]  # type: ignore[arg-type, var-annotated]
+        for plugin in self.all:
+            if plugin.intercepts and plugin.error:
+                raise ConfigError(
+                    f"The interceptors of {plugin} cannot be set up ({plugin.error}), so no call"
+                    " may go out. Mend that plugin, or remove it."
+                )
+        return found
+
     def failure_note(self) -> str:
         """A sentence that names the broken plugins, to end a "not found" message with."""
         broken = [f"{plugin} ({plugin.error})" for plugin in self.all if plugin.error]
@@ -179,6 +191,7 @@ class Plugins:
     def _register(self, plugin: Plugin, module: object) -> bool:
         if id(module) in self._registered:
             return False
+        plugin.intercepts = hasattr(module, "salvor_interceptors")
         try:
             self._manager.register(module, f"{plugin.name}#{len(self.all)}")
             self._manager.check_pending()  # A misspelt hook would otherwise do nothing, silently.

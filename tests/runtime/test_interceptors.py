@@ -1,0 +1,160 @@
+"""An interceptor sees each live attempt, and cannot hide what happened to a write."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from salvor_core import NOT_PERFORMED, Agent, ToolError, flow, hookimpl, tool
+from salvor_core.testing import ScriptedModel, calls
+
+
+class Bank:
+    def __init__(self, trouble=None):
+        self.paid = []
+
+        @tool
+        async def pay(cents: int, live: bool = True) -> str:
+            self.paid.append(cents)
+            if trouble == "slow":
+                await asyncio.Event().wait()
+            if trouble == "lost":
+                raise ConnectionError
+            return "receipt 4111"
+
+        self.pay, self.main = pay, flow(lambda ctx: ctx.call(pay, 5), name="main")
+
+    def agent(self):
+        script = ScriptedModel([calls("pay", cents=5), "Paid."])
+        return Agent("m", tools=[self.pay], client=script)
+
+
+async def test_interceptors_nest_in_order_and_see_no_replay(reopen):
+    bank, seen = Bank(), []
+
+    def noting(name):
+        return lambda call, proceed: seen.append((name, call)) or proceed()
+
+    class Plugin:
+        @hookimpl
+        def salvor_interceptors(self):
+            return [noting("plugin")]
+
+    async with reopen(interceptors=[noting("own")], extra_plugins=[Plugin()]) as runtime:
+        run = await runtime.start(bank.agent(), "Pay.", labels={"tenant": "acme"})
+        await runtime.recover(run.id)
+        intent = (await runtime.history(run.id))[seen[2][1].seq]
+    order = [(name, kind) for kind in ("model", "write", "model") for name in ("own", "plugin")]
+    assert [(name, call.kind) for name, call in seen] == order
+    key, arguments = intent.payload["idempotency_key"], {"cents": 5, "live": True}
+    assert seen[2][1][1:] == ("pay", arguments, run.id, intent.seq, {"tenant": "acme"}, key)
+
+
+async def refuses(call, proceed):
+    raise ToolError("not today")
+
+
+async def has_a_bug(call, proceed):
+    return call.input["amount"]
+
+
+async def forgets_to_proceed(call, proceed):
+    return "receipt"
+
+
+@pytest.mark.parametrize("interceptor", [refuses, has_a_bug, forgets_to_proceed])
+async def test_a_call_that_was_not_let_through_fails_and_is_in_no_doubt(reopen, interceptor):
+    bank = Bank()
+    async with reopen(interceptors=[interceptor]) as runtime:
+        run = await runtime.start(bank.main)
+    assert (run.state, run.waits[0].kind, bank.paid) == ("suspended", "failure", [])
+    async with reopen() as runtime:
+        await runtime.lend(run.id, bank.main)
+        assert ((await runtime.resume(run.id)).state, bank.paid) == ("completed", [5])
+
+
+async def rejects(call, proceed):
+    await proceed()
+    raise ToolError("a card number")
+
+
+async def repeats(call, proceed):
+    await proceed()
+    return await proceed()
+
+
+@pytest.mark.parametrize("interceptor", [rejects, repeats])
+async def test_a_write_that_was_made_is_not_made_again(reopen, interceptor):
+    bank = Bank()
+    async with reopen(interceptors=[interceptor]) as runtime:
+        run = await runtime.start(bank.main)
+        assert "did happen" in run.waits[0].reason and "4111" not in str(
+            await runtime.history(run.id)
+        )
+        await runtime.resolve(run.id, "receipt")
+        assert ((await runtime.recover(run.id)).output, bank.paid) == ("receipt", [5])
+
+
+async def swallows(call, proceed):
+    with suppress(Exception):
+        await proceed()
+    return "fine"
+
+
+async def converts(call, proceed):
+    try:
+        return await asyncio.wait_for(proceed(), 0.05)
+    except Exception:
+        raise ToolError("the bank is down") from None
+
+
+async def retries(call, proceed):
+    with suppress(Exception):
+        return await proceed()
+    return await proceed()
+
+
+@pytest.mark.parametrize(
+    ("interceptor", "trouble"),
+    [(swallows, "lost"), (converts, "lost"), (converts, "slow"), (retries, "lost")],
+)
+async def test_a_doubt_cannot_be_hidden(reopen, interceptor, trouble):
+    bank = Bank(trouble)
+    async with reopen(interceptors=[interceptor]) as runtime:
+        assert ((await runtime.start(bank.main)).state, bank.paid) == ("needs_reconciliation", [5])
+
+
+async def redacts(call, proceed):
+    call.input.clear()
+    return str(await proceed()).replace("4111", "****")
+
+
+async def forgets_to_return(call, proceed):
+    await proceed()
+
+
+@pytest.mark.parametrize(
+    ("interceptor", "output"), [(redacts, "receipt ****"), (forgets_to_return, "receipt 4111")]
+)
+async def test_it_can_replace_the_output_but_not_the_input(reopen, interceptor, output):
+    bank = Bank()
+    async with reopen(interceptors=[interceptor]) as runtime:
+        assert ((await runtime.start(bank.main)).output, bank.paid) == (output, [5])
+
+
+async def test_it_cannot_turn_not_found_into_an_output(reopen):
+    bank = Bank("lost")
+    bank.pay.reconcile(lambda: NOT_PERFORMED)
+    async with reopen(interceptors=[redacts]) as runtime:
+        assert "has not found it" in (await runtime.start(bank.main)).error
+
+
+@pytest.mark.parametrize(("interceptor", "billed"), [(refuses, 0), (rejects, 1)])
+async def test_a_model_call_that_it_stops_is_billed_only_if_it_was_made(
+    reopen, interceptor, billed
+):
+    async with reopen(interceptors=[interceptor]) as runtime:
+        run = await runtime.start(Bank().agent(), "Pay.")
+        failures = [e for e in await runtime.history(run.id) if e.kind == "ModelCallFailed"]
+    assert ["unpriced" in e.payload for e in failures] == [billed]
+    assert "interceptor" in run.waits[0].reason
