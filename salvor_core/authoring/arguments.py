@@ -108,6 +108,10 @@ class Arguments:
             shown = spell_out(values, self._form, input)
         return to_json(shown)
 
+    @cached_property
+    def makes_defaults(self) -> bool:
+        return self._typed.form.makes_defaults
+
     def fill_defaults(self, input: Json) -> Json | None:
         """See `Tool.fill_defaults`."""
         if input is None and self.whole:

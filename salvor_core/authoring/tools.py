@@ -185,7 +185,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._arguments.shown(input)
 
     def fill_defaults(self, input: Json) -> Json | None:
-        return self._arguments.fill_defaults(input)
+        return self._arguments.fill_defaults(input) if self._arguments.makes_defaults else None
 
     def input_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return self._arguments.input_of(args, kwargs)

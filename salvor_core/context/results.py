@@ -41,12 +41,13 @@ class Result(Generic[T]):
 
     @property
     def failure(self) -> Failure | None:
-        return None if (error := self.error) is None else error.failure
+        return None if self._error is None or (error := self.error) is None else error.failure
 
     @property
     def output(self) -> T:
-        if (error := self.error) is not None:
-            raise error
+        if self._error is not None:
+            self._error.examined = True
+            raise self._error
         return self._output
 
     @property

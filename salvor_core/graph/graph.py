@@ -58,6 +58,11 @@ class Graph:
     def hash(self) -> str:
         return hash_value(self._document)
 
+    @property
+    def document(self) -> dict[str, Json]:
+        """The normalised document itself, for storing. It must not be changed."""
+        return self._document
+
     def to_dict(self) -> dict[str, Json]:
         """A copy of the normalised document."""
         return dict(clone(self._document))

@@ -6,10 +6,10 @@ one. Packed data starts with a byte that says how: 0 is plain, 1 is raw deflate 
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-from ..values import Json, SalvorError, brief_json, decode, serialize, serialize_recorded
+from ..values import Json, SalvorError, brief_json, decode, serialize_recorded
 from .events import REQUIRED_FIELDS, ROOT_LANE, AnyEvent, Event
 
 GENESIS = bytes(32)
@@ -50,8 +50,8 @@ def chain_hash(previous: bytes, run_id: str, seq: int, body: bytes) -> bytes:
     return sha256(f"salvor.chain.v1\n{previous.hex()}\n{run_id}\n{seq}\n".encode() + body).digest()
 
 
-def pack(value: Json, write: Callable[[Json], bytes] = serialize) -> bytes:
-    data = write(value)
+def pack(value: Json) -> bytes:
+    data = serialize_recorded(value)
     repetitive = isinstance(value, list) and len(data) < 1024 * len(value)
     if len(data) > (_MAX_DEFLATED if repetitive else _WORTH_DEFLATING):
         return _PLAIN + data
@@ -78,7 +78,7 @@ def seal(events: Sequence[Event], previous: bytes) -> bytes:
     for event in events:
         row = (event.kind, event.at - first.at, event.payload)
         rows.append((*row, event.lane) if event.lane else row)
-    body = pack(rows, serialize_recorded)  # A payload's values were checked on their way in.
+    body = pack(rows)
     return chain_hash(previous, first.run_id, first.seq, body) + body
 
 

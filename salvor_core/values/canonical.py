@@ -12,7 +12,6 @@ dates, dataclasses and the like follow pydantic, so they read the same inside a 
 """
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -34,11 +33,11 @@ MAX_VALUE_BYTES = 64 * 2**20
 MAX_DEPTH = 128
 MAX_WRAPPED_DEPTH = MAX_DEPTH + 8  # For an envelope or a record around a checked value.
 _MAX_WRITTEN_DEPTH = 254  # Stops a value that contains itself. `to_json` applies the real limit.
+_SMALL = 2**16  # Characters. So many such texts are far below the limit on a value.
 
 _IN_ORDER = msgspec.json.Encoder()
 _SORTED = msgspec.json.Encoder(order="sorted")
 _DECODER = msgspec.json.Decoder()
-_EXPONENT = re.compile(rb"e[-+]?\d+(?:[,\]}]|$)")  # A match inside a string only costs time.
 _ANY = pydantic_core.SchemaSerializer({"type": "any"})
 
 
@@ -76,17 +75,30 @@ def encode(value: object) -> bytes:
 
 
 def serialize_recorded(value: Json) -> bytes:
-    """A faster `serialize` for what we built ourselves out of values that `to_json` has checked.
+    """A faster `serialize` for values that `to_json` has checked, or that we built out of those.
 
-    It does not look for other types, so use it for records, and never for a hash.
+    It reads back the same, but a float's exponent may be spelled otherwise. Never hash it.
     """
     try:
-        data = _IN_ORDER.encode(value)
-        if _PLAIN_FLOAT_LIMIT and not _EXPONENT.search(data):
-            return data
+        return _IN_ORDER.encode(value)
     except (TypeError, ValueError):
-        pass
-    return serialize(value)
+        return serialize(value)
+
+
+def _is_small_and_flat(value: dict[Any, Any]) -> bool:
+    """Whether a dict is its own JSON. Most inputs and outputs are, and are quick to copy."""
+    if len(value) > 64:
+        return False
+    for key, item in value.items():
+        kind = type(item)
+        if type(key) is not str or not key.isascii() or len(key) > _SMALL:
+            return False
+        if kind is str:
+            if not item.isascii() or len(item) > _SMALL:
+                return False
+        elif not (item is None or kind is bool or (kind is int and item.bit_length() < 64)):
+            return False
+    return True
 
 
 def _all_plain(items: Iterable[Any], levels_left: int) -> bool:
@@ -148,8 +160,13 @@ def to_json(value: object, max_depth: int = MAX_DEPTH) -> Json:
     """A fresh copy of `value` exactly as the log will hold it, checked against the limits."""
     if value is None or value is True or value is False:
         return value
-    if type(value) is str and len(value) > MAX_VALUE_BYTES:  # Refuse it before it is copied.
-        raise _too_large(len(value))
+    if type(value) is dict and _is_small_and_flat(value):
+        return value.copy()
+    if type(value) is str:
+        if len(value) > MAX_VALUE_BYTES:  # Refuse it before it is copied.
+            raise _too_large(len(value))
+        if value.isascii() and len(value) <= _SMALL:
+            return value
     data = serialize(value)
     if len(data) <= 2 * max_depth:
         return decode(data)
@@ -165,10 +182,7 @@ def clone(value: Json) -> Json:
     """A private copy of a value that is already JSON, to hand to code that may mutate it."""
     if not isinstance(value, dict | list):
         return value
-    try:
-        return _DECODER.decode(_IN_ORDER.encode(value))  # Nobody sees how this is spelled.
-    except (msgspec.DecodeError, TypeError, ValueError):
-        return decode(serialize(value))
+    return decode(serialize_recorded(value))
 
 
 def sort_keys(value: object) -> Json:

@@ -9,7 +9,7 @@ from typing import Any, Generic, NotRequired, TypeVar
 from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
 from typing_extensions import TypedDict
 
-from .canonical import Json, clone, decode, serialize, to_json
+from .canonical import Json, clone, serialize_recorded, to_json
 from .display import brief, brief_json
 from .errors import InvalidValue
 from .form_readers import form_of_type
@@ -92,12 +92,12 @@ class Typed(Generic[T]):
     def parse(self, value: Json, subject: str = "the value") -> T:
         """Build a fresh instance of the type from recorded JSON, or raise `SchemaViolation`."""
         if self._plain is None and self.form.writes_otherwise:
-            self.form.respell(value := decode(serialize(value)), self._written)
+            self.form.respell(value := clone(value), self._written)
         return self.parse_literally(value, subject)
 
     def parse_literally(self, value: Json, subject: str = "the value") -> T:
         """Like `parse`, but with only the keys that validation itself looks for."""
-        data = serialize(value)
+        data = serialize_recorded(value)
         parsed: T
         try:
             parsed = self._validator.validate_json(data, strict=True)
