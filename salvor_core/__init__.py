@@ -98,7 +98,14 @@ from .values import (
 if TYPE_CHECKING:
     from .authoring import GraphBuilder, document, image
     from .graph.fork import ForkError, ForkPlan, RunHazard, WriteHazard, plan_fork
-    from .runtime import BadExport, Damage, ImportConflict, Moved, Pruned, Verified
+    from .runtime.maintenance.results import (
+        BadExport,
+        Damage,
+        ImportConflict,
+        Moved,
+        Pruned,
+        Verified,
+    )
 else:  # A plain run needs none of these, so they are imported when they are first used.
     __getattr__ = lazy_exports(
         __name__,
@@ -107,7 +114,8 @@ else:  # A plain run needs none of these, so they are imported when they are fir
             ["ForkError", "ForkPlan", "RunHazard", "WriteHazard", "plan_fork"], "graph.fork"
         ),
         **dict.fromkeys(
-            ["BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified"], "runtime"
+            ["BadExport", "Damage", "ImportConflict", "Moved", "Pruned", "Verified"],
+            "runtime.maintenance.results",
         ),
     )
 

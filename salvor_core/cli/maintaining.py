@@ -7,7 +7,8 @@ from datetime import timedelta
 import click
 
 from ..log import State
-from ..runtime import Moved, run_uuid
+from ..runtime import run_uuid
+from ..runtime.maintenance.results import Moved
 from .inputs import FILE, by_option, json_option, label_option
 from .listing import status_option
 from .options import Options, global_options

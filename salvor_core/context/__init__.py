@@ -17,38 +17,3 @@ from .results import Reply, Result
 from .scheduling.scheduler import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, CallKind, Phase
 from .services import ReplayObserver, Services, random_bits
 from .waits import seconds_in
-
-__all__ = [
-    "COSTLY_CALLS",
-    "EFFECTS_ONLY",
-    "EVERY_CALL",
-    "MAX_ITEMS",
-    "QUESTIONS",
-    "BudgetExhausted",
-    "CallFailed",
-    "CallKind",
-    "ContextError",
-    "Execution",
-    "Expired",
-    "Inquiry",
-    "ModelFailed",
-    "ModelRequest",
-    "Phase",
-    "ReplayObserver",
-    "Reply",
-    "Result",
-    "RunCtx",
-    "Services",
-    "ToolFailed",
-    "answer_schema",
-    "budgets_of",
-    "call_directly",
-    "check_answer",
-    "describe_budget",
-    "edits_in",
-    "prices_with",
-    "random_bits",
-    "refuse_in_flow",
-    "seconds_in",
-    "typed_problem",
-]

@@ -3,18 +3,7 @@
 This package is internal. Import public names from `salvor_core`.
 """
 
-from .claims import (
-    DONE,
-    EXECUTING,
-    PERFORMED,
-    UNFINISHED,
-    Claim,
-    away_key,
-    claim_key,
-    claim_key_of,
-    deletion_key,
-    follow_up_key,
-)
+from .claims import Claim, away_key, claim_key, claim_key_of, deletion_key, follow_up_key
 from .commands import NO_OUTPUT, Abandon, Answer, Command, LookAgain, Resolve, Signal, Wake
 from .committer import GroupCommitter
 from .custody import become_copy, become_ours, move_away, not_ours, require_ours, stand_still
@@ -23,73 +12,5 @@ from .errors import AnswerRejected, OwnershipLost, RunBusy, Stop, UnknownRun, Wr
 from .journal import DROPPED, Journal
 from .release import MISSING_DEPENDENCY_CODES, Ending, Outcome, Release, release_for
 from .running import is_another_live_process, still_running, this_process, track, untrack
-from .summary import (
-    ACTIVE,
-    Summary,
-    find_row,
-    head_of,
-    is_stranded,
-    program_of,
-    read_log,
-    summarize,
-)
+from .summary import ACTIVE, Summary, find_row, head_of, is_stranded, program_of, read_log
 from .tasks import awaited_frames, awaits_thread, end_tasks, start_task
-
-__all__ = [
-    "ACTIVE",
-    "DONE",
-    "DROPPED",
-    "EXECUTING",
-    "MISSING_DEPENDENCY_CODES",
-    "NO_OUTPUT",
-    "PERFORMED",
-    "UNFINISHED",
-    "Abandon",
-    "Answer",
-    "AnswerRejected",
-    "Claim",
-    "Command",
-    "Ending",
-    "GroupCommitter",
-    "Journal",
-    "LookAgain",
-    "Outcome",
-    "OwnershipLost",
-    "Release",
-    "Resolve",
-    "RunBusy",
-    "Signal",
-    "Stop",
-    "Summary",
-    "UnknownRun",
-    "Wake",
-    "WrongState",
-    "awaited_frames",
-    "awaits_thread",
-    "away_key",
-    "become_copy",
-    "become_ours",
-    "claim_key",
-    "claim_key_of",
-    "deadline_of",
-    "deletion_key",
-    "end_tasks",
-    "find_row",
-    "follow_up_key",
-    "head_of",
-    "is_another_live_process",
-    "is_stranded",
-    "move_away",
-    "not_ours",
-    "program_of",
-    "read_log",
-    "release_for",
-    "require_ours",
-    "stand_still",
-    "start_task",
-    "still_running",
-    "summarize",
-    "this_process",
-    "track",
-    "untrack",
-]

@@ -2,26 +2,26 @@
 
 A `call:` claim is for a call with a declared key. It is taken by the commit that holds the intent,
 and changed by the one that holds the outcome. It keeps the outcome itself, so it outlives the run
-that made it. One that came from another store without its run may be `PERFORMED`: the call was
+that made it. One that came from another store without its run may be `performed`: the call was
 made, and its output stayed behind.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ..log import Event, decode_failure, kinds, pack, unpack
 from ..specs import ClaimChange
 from ..values import Json, hash_value
 
-EXECUTING, IN_DOUBT, UNFINISHED, DONE = "executing", "in_doubt", "unfinished", "done"
-PERFORMED = "performed"
-
 
 @dataclass(frozen=True)
 class Claim:
+    """The value of a `call:` claim: which run took the key, and how far its call has got."""
+
     run_id: str
     input_hash: str
-    status: str = EXECUTING
+    status: Literal["executing", "in_doubt", "unfinished", "done", "performed"] = "executing"
     seq: int | None = None
     output: Json = None
 
@@ -34,14 +34,11 @@ class Claim:
 
     @property
     def is_made(self) -> bool:
-        return self.status in (DONE, PERFORMED)
+        return self.status in ("done", "performed")
 
     @property
     def is_open(self) -> bool:
-        return self.status in (EXECUTING, IN_DOUBT)
-
-    def without_output(self) -> "Claim":
-        return replace(self, status=PERFORMED, output=None) if self.status == DONE else self
+        return self.status in ("executing", "in_doubt")
 
 
 def claim_key(tool: str, key: str) -> str:
@@ -75,13 +72,13 @@ def claim_after(
 ) -> ClaimChange:
     """What an event about this claimed intent does to its claim."""
     call, key = intent.payload, claim_key_of(intent)
-    claim = Claim(intent.run_id, hash_value(call["input"]), IN_DOUBT, intent.seq)
+    claim = Claim(intent.run_id, hash_value(call["input"]), "in_doubt", intent.seq)
     if kind == "ToolCallInDoubt":
         return ClaimChange(key, claim.to_bytes())
     failure = decode_failure(outcome.get("output"))
     if kind == "ToolCallCompleted" and (failure is None or failure.performed):
-        return ClaimChange(key, replace(claim, status=DONE, output=outcome["output"]).to_bytes())
+        return ClaimChange(key, replace(claim, status="done", output=outcome["output"]).to_bytes())
     if call["effect"] == "idempotent":
         # It may have half happened, so the key stays tied to this input; anyone may try again.
-        return ClaimChange(key, replace(claim, status=UNFINISHED).to_bytes())
+        return ClaimChange(key, replace(claim, status="unfinished").to_bytes())
     return ClaimChange(key, None)

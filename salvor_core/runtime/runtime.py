@@ -12,7 +12,9 @@ from contextlib import AsyncExitStack, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
+
+from typing_extensions import TypeVar
 
 from ..context import Services, budgets_of, random_bits, seconds_in
 from ..graph import Graph
@@ -47,7 +49,7 @@ if TYPE_CHECKING:
     from ..graph.fork import Alongside, Consent, ForkPlan
     from .maintenance.results import Moved, Pruned, Verified
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 StoreTarget = Store | str | os.PathLike[str]
 Names: TypeAlias = str | Iterable[str] | None
 
@@ -177,10 +179,9 @@ class Runtime:
         if not detach:
             programs.preflight(prepared, budgets)
 
-    @overload
     async def start(
         self,
-        program: Agent[T] | Flow[T],
+        program: Agent[T] | Flow[T] | Graph | str,
         input: object = None,
         *,
         run_id: str | None = None,
@@ -188,30 +189,7 @@ class Runtime:
         budgets: Budgets | None = None,
         after: str | None = None,
         detach: bool = False,
-    ) -> Run[T]: ...
-    @overload
-    async def start(
-        self,
-        program: Graph | str,
-        input: object = None,
-        *,
-        run_id: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        budgets: Budgets | None = None,
-        after: str | None = None,
-        detach: bool = False,
-    ) -> Run[Any]: ...
-    async def start(
-        self,
-        program: object,
-        input: object = None,
-        *,
-        run_id: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        budgets: Budgets | None = None,
-        after: str | None = None,
-        detach: bool = False,
-    ) -> Run[Any]:
+    ) -> Run[T]:
         """Start an agent, a graph or a flow; or, by its name, a known flow or agent.
 
         The same `run_id` with the same input and labels gives that same run. `budgets` covers the
@@ -260,9 +238,8 @@ class Runtime:
         try:
             await supervisor.replays.replay(events, await supervisor.programs.load(head_of(events)))
         except SalvorError as error:
-            if (
-                error.code not in MISSING_DEPENDENCY_CODES
-            ):  # Its output stands, with or without the code.
+            # Its output stands, with or without the code.
+            if error.code not in MISSING_DEPENDENCY_CODES:
                 raise
         return supervisor.reader.run_of(row, events)
 
@@ -684,6 +661,8 @@ def _report_failure(worker: asyncio.Task[None]) -> None:
 
 
 class _FunctionClock(Clock):
+    """A clock that reads the time from the function given to `Runtime.open`."""
+
     def __init__(self, read: Callable[[], datetime]) -> None:
         self._read = read
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from salvor_core import Agent, ForkError, RunBusy, RunCtx, WrongState
-from salvor_core.runtime import ImportConflict, RunIdTaken, run_uuid
+from salvor_core import Agent, ForkError, ImportConflict, RunBusy, RunCtx, WrongState
+from salvor_core.runtime import RunIdTaken, run_uuid
 from salvor_core.specs import RunQuery
 from salvor_core.testing import ScriptedModel, calls
 from salvor_core.values import encode

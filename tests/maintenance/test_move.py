@@ -9,8 +9,18 @@ import pytest
 from sweep_cases import YES, clerk, every_node
 from world import Crash, until
 
-from salvor_core import RunBusy, StoreError, TamperEvident, UnknownRun, WrongState, flow, tool
-from salvor_core.runtime import BadExport, ImportConflict, RunDeleted, run_uuid
+from salvor_core import (
+    BadExport,
+    ImportConflict,
+    RunBusy,
+    StoreError,
+    TamperEvident,
+    UnknownRun,
+    WrongState,
+    flow,
+    tool,
+)
+from salvor_core.runtime import RunDeleted, run_uuid
 from salvor_core.specs import RunQuery
 from salvor_plugins.memory import MemoryStore
 

@@ -8,7 +8,7 @@ verdict is the answer that closes its wait.
 import asyncio
 from dataclasses import replace
 
-from ...journal import DONE, EXECUTING, PERFORMED, UNFINISHED, Claim, claim_key, is_stranded
+from ...journal import Claim, claim_key, is_stranded
 from ...log import Event, Failure, encode_failure, kinds
 from ...specs import ClaimChange, RunQuery, StoreError, Tool
 from ...values import Json, hash_value
@@ -66,10 +66,10 @@ async def _await_claim(
                 f" `{key}` with other input"
             )
             return {"output": encode_failure(Failure("key_collision", message))}
-        if held is not None and held.status == DONE:
+        if held is not None and held.status == "done":
             origin = {"run_id": held.run_id, "seq": held.seq}
             return {"output": held.output, "deduplicated_from": origin}
-        if held is not None and held.status == PERFORMED:
+        if held is not None and held.status == "performed":
             message = (
                 f"tool `{tool.name}` was not run, because this call was already performed: run"
                 f" {held.run_id} made it in another store, under the idempotency key `{key}`. It"
@@ -77,7 +77,7 @@ async def _await_claim(
             )
             return {"output": encode_failure(Failure("key_collision", message, performed=True))}
         working = journal.is_claiming(name)
-        if held is not None and held.status == EXECUTING and not working:
+        if held is not None and held.status == "executing" and not working:
             working = any(row.driven for row in await store.runs(RunQuery(run_id=held.run_id)))
             if not working and await store.claim(name) != value:
                 continue  # The holder finished in between.
@@ -87,7 +87,7 @@ async def _await_claim(
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.2)
             lane.check_not_halted()
-        elif held is None or held.status == UNFINISHED or tool.effect == "idempotent":
+        elif held is None or held.status == "unfinished" or tool.effect == "idempotent":
             return ClaimChange(name, mine.to_bytes(), guarded=True, expected=value)
         else:
             stranded = await is_stranded(store, held.run_id)
@@ -122,6 +122,6 @@ async def _wait_for(lane: Lane, holder: str, key: str, stranded: bool) -> None:
 def _settle(lane: Lane, name: str, mine: Claim, verdict: Event[kinds.Resumed]) -> dict[str, Json]:
     """A person says that the write happened. Their output serves every later caller too."""
     journal, output = lane.journal, verdict.payload["input"]["output"]
-    done = replace(mine, status=DONE, seq=journal.state.next_seq, output=output)
+    done = replace(mine, status="done", seq=journal.state.next_seq, output=output)
     journal.change_claim(verdict, ClaimChange(name, done.to_bytes()))
     return {"output": output, "settled_by": "resolve"}

@@ -5,16 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
-from ...journal import (
-    DONE,
-    PERFORMED,
-    UNFINISHED,
-    Claim,
-    away_key,
-    claim_key_of,
-    deletion_key,
-    is_stranded,
-)
+from ...journal import Claim, away_key, claim_key_of, deletion_key, is_stranded
 from ...log import AnyEvent, Event, kinds
 from ...specs import ClaimChange, Store
 from ...values import hash_value
@@ -58,9 +49,10 @@ class Outgoing:
         self._runs.add(run_id := run.row.run_id)
         for intent, outcome in () if self._their_outputs else _closed_calls(run):
             if "output" in outcome.payload:
-                input = hash_value(intent.payload["input"])
-                output = hash_value(outcome.payload.get("output"))
-                self._in_logs[claim_key_of(intent)] = Claim(run_id, input, DONE, intent.seq, output)
+                input_hash = hash_value(intent.payload["input"])
+                output_hash = hash_value(outcome.payload.get("output"))
+                claim = Claim(run_id, input_hash, "done", intent.seq, output_hash)
+                self._in_logs[claim_key_of(intent)] = claim
 
     def shown(self, key: str, value: bytes) -> bytes | None:
         """The value to write for a claim, or None to leave the claim out."""
@@ -75,10 +67,12 @@ class Outgoing:
             return value if self._others else None
         claim = Claim.read(value)
         # A fork or a deduplicated call has the result in its own log, so it can vouch for the key.
-        own = self._in_logs.get(key) if claim.status == DONE else None
+        own = self._in_logs.get(key) if claim.status == "done" else None
         if own and (own.input_hash, own.output) == (claim.input_hash, hash_value(claim.output)):
             return replace(own, output=claim.output).to_bytes()
-        return claim.without_output().to_bytes() if self._others else None
+        if claim.status == "done":  # Its output belongs to a run that stays behind.
+            claim = replace(claim, status="performed", output=None)
+        return claim.to_bytes() if self._others else None
 
 
 class Incoming:
@@ -130,12 +124,12 @@ class Incoming:
         same_run = ours.run_id == theirs.run_id
         if ours.is_made:
             if same_run or not (theirs.is_open and arriving):
-                return ours.status == PERFORMED and theirs.status == DONE
+                return ours.status == "performed" and theirs.status == "done"
         elif same_run:
             return not known or (theirs.is_made and await is_stranded(self._store, ours.run_id))
-        elif ours.status == UNFINISHED:
+        elif ours.status == "unfinished":
             return theirs.is_made or (theirs.is_open and not known)
-        elif known or theirs.status == UNFINISHED:
+        elif known or theirs.status == "unfinished":
             return False
         elif await is_stranded(self._store, ours.run_id):
             return theirs.is_made or arriving
