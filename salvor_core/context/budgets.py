@@ -45,10 +45,8 @@ async def _hold_for_budget(lane: Lane, worst_case: WorstCase | None) -> bool:
     for depth, meter in enumerate(lane.scope.meters):
         crossing = meter.crossing(worst_case)
         if meter.wait is not None and (crossing or worst_case is not None):
-            shared = {"wait": meter.wait.seq}
-            if not (
-                lane.last and lane.last.kind == "BudgetAwaited" and lane.last.payload == shared
-            ):
+            shared, last = {"wait": meter.wait.seq}, lane.last
+            if not (last and last.kind == "BudgetAwaited" and last.payload == shared):
                 lane.emit(kinds.BudgetAwaited, shared)
             lane.release_slot()
         elif crossing:

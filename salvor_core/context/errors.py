@@ -5,7 +5,7 @@ from ..values import Json, SalvorError
 
 
 class ErrorStands(BaseException):
-    """Unwinds a branch whose mended code has got past an error that the log holds as its result."""
+    """Ends a lane with the failure that the log holds for it, though its code no longer fails."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure

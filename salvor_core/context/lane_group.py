@@ -157,11 +157,8 @@ class LaneGroup:
         return not (self._tasks and any(meter.wait for meter in self._parent.scope.meters))
 
     def _start(self, index: int) -> Lane:
-        scheduler, name, position = (
-            self._scheduler,
-            f"{self._name}.{index}",
-            f"{self._position}.{index}",
-        )
+        scheduler = self._scheduler
+        name, position = f"{self._name}.{index}", f"{self._position}.{index}"
         lane = self._parent.branch(
             name, self, position, lambda: self._reserve_failure(index) or self._raises()
         )

@@ -12,12 +12,17 @@ _ROUNDING = 1e-9  # So that five calls at 0.10 fit under 0.50.
 
 
 class WorstCase(NamedTuple):
+    """The most that one model call could spend."""
+
     cost_usd: float
     tokens: int
 
 
 class BudgetMeter:
-    """With `fails`, reaching a limit raises. Otherwise the run parks until it is extended."""
+    """Counts spending against one set of limits.
+
+    With `fails`, reaching a limit raises. Otherwise the run parks until the limit is extended.
+    """
 
     def __init__(self, budgets: Budgets, fails: bool, whole_run: bool = False) -> None:
         limits = (

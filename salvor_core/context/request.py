@@ -12,7 +12,10 @@ _LINKED_DOCUMENT_TOKENS = 200_000
 
 
 class ModelRequest:
-    """Its `hash` equals `hash_value(body)`, at a cost that does not grow with the history."""
+    """The body of a model call.
+
+    Its `hash` equals `hash_value(body)`, at a cost that does not grow with the history.
+    """
 
     def __init__(self, body: Mapping[str, Json]) -> None:
         self._fields: dict[str, Json] = to_json({k: v for k, v in body.items() if k != "messages"})

@@ -23,7 +23,7 @@ from .threads import Threads
 
 
 class ReplayObserver(Protocol):
-    """Is shown what a replay rebuilds and the log does not hold."""
+    """An object that is shown what a replay rebuilds and the log does not hold."""
 
     def request(self, intent: Intent, request: ModelRequest) -> None: ...
 
@@ -44,7 +44,7 @@ def random_bits() -> int:
 
 @dataclass(frozen=True)
 class Services:
-    """Built once, as a runtime opens. The defaults serve a `RunCtx` that has no runtime."""
+    """What all the runs of a runtime share. The defaults serve a `RunCtx` that has no runtime."""
 
     clock: Clock
     random: Callable[[], int]

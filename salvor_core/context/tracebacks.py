@@ -13,7 +13,7 @@ logger = logging.getLogger("salvor")
 
 
 class Tracebacks:
-    """Those of one call. An attempt that fails as an earlier one did adds nothing."""
+    """The tracebacks of one call's attempts. One that repeats an earlier one is left out."""
 
     def __init__(self, run_id: str, source: str) -> None:
         self._run_id, self._source = run_id, source
@@ -36,9 +36,8 @@ class Tracebacks:
             record = logger.makeRecord(
                 logger.name, level, __file__, 0, "In run %s, %s raised %s", parts, cause
             )
-            record.exc_text = printable(
-                text, keep="\n"
-            )  # Formatters use this in place of their own.
+            # Formatters use this text in place of their own.
+            record.exc_text = printable(text, keep="\n")
             logger.handle(record)
 
 

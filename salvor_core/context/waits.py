@@ -78,24 +78,17 @@ async def await_answer(lane: Lane, wait: Opening) -> AnyEvent:
 
 def _outdated(lane: Lane, wait: Wait, answer: AnyEvent) -> str:
     """What today's rules have against an answer that an earlier release did not act on."""
-    old = wait.seq <= lane.cursor.old_ends.get(lane.name, -1)
-    if (
-        not old
-        or lane.before_upgrade
-        or answer.kind != "Resumed"
-        or wait_kind(wait) not in QUESTIONS
-    ):
-        return ""
-    return join_violations(violations_of(answer.payload["input"], wait))
+    old = wait.seq <= lane.cursor.old_ends.get(lane.name, -1) and not lane.before_upgrade
+    if old and answer.kind == "Resumed" and wait_kind(wait) in QUESTIONS:
+        return join_violations(violations_of(answer.payload["input"], wait))
+    return ""
 
 
 async def _await_closing(lane: Lane, wait: Opening) -> AnyEvent:
     if recorded := await lane.peek_recorded():
-        return (
-            lane.take(kinds.WaitExpired, {})
-            if recorded.kind == "WaitExpired"
-            else lane.take(kinds.Resumed, {})
-        )
+        if recorded.kind == "WaitExpired":
+            return lane.take(kinds.WaitExpired, {})
+        return lane.take(kinds.Resumed, {})
     while (answer := lane.take_delivery()) is None:
         left = ((deadline_of(wait) or 0) - lane.services.clock.now()) / SECOND
         if wait_kind(wait) == "timer" and left <= SHORT_SLEEP:

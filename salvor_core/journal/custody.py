@@ -42,7 +42,7 @@ def require_ours(state: RunState) -> None:
 
 
 def move_away(journal: Journal, move: str, file: str) -> Release:
-    """Closing the journal raises `RunBusy` if mail comes first, so that none is left behind."""
+    """End a run here. If mail comes first, closing raises `RunBusy`, so none is left behind."""
     journal.record(kinds.RunMoved, {"move": move, "file": file, **_schedule(journal)})
     return stand_still(journal, move.encode())
 
@@ -61,7 +61,7 @@ def stand_still(journal: Journal, move: bytes | None = None) -> Release:
 
 
 def become_ours(journal: Journal, kind: type[Any], by: Json = None) -> Release:
-    """What was due when the run left its last store is due again."""
+    """Let a run act here. What was due when it left its last store is due again."""
     schedule = _schedule(journal)
     note = journal.record(kind, present(by=by))
     journal.change_claim(note, ClaimChange(away_key(journal.run_id), None))

@@ -19,6 +19,8 @@ class OwnershipLost(SalvorError):
 
 
 class UnknownRun(SalvorError):
+    """The store has no run with this id."""
+
     code = "unknown_run"
 
 

@@ -14,7 +14,10 @@ T = TypeVar("T")
 def start_task(
     work: Coroutine[Any, Any, T], if_cancelled: Callable[[], object], context: Context | None = None
 ) -> asyncio.Task[T]:
-    """A task that never starts runs no `finally`, and shutting a loop down cancels every task."""
+    """Start a task, and call `if_cancelled` if it ends by being cancelled.
+
+    A task that is cancelled before it starts, as when a loop shuts down, runs no `finally`.
+    """
     task = asyncio.create_task(work, context=context)
     task.add_done_callback(lambda done: done.cancelled() and if_cancelled())
     return task

@@ -1,24 +1,21 @@
 """A cache of bounded size."""
 
 from collections import OrderedDict
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 V = TypeVar("V")
 
 
-class BoundedCache(Generic[V]):
-    """A mapping that forgets its oldest entries."""
+class BoundedCache(OrderedDict[object, V]):
+    """A mapping that forgets its oldest entries, if they are added with `put`."""
 
     def __init__(self, size: int) -> None:
+        super().__init__()
         self._size = size
-        self._items: OrderedDict[object, V] = OrderedDict()
-
-    def get(self, key: object) -> V | None:
-        return self._items.get(key)
 
     def put(self, key: object, value: V) -> V:
-        self._items[key] = value
-        self._items.move_to_end(key)
-        if len(self._items) > self._size:
-            self._items.popitem(last=False)
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > self._size:
+            self.popitem(last=False)
         return value

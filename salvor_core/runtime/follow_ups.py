@@ -60,7 +60,7 @@ class FollowUps:
         return await self._replays.dialogue_for(head, program, holdup)
 
     def keep(self, state: RunState, dialogue: Dialogue) -> None:
-        """Spare the follow-up of a completed run a replay."""
+        """Cache a completed run's conversation, so that its follow-up need not replay it."""
         if state.head is not None and state.status() is State.COMPLETED:
             dialogue.agent = self._programs.outline(dialogue.agent)  # It outlives the loan.
             self._replays.keep(state.head.run_id, state.next_seq, dialogue)
@@ -146,9 +146,8 @@ class FollowUps:
                 key = call["idempotency_key"]
                 attempt = sum(event.payload.get("idempotency_key") == key for event in events)
                 record = partial(journal.record_outcome, intent)
-                if pause := await Inquiry(
-                    journal, self._services, tool, intent, attempt, record
-                ).ask():
+                inquiry = Inquiry(journal, self._services, tool, intent, attempt, record)
+                if pause := await inquiry.ask():
                     pauses.append(pause)
 
     async def _agent_of(self, head: Head, successor: object) -> object:

@@ -30,7 +30,7 @@ from ..journal import (
 from ..log import AnyEvent, Head, RunState, TamperEvident
 from ..specs import ClaimChange, ClaimTaken, RunQuery
 from .create import RunDeleted, RunIdTaken, Starts, run_deleted
-from .queries import info_of
+from .queries import as_list, info_of
 from .replacing import replacement_of, replacement_reason
 from .supervisor import Supervisor
 from .validation import Send, View
@@ -44,6 +44,8 @@ def forks_key(run_id: str) -> str:
 
 @dataclass
 class _Family:
+    """The runs that share history with a fork's origin, and the claims that list them."""
+
     relatives: list[Relative] = field(default_factory=list)
     claims: dict[str, bytes | None] = field(default_factory=dict)  # As they were read.
 
@@ -61,15 +63,10 @@ class Fork:
         alongside: Alongside,
     ) -> None:
         self._supervisor, self._starts = supervisor, Starts(supervisor)
-        self._store, self._reader, self._clock = (
-            supervisor.store,
-            supervisor.reader,
-            supervisor.clock,
-        )
+        self._store, self._reader = supervisor.store, supervisor.reader
         self._origin, self._replaces = run_uuid(origin), replaces
         if alongside != "all":
-            named = [alongside] if isinstance(alongside, str) else alongside
-            alongside = [run_uuid(run_id) for run_id in named]
+            alongside = [run_uuid(run_id) for run_id in as_list(alongside)]
         self._plan_from: Callable[..., ForkPlan] = partial(
             plan_fork,
             at=at,
@@ -101,7 +98,7 @@ class Fork:
                     f"Run {self._origin} was replaced by run {plan.new_id}, which has not been made"
                     " yet. Fork it under that id, or give no id.",
                 )
-            events = plan.child_log(run_id, self._clock.now())
+            events = plan.child_log(run_id, self._supervisor.clock.now())
             if self._replaces and plan.origin_open:
                 abandoned = await self._abandon_origin(events, family, by, detach)
                 continue  # Only now is its log final.
@@ -135,7 +132,7 @@ class Fork:
     async def _abandon_origin(
         self, child: Sequence[AnyEvent], family: _Family, by: str | None, detach: bool
     ) -> bool:
-        """False if the origin ended by itself first."""
+        """Abandon the origin in favour of its fork. Returns False if it ended by itself first."""
         # All that could refuse or stop the fork is tried while the origin can still go on.
         program = await self._starts.program_of_fork(head_of(child), detach)
         await self._supervisor.replays.replay(child, program)
@@ -159,7 +156,8 @@ class Fork:
         key, own = forks_key(self._origin), head.run_id.encode()
         claims[key] = claims[key]._replace(value=b" ".join(filter(None, [family.claims[key], own])))
         if takes_over and head.kind == "RunStarted" and "after" in head.payload:
-            # Or deleting the origin would let its conversation be followed up a second time.
+            # The fork takes the origin's place in the conversation. Otherwise deleting the origin
+            # would let the run before it be followed up a second time.
             key, origin = follow_up_key(head.payload["after"]), self._origin.encode()
             if await self._store.claim(key) == origin:
                 claims[key] = ClaimChange(key, own, True, origin)
@@ -197,8 +195,7 @@ class Fork:
     async def _unlisted_forks(self) -> dict[str, list[str]]:
         """Forks by their origins, from the listing: format 1 recorded them in no claim."""
         found: dict[str, list[str]] = {}
-        reader = self._reader
-        for run in await reader.list({}, None, False, None, None, False, lambda r: r.forked_from):
+        for run in await self._reader.list({}, keep=lambda run: run.forked_from):
             found.setdefault(str(run.forked_from), []).append(run.id)
         return found
 

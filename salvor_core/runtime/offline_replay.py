@@ -79,11 +79,21 @@ class Replays:
         self._dialogues: BoundedCache[Dialogue] = BoundedCache(256)  # By run id and length of log.
 
     async def replay(
-        self, events: Sequence[AnyEvent], program: Program, observer: ReplayObserver | None = None
+        self,
+        events: Sequence[AnyEvent],
+        program: Program,
+        observer: ReplayObserver | None = None,
+        dialogue: Dialogue | None = None,
     ) -> None:
-        """Raises what a drive of this log would raise before it went live."""
-        dialogue = await self.dialogue_for(head_of(events), program)
-        await self._run(events, program, dialogue, observer)
+        """Run code against a log. Raises what a drive of that log would before it went live."""
+        head = head_of(events)
+        if dialogue is None:
+            dialogue = await self.dialogue_for(head, program)
+        services = replace(self._services, replay_observer=observer) if observer else self._services
+        async with (execution := Execution(head.run_id, events, services)) as lane:
+            await program.run(RunCtx(lane), head.payload["input"], dialogue)
+        if execution.outcome.error is not None:
+            raise execution.outcome.error
 
     async def dialogue_for(
         self, head: Head, program: Program, holdup: Holdup | None = None
@@ -113,7 +123,7 @@ class Replays:
             program = await self._programs.load(head_of(events), with_code=False)
             assert isinstance(program.target, Agent)
             dialogue = _following(head_of(events), program.target, dialogue, None)
-            await self._run(events, program, dialogue, None)
+            await self.replay(events, program, dialogue=dialogue)
             dialogue.close_turn(partial(result_of_unfinished, events))
         assert dialogue is not None
         # A run that has yet to ask its model may follow one whose writes are still being settled.
@@ -121,20 +131,6 @@ class Replays:
         if asked and event_count is not None:
             self.keep(run_id, event_count, dialogue)
         return dialogue
-
-    async def _run(
-        self,
-        events: Sequence[AnyEvent],
-        program: Program,
-        dialogue: Dialogue | None,
-        observer: ReplayObserver | None,
-    ) -> None:
-        head = head_of(events)
-        services = replace(self._services, replay_observer=observer) if observer else self._services
-        async with (execution := Execution(head.run_id, events, services)) as lane:
-            await program.run(RunCtx(lane), head.payload["input"], dialogue)
-        if execution.outcome.error is not None:
-            raise execution.outcome.error
 
 
 def _following(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..journal import ACTIVE, Summary, UnknownRun, find_row, read_log
 from ..log import GENESIS, AnyEvent, RunState, State, TamperEvident, unseal
@@ -14,6 +14,8 @@ from ..values import InvalidValue
 from .programs.loader import Programs
 from .subscriptions import Live, Subscriptions
 from .views import Run, RunInfo
+
+Names: TypeAlias = str | Iterable[str] | None  # One, several, or none given.
 
 _PAGE = 1000
 _START_TIMEOUT = 1.0  # Seconds for which a stream waits for a run that is only now being started.
@@ -72,11 +74,11 @@ class Reader:
     async def list(
         self,
         labels: Mapping[str, str],
-        states: Collection[State] | None,
-        waiting: bool,
-        limit: int | None,
-        after: str | None,
-        newest_first: bool,
+        states: Collection[State] | None = None,
+        waiting: bool = False,
+        limit: int | None = None,
+        after: str | None = None,
+        newest_first: bool = False,
         keep: Callable[[RunInfo], object] | None = None,
     ) -> list[RunInfo]:
         # A driven run's state changes too often to index, so the store returns all of those.
@@ -145,16 +147,19 @@ class Reader:
         return self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
 
 
-def parse_states(state: str | Iterable[str] | None) -> set[State] | None:
+def as_list(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def parse_states(state: Names) -> set[State] | None:
     try:
-        names = [state] if isinstance(state, str) else state
-        return None if names is None else {State(name) for name in names}
+        return None if state is None else set(map(State, as_list(state)))
     except ValueError as error:
         raise InvalidValue(f"{error}; the states are {', '.join(State)}") from None
 
 
 def info_of(row: RunRow) -> RunInfo:
-    """A damaged run is listed as held, so that it hides no other."""
+    """A row as a listing shows it. A damaged run is shown as held, so that listing never fails."""
     try:
         return RunInfo(row.run_id, Summary.of(row), row.labels, row.next_seq, row.driven)
     except (TamperEvident, ValueError):

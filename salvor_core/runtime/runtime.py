@@ -8,11 +8,11 @@ import contextvars
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from typing_extensions import TypeVar
 
@@ -20,17 +20,7 @@ from ..context import Services, budgets_of, random_bits, seconds_in
 from ..graph import Graph
 from ..journal import MISSING_DEPENDENCY_CODES, Abandon, Signal, UnknownRun, end_tasks, head_of
 from ..log import SECOND, AnyEvent, State, TamperEvident, from_datetime
-from ..specs import (
-    Agent,
-    Budgets,
-    Clock,
-    Config,
-    Interceptor,
-    ModelClient,
-    Observer,
-    Store,
-    Tool,
-)
+from ..specs import Agent, Budgets, Clock, Config, Interceptor, ModelClient, Observer, Store, Tool
 from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_input, to_json
 from .code.agent_definitions import with_approvals
 from .code.flow import Flow
@@ -39,7 +29,7 @@ from .offline_replay import Item, Problem, ReplayCollector
 from .plugins.catalog import Catalog
 from .plugins.manager import Plugins
 from .programs.loader import Programs
-from .queries import parse_states
+from .queries import Names, as_list, parse_states
 from .subscriptions import Live, Subscriptions, text_only, with_recorded_text, with_speakers
 from .supervisor import CANCEL_TIMEOUT, Supervisor
 from .validation import UNSET, Recover, Resolution, Resume, Send
@@ -51,7 +41,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", default=Any)
 StoreTarget = Store | str | os.PathLike[str]
-Names: TypeAlias = str | Iterable[str] | None
 
 DEFAULT_STORE = "salvor.db"
 
@@ -59,7 +48,7 @@ DEFAULT_STORE = "salvor.db"
 class Runtime:
     """Use it as `async with Runtime.open(...) as runtime`. One serves a whole application.
 
-    Verbs that drive return when the run ends or parks; with `detach=True` they only record, and a
+    Verbs that drive return when the run ends or rests; with `detach=True` they only record, and a
     worker drives. Cancelling a verb lets the calls in flight finish and leaves the run to a worker
     or to `recover`. Refusals raise a `SalvorError`.
 
@@ -110,11 +99,12 @@ class Runtime:
         `shutdown_grace` seconds to finish.
         """
         if not isinstance(plugins, Plugins):  # Or else they are another runtime's, found already.
-            listed = [plugins] if isinstance(plugins, str) else [*(plugins or ())]
+            listed = [] if plugins is None else as_list(plugins)
             allowed = None if plugins is None else [p for p in listed if isinstance(p, str)]
             extra = [*extra_plugins, *(p for p in listed if not isinstance(p, str))]
             plugins = Plugins(config or {}, allowed, extra)
-        catalog = Catalog(plugins, tools, agents, flows, client)
+        catalog = Catalog(plugins, client)
+        catalog.add(*tools, *agents, *flows)
         if store is None:
             store = os.environ.get("SALVOR_STORE") or DEFAULT_STORE
         clock = _FunctionClock(clock) if callable(clock) else clock or Clock()
@@ -128,7 +118,7 @@ class Runtime:
             await store.open()
             stack.push_async_callback(store.close)
             await catalog.plugins.start(stack)
-            stack.push_async_callback(catalog.close)
+            stack.push_async_callback(catalog.used_clients.close)
             for observer in catalog.plugins.observers():
                 stack.callback(self.observe(observer))
             programs = Programs(catalog, store)
@@ -366,18 +356,10 @@ class Runtime:
         """
         from .worker.loop import Worker
         from .worker.queues import QueueFilter
-        from .worker.schedules import Schedules
 
-        if concurrency < 1:
-            raise InvalidValue("concurrency must be at least 1")
-        supervisor, plugins, dispatcher = self._supervisor, self.catalog.plugins, None
         selection = QueueFilter(queues, labels or {})
-        schedules = Schedules(supervisor.programs, Starts(supervisor))
-        if not once:
-            await schedules.load(plugins.config, selection)
-            dispatcher = plugins.one("salvor_dispatcher", "A dispatcher", store=supervisor.store)
-        worker = Worker(supervisor, concurrency, selection, schedules, plugins.config)
-        await worker.run(once, poll_seconds, dispatcher)
+        worker = Worker(self._supervisor, self.catalog.plugins, concurrency, selection)
+        await worker.run(once, poll_seconds)
 
     def work_in_background(self, concurrency: int = 64) -> None:
         """Keep `work()` going until the runtime closes. Calling it again changes nothing."""
@@ -408,7 +390,7 @@ class Runtime:
         self,
         *,
         labels: Mapping[str, str] | None = None,
-        state: str | Iterable[str] | None = None,
+        state: Names = None,
         waiting: bool = False,
         limit: int | None = None,
         after: str | None = None,
@@ -420,10 +402,8 @@ class Runtime:
         """
         states = parse_states(state)
         after = None if after is None else run_uuid(after)
-        wanted = to_json(labels or {})
-        return await self._supervisor.reader.list(
-            wanted, states, waiting, limit, after, newest_first
-        )
+        reader = self._supervisor.reader
+        return await reader.list(to_json(labels or {}), states, waiting, limit, after, newest_first)
 
     async def waits(
         self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
@@ -431,7 +411,7 @@ class Runtime:
         """The open waits of all runs, or of the first `limit` runs that have any."""
         found: builtins.list[Wait] = []
         runs = await self._supervisor.reader.list(
-            to_json(labels or {}), None, True, limit, None, False, keep=lambda run: run.open_waits
+            to_json(labels or {}), waiting=True, limit=limit, keep=lambda run: run.open_waits
         )
         for run in runs:
             with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
@@ -441,14 +421,14 @@ class Runtime:
     async def wait(
         self, run_id: str, *, timeout: float | None = None, until_ended: bool = False
     ) -> Run[Any]:
-        """Follow a run that something else drives, until it ends or parks."""
+        """Follow a run that something else drives, until it ends or rests."""
         async with asyncio.timeout(timeout):
             return await self._supervisor.reader.wait(run_uuid(run_id), until_ended)
 
     def stream(
         self, run_id: str, from_seq: int = 0, *, until_ended: bool = False, sub_agents: bool = False
     ) -> AsyncIterator[AnyEvent | Live]:
-        """Yield a run's events until it ends or parks. A slow reader never holds up the run.
+        """Yield a run's events until it ends or rests. A slow reader never holds up the run.
 
         If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between, as in
         `stream_text`. The events are the whole log, with every sub-agent's reply.
@@ -459,7 +439,7 @@ class Runtime:
     def stream_text(
         self, run_id: str, *, until_ended: bool = False, sub_agents: bool = False
     ) -> AsyncIterator[Live]:
-        """Yield what a run's agents say, from the start, until it ends or parks.
+        """Yield what a run's agents say, from the start, until it ends or rests.
 
         Text comes as it is written if this runtime drives the run, and otherwise a reply at a time.
         What sub-agents and branch nodes say is left out unless `sub_agents`.
@@ -484,7 +464,7 @@ class Runtime:
         return builtins.list(map(clone, dialogue.messages))
 
     async def items(self, run_id: str) -> builtins.list[Item]:
-        """The finished items of a run's maps, also while it is parked. It replays to find them."""
+        """The finished items of a run's maps, even if it has not ended. A replay finds them."""
         collector = ReplayCollector()
         await self._replay(run_uuid(run_id), collector, with_code=True)
         return sorted(collector.items, key=lambda item: (item.map, item.index))
@@ -582,7 +562,7 @@ class Runtime:
         says otherwise. Their outputs go along only in an export of everything.
         """
         from .maintenance.exporting import export_runs
-        from .maintenance.handing_over import handovers
+        from .maintenance.handing_over import Handovers
         from .maintenance.selection import RunFilter
 
         selection = RunFilter.of(run_ids, labels, state)
@@ -593,10 +573,8 @@ class Runtime:
                 "a move takes every claim along, or its runs could repeat other runs' writes."
                 " Leave out all_claims=False (--own-claims)"
             )
-        async with handovers(self.store, self.clock) as hands:
-            return await export_runs(
-                self.store, Path(path), selection, all_claims, hands if move else None
-            )
+        async with aclosing(Handovers(self.store, self.clock)) as hands:
+            return await export_runs(hands, Path(path), selection, move, all_claims)
 
     async def import_runs(
         self,
@@ -612,11 +590,11 @@ class Runtime:
         all the same, so make sure that its original never will. That is refused, unless
         `force`, for a move that another store is known to have imported.
         """
-        from .maintenance.handing_over import handovers
+        from .maintenance.handing_over import Handovers
         from .maintenance.importing import import_runs
 
-        async with handovers(self.store, self.clock) as hands:
-            return await import_runs(self.store, Path(path), hands, take_over, to_json(by), force)
+        async with aclosing(Handovers(self.store, self.clock)) as hands:
+            return await import_runs(hands, Path(path), take_over, to_json(by), force)
 
     async def take_over(
         self, run_id: str, *, by: str | None = None, force: bool = False
@@ -626,9 +604,9 @@ class Runtime:
         A move that is known to have arrived is refused, unless `force`. This only records:
         `recover` or a worker goes on.
         """
-        from .maintenance.handing_over import handovers
+        from .maintenance.handing_over import Handovers
 
-        async with handovers(self.store, self.clock) as hands:
+        async with aclosing(Handovers(self.store, self.clock)) as hands:
             await hands.take_over(run_uuid(run_id), to_json(by), force)
         return await self.get(run_id)
 

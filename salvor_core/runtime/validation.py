@@ -46,12 +46,14 @@ class View(NamedTuple):
 
 
 class Request(Protocol):
+    """What a caller asks of a run."""
+
     def commands(self, view: View) -> list[Command]:
         """What to record, given the run as it is now. Raises if the run cannot take it."""
 
 
 def commands_for(request: Request, view: View, by: Json) -> list[Command]:
-    """A moved run takes no command, and a copy can only be abandoned."""
+    """A request's commands, with time and sender. A moved run takes none, and a copy `Abandon`."""
     if (custody := view.state.custody) is None:
         return [replace(command, at=view.now, by=by) for command in request.commands(view)]
     with suppress(SalvorError):  # Its advice would lead nowhere.
@@ -75,7 +77,7 @@ class Send(NamedTuple):
 
 
 class Recover:
-    """Nobody has to decide anything about a model call that failed, so recovering retries it."""
+    """A request to go on. It retries failed model calls, since nobody has to decide on those."""
 
     def commands(self, view: View) -> list[Command]:
         outages = [w for w in _retryable(view.state) if w.payload["value"]["kind"] == "model"]
@@ -198,10 +200,8 @@ def _wake(view: View) -> list[Command]:
 
 
 def _retryable(state: RunState) -> list[Event[kinds.Suspended]]:
-    failures = (
-        w for w in state.waits.values() if w.kind == "Suspended" and wait_kind(w) == "failure"
-    )
-    return [wait for wait in failures if not wait.payload.get("performed")]
+    waits = (wait for wait in state.waits.values() if wait.kind == "Suspended")
+    return [w for w in waits if wait_kind(w) == "failure" and not w.payload.get("performed")]
 
 
 def _require_answer(wait: Opening) -> None:
@@ -239,10 +239,8 @@ def _implied(view: View, answer: Json) -> int | None:
     asked: dict[int, None] = {}
     for event in view.events:
         if event.kind == "Suspended" or event.kind == "BudgetExceeded":
-            if (
-                wait_kind(event) in (*QUESTIONS, "budget", "signal")
-                and "fails" not in event.payload
-            ):
+            takes_answer = wait_kind(event) in (*QUESTIONS, "budget", "signal")
+            if takes_answer and "fails" not in event.payload:
                 asked[event.seq] = None
         elif event.kind == "Resumed" and "signal" in event.payload:
             asked.pop(event.payload["wait"])  # A signal closed it, so no answer was meant for it.

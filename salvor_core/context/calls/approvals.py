@@ -24,7 +24,10 @@ _ANSWER = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
 
 @dataclass
 class Approval:
-    """`verdict` is `granted`, `refused`, or `not_required` if the tool's rule said so."""
+    """What was decided about one call, and what the approver saw and changed.
+
+    `verdict` is `granted`, `refused`, or `not_required` if the tool's rule said so.
+    """
 
     verdict: str
     shown: Json = None
@@ -62,7 +65,10 @@ async def seek_approval(
     asked_before: bool,
     check: Callable[[], None] = lambda: None,
 ) -> Approval | None:
-    """None if the question never came up. Once a person has been asked, no rule overrules them."""
+    """Get a verdict on a call, or None if the question never came up.
+
+    Once a person has been asked, no rule overrules them.
+    """
     reason = question = f"approval required to call `{tool.name}`"
     traceback = approval = None
     if recorded := await lane.peek_recorded():
@@ -127,7 +133,10 @@ def _is_approval(event: AnyEvent) -> bool:
 
 
 async def _ask(lane: Lane, tool: Tool, input: Json, reason: str, traceback: str | None) -> Wait:
-    """A replay compares the call as it was made, since what is shown depends on the tool's code."""
+    """Open the wait for an approval.
+
+    A replay compares the call as it was made, since what is shown depends on the tool's code.
+    """
     call = {"tool": tool.name, "input": input}
     if recorded := await lane.peek_recorded():
         return lane.take(

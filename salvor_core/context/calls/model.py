@@ -1,4 +1,4 @@
-"""A recorded model call. Each attempt has its own intent, and under a cost limit its own money.
+"""A recorded model call. Each attempt has its own intent, and reserves its own share of a budget.
 
 The provider may bill an attempt in full though its reply never arrives. So each intent records its
 worst case where a price is known, and that is the charge for an attempt that is cut off.
@@ -73,9 +73,8 @@ class ModelCall:
             await lane.commit_result()
             if outcome.kind == "ModelCallCompleted":
                 return Reply(clone(outcome.payload["response"]), outcome)
-            message = (
-                f"the call to model `{self.request.model}` failed: {outcome.payload.get('error')}"
-            )
+            error = outcome.payload.get("error")
+            message = f"the call to model `{self.request.model}` failed: {error}"
             outage = "retryable" in outcome.payload and rounds < _OUTAGE_ROUNDS
             retry_in = backoff(rounds + 1, 30.0, 900.0) if outage else None
             raise ModelFailed(Failure("model", message, self.failures), outcome, retry_in=retry_in)

@@ -2,7 +2,7 @@
 
 A write that `reconcile` finds is settled at once. One that it does not find may still be on its
 way, so `NOT_PERFORMED` counts only if it is given `settle_after` seconds after the attempt was
-first known to have stopped. That moment is recorded, and meanwhile the run parks between questions.
+first known to have stopped. That moment is recorded, and meanwhile the run rests between questions.
 """
 
 import asyncio
@@ -108,9 +108,8 @@ class Inquiry:
         input = self.input or intent.payload.get("filled", intent.payload["input"])
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
-            return await intercept(
-                services, live_call("reconcile", tool, input, intent.seq, call), probe
-            )
+            live = live_call("reconcile", tool, input, intent.seq, call)
+            return await intercept(services, live, probe)
         except Exception as error:
             raise _Unanswered(cause_of(error)) from None
 
@@ -167,6 +166,8 @@ class Inquiry:
 
 
 class _Unanswered(Exception):
+    """The tool's `reconcile` function raised `error`, and so gave no verdict."""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
 

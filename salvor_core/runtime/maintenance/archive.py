@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -59,7 +59,10 @@ Item: TypeAlias = StoredRun | Entry
 
 @contextmanager
 def writing(path: Path, move: str | None) -> Iterator[Callable[[Item], None]]:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Yield a function that adds an item to a new export.
+
+    The file appears whole or not at all, and only its owner can read it.
+    """
     digest = sha256()
 
     def put(fields: Json) -> None:
@@ -73,7 +76,7 @@ def writing(path: Path, move: str | None) -> Iterator[Callable[[Item], None]]:
         try:
             with open(handle, "wb") as file:
                 put({"type": "header", "format": FORMAT, "version": VERSION, **present(move=move)})
-                yield lambda item: put(_to_json(item))
+                yield lambda item: put(_fields_of(item))
                 put({"type": "end", "sha256": digest.hexdigest()})
                 file.flush()
                 os.fsync(handle)
@@ -96,7 +99,7 @@ def receipt_in(path: Path, move: str) -> str | None:
 
 
 def add_receipt(path: Path, move: str, store: str) -> None:
-    """Nothing happens if the file cannot be written to."""
+    """Note in a move's file that this store has imported it, if the file can be written to."""
     line = msgspec.json.encode({"type": "receipt", "move": move, "store": store})
     with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab") as file:
         file.write(b"\n" + line + b"\n")
@@ -108,7 +111,7 @@ class Archive:
     """An export to be read, as often as is needed. Each reading checks all of it."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
+        self.path, self._file = path, file
         self._line = 0
         self.move: str | None = None  # The id of the move that wrote it, once it has been read.
 
@@ -131,16 +134,15 @@ class Archive:
                 continue
             try:
                 fields = msgspec.json.decode(line)
-                item = None if fields["type"] == "end" else _from_json(fields)
+                item = None if fields["type"] == "end" else _item_of(fields)
             except (LookupError, RecursionError, TypeError, ValueError):
                 cut = not raw.endswith(b"\n")
                 raise self.refuse("it is cut short" if cut else "the line is damaged") from None
             if item is None:
                 if fields.get("sha256") != digest.hexdigest():
                     raise self.refuse("the checksum does not match, so the file was changed")
-                if not all(
-                    _RECEIPT.startswith(more.strip()[: len(_RECEIPT)]) for more in self._file
-                ):
+                starts = (more.strip()[: len(_RECEIPT)] for more in self._file)
+                if not all(map(_RECEIPT.startswith, starts)):
                     raise self.refuse("more follows its end; import each export by itself")
                 return
             digest.update(line)
@@ -150,7 +152,7 @@ class Archive:
     def refuse(self, why: str | TamperEvident) -> BadExport:
         if isinstance(why, TamperEvident):
             why = f"run {why.run_id} is damaged at event {why.seq}: {why.detail}"
-        return BadExport(f"{self._path}, line {self._line}: {why}. Export it again.")
+        return BadExport(f"{self.path}, line {self._line}: {why}. Export it again.")
 
     def _header(self) -> bytes:
         line = self._file.readline(4096).removeprefix(BOM_UTF8).strip()
@@ -160,19 +162,20 @@ class Archive:
         except (LookupError, RecursionError, TypeError, ValueError):
             version = None
         if version is None:
-            raise BadExport(f"{self._path} is not a file that `salvor export` wrote.")
+            raise BadExport(f"{self.path} is not a file that `salvor export` wrote.")
         if version not in _READABLE:
             raise BadExport(
-                f"{self._path} has export format {brief_json(version)}, and this version of Salvor"
+                f"{self.path} has export format {brief_json(version)}, and this version of Salvor"
                 f" reads formats up to {VERSION}. Upgrade salvor-core to import it."
             )
         self.move = str(header["move"]) if "move" in header else None
         return line
 
 
-def _to_json(item: Item) -> Json:
+def _fields_of(item: Item) -> Json:
+    """An item's line, ready for msgspec, which writes bytes in base64."""
     if isinstance(item, Entry):
-        return {"type": item.kind, "key": item.key, "value": _text(item.value)}
+        return {"type": item.kind, "key": item.key, "value": item.value}
     row = item.row
     return {
         "type": "run",
@@ -182,14 +185,14 @@ def _to_json(item: Item) -> Json:
         "phase": row.listing.phase,
         "due_at": None if row.listing.due_at is None else str(row.listing.due_at),
         "waiting": row.listing.waiting,
-        "summary": _text(row.summary),
-        "mail": list(map(_text, item.mail)),
+        "summary": row.summary,
+        "mail": item.mail,
         "moved": item.moved,
-        "records": [[seq, _text(record)] for seq, record in item.records],
+        "records": item.records,
     }
 
 
-def _from_json(fields: Json) -> Item:
+def _item_of(fields: Json) -> Item:
     match fields:
         case {"type": "document" | "claim" as kind, "key": str(key), "value": value}:
             return Entry(kind, key, _bytes(value))
@@ -204,10 +207,6 @@ def _from_json(fields: Json) -> Item:
             records = [(int(n), _bytes(body)) for n, body in fields["records"]]
             return StoredRun(row, records, mail, fields.get("moved") is True)
     raise ValueError(brief(str(fields["type"])))
-
-
-def _text(data: bytes) -> str:
-    return b64encode(data).decode()
 
 
 def _bytes(text: str) -> bytes:

@@ -30,7 +30,7 @@ def last_words(run: SoundRun) -> bytes:
 
 
 async def remove(store: Store, seen: RunRow, claims: list[ClaimChange]) -> None:
-    """Raises `RunBusy` if the run is no longer as it was seen."""
+    """Change these claims and delete the run. Raises `RunBusy` if it has changed since `seen`."""
     run_id = seen.run_id
     if (row := await store.acquire(run_id)) is None:
         raise _busy(run_id)
@@ -106,8 +106,8 @@ class Deleter:
         return b"%d" % row.next_seq
 
     def _require_ended(self, run: SoundRun, named: bool) -> None:
-        row = run.row
-        if run.state.custody == MOVED and run.can_act and not (named or has_arrived(run)):
+        row, note = run.row, run.state.custody_note
+        if run.state.custody == MOVED and run.can_act and not (named or has_arrived(note)):
             raise WrongState(
                 f"Run {row.run_id} was moved before it was done, and nothing here shows that it"
                 " arrived. Once it has, delete it by its id."

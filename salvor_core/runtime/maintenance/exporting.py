@@ -10,6 +10,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ...journal import RunBusy, UnknownRun, find_row, read_log
@@ -27,21 +28,21 @@ _Move = Callable[[str], Awaitable[object]]  # Ends a run here, because it leaves
 
 
 async def export_runs(
-    store: Store, path: Path, selection: RunFilter, all_claims: bool, hands: Handovers | None
+    hands: Handovers, path: Path, selection: RunFilter, move: bool, all_claims: bool
 ) -> Moved:
-    """Write the chosen runs to `path`. With `hands`, move them, so that they end here."""
+    """Write the chosen runs to `path`. With `move`, they end in this store."""
     everything, named = selection == RunFilter(), selection.run_ids is not None
-    move = str(uuid.uuid4())
-    move_away = None if hands is None else lambda run_id: hands.move_away(run_id, move, path)
-    with writing(path, move if hands else None) as write:
+    move_id = str(uuid.uuid4())
+    move_away = partial(hands.move_away, move=move_id, file=path) if move else None
+    with writing(path, move_id if move else None) as write:
         claims = Outgoing(others=all_claims, their_outputs=all_claims and everything)
-        export = _Export(store, write, claims, move_away)
-        if hands and named:  # A refusal must come before any run has ended.
+        export = _Export(hands.store, write, claims, move_away)
+        if move and named:  # A refusal must come before any run has ended.
             async for row in export.rows(selection):
                 for run_id in await export.conversation(row):
                     await export.read(run_id)
-        await export.add_runs(selection, strict=named and not hands)
-        if hands:  # Meanwhile some runs have come to rest, and others have been started.
+        await export.add_runs(selection, strict=named and not move)
+        if move:  # Meanwhile some runs have come to rest, and others have been started.
             await export.add_runs(selection, strict=False)
         await export.add_documents(everything)
         # Claims are read last, so that none is older than the run that made it.
@@ -62,7 +63,10 @@ class _Export:
         self._needed: set[str] = set()
 
     async def rows(self, selection: RunFilter) -> AsyncIterator[RunRow]:
-        """A move goes by the state that a run had before it left, so that it can be repeated."""
+        """The rows of the chosen runs.
+
+        A move chooses a run by the state that it had before it left, so that it can be repeated.
+        """
         states = selection.states if self._move else None
         wider = replace(selection, states=None) if states else selection
         async for row in wider.rows(self._store):
@@ -114,7 +118,9 @@ class _Export:
         run, mail = await self.read(run_id)
         handed = False
         if self._move and run.state.custody == MOVED:
-            if handed := await left_from(self._store, run) and not has_arrived(run):
+            if handed := await left_from(self._store, run) and not has_arrived(
+                run.state.custody_note
+            ):
                 self.moved.moved_before.append(run_id)
         elif self._move:  # Even a run that has completed can be forked.
             await self._move(run_id)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ...journal import (
@@ -30,15 +30,11 @@ _CHANGES_OF_OWNER = ("RunMoved", "RunArrived", "RunTakenOver")
 _TRIES = 5  # An answer that comes in the middle of a move is recorded, and the move begins again.
 
 
-def has_arrived(run: SoundRun) -> bool:
-    """Whether the file in which a run was moved is still there, and says that it was imported."""
-    assert run.state.custody_note is not None
-    return _was_imported(run.state.custody_note)
-
-
-def _was_imported(move: AnyEvent) -> bool:
-    moved = move.kind == "RunMoved" and receipt_in(Path(move.payload["file"]), move.payload["move"])
-    return moved not in (False, None)
+def has_arrived(note: AnyEvent | None) -> bool:
+    """Whether the note is a move whose file is still there, and says that it was imported."""
+    if note is None or note.kind != "RunMoved":
+        return False
+    return receipt_in(Path(note.payload["file"]), note.payload["move"]) is not None
 
 
 def arrived_elsewhere(subject: str) -> WrongState:
@@ -61,20 +57,14 @@ def being_driven(run_id: str) -> RunBusy:
     return RunBusy(f"Run {run_id} is being driven. Stop its worker, or let it come to rest.")
 
 
-@asynccontextmanager
-async def handovers(store: Store, clock: Clock) -> AsyncIterator[Handovers]:
-    committer = GroupCommitter(store, clock)
-    try:
-        yield Handovers(committer)
-    finally:
-        await committer.close()
-
-
 class Handovers:
     """Owns runs for just long enough to record that they leave, arrive or are taken over."""
 
-    def __init__(self, committer: GroupCommitter) -> None:
-        self._committer, self._store = committer, committer.store
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self.store, self._committer = store, GroupCommitter(store, clock)
+
+    async def aclose(self) -> None:
+        await self._committer.close()
 
     async def record(
         self, row: RunRow, change: Callable[[Journal], Awaitable[Release | None]]
@@ -102,11 +92,11 @@ class Handovers:
         await self._move_away(run_id, move, file)
 
     async def take_over(self, run_id: str, by: Json, force: bool) -> bool:
-        """False if the run was this store's own already."""
-        if not Summary.of(row := await find_row(self._store, run_id)).custody:
+        """Make a run this store's own. Returns False if it was so already."""
+        if not Summary.of(row := await find_row(self.store, run_id)).custody:
             return False
-        notes = [e for e in await read_log(self._store, row) if e.kind in _CHANGES_OF_OWNER]
-        if not force and notes and notes[-1].kind == "RunMoved" and _was_imported(notes[-1]):
+        notes = [e for e in await read_log(self.store, row) if e.kind in _CHANGES_OF_OWNER]
+        if not force and notes and has_arrived(notes[-1]):
             raise arrived_elsewhere(f"Run {run_id}")
 
         async def take(journal: Journal) -> Release | None:
@@ -121,7 +111,7 @@ class Handovers:
             nonlocal under_way  # Only this store would hear how such a write ends.
             writes = journal.state.open_writes()
             running = any(still_running((run_id, write.seq)) for write in writes)
-            under_way = running or bool(writes and await self._store.lingering(run_id))
+            under_way = running or bool(writes and await self.store.lingering(run_id))
             if journal.state.custody or under_way:
                 return None
             return move_away(journal, move, to_json(str(file.absolute())))
@@ -131,7 +121,7 @@ class Handovers:
             raise RunBusy(f"Run {run_id} has a write that may still be running. Let it end.")
 
     async def _acquire(self, run_id: str) -> RunRow:
-        if (row := await self._store.acquire(run_id)) is None:
-            await find_row(self._store, run_id)
+        if (row := await self.store.acquire(run_id)) is None:
+            await find_row(self.store, run_id)
             raise being_driven(run_id)
         return row

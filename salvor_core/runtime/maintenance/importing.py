@@ -30,7 +30,7 @@ from ...journal import (
     stand_still,
 )
 from ...log import COPY, MOVED, TamperEvident, kinds
-from ...specs import ClaimChange, Commit, Listing, RunRow, Store
+from ...specs import ClaimChange, Commit, Listing, RunRow
 from ...values import Json, brief, encode
 from ..queries import info_of
 from ..views import run_uuid
@@ -51,10 +51,10 @@ _BATCH_ITEMS, _BATCH_BYTES = 200, 8 * 2**20
 
 
 async def import_runs(
-    store: Store, path: Path, hands: Handovers, take_over: bool, by: Json, force: bool
+    hands: Handovers, path: Path, take_over: bool, by: Json, force: bool
 ) -> Moved:
     with Archive.open(path) as archive:
-        importer = _Import(store, archive, path, hands, take_over, by)
+        importer = _Import(hands, archive, take_over, by)
         await importer.check()
         if take_over and not force:
             await importer.require_unclaimed()
@@ -63,17 +63,11 @@ async def import_runs(
 
 
 class _Import:
-    def __init__(
-        self,
-        store: Store,
-        archive: Archive,
-        path: Path,
-        hands: Handovers,
-        take_over: bool,
-        by: Json,
-    ) -> None:
+    """One import. `check` works out what the store needs from the file, and `apply` adds that."""
+
+    def __init__(self, hands: Handovers, archive: Archive, take_over: bool, by: Json) -> None:
         self.moved = Moved()
-        self._store, self._archive, self._path = store, archive, path
+        self._store, self._archive, self._path = hands.store, archive, archive.path
         self._hands, self._take_over, self._by = hands, take_over, by
         self._in_file: set[str] = set()
         self._deleted: set[str] = set()  # Runs that came in an earlier move, and have gone since.
@@ -84,7 +78,7 @@ class _Import:
         self._to_take: list[str] = []  # Runs that are here already, to be taken over.
         self._receives = False  # Whether a run that the file hands over may go on here.
         self._first = True  # False if the file says that another store has imported it.
-        self._claims = Incoming(store, self._new, self._conflict)
+        self._claims = Incoming(self._store, self._new, self._conflict)
 
     async def check(self) -> None:
         conflict = None
@@ -152,7 +146,7 @@ class _Import:
             await self._claims.expect(run)
 
     async def _may_add(self, run: SoundRun) -> bool:
-        """For a run that the store does not have, or has only begun to import."""
+        """Whether to add a run that the store does not have, or has only begun to import."""
         run_id, links = run.row.run_id, [record[:LINK] for _, record in run.history]
         words = await self._store.claim(deletion_key(run_id)) or NEVER_ACTED
         if words not in (NEVER_ACTED, b"%d" % run.row.next_seq) and words[:LINK] not in links:
@@ -172,17 +166,14 @@ class _Import:
         return True
 
     async def _is_newer(self, run: SoundRun, here: RunRow, handed: bool, left_here: bool) -> bool:
-        """For a run that the store has. It may have gone on here since an earlier import."""
+        """Whether the file has a later state of a run than the store, where it may have gone on."""
         store, run_id, theirs = self._store, here.run_id, run.history
         custody = info_of(here).custody
         if list(await store.read(run_id, theirs[-1][0]))[:1] != [theirs[-1]]:
             mine = await read_run(store, here)
             # Only a run that cannot have done anything here gives way to a later state of itself.
-            if (
-                not mine
-                or (mine.can_act and not custody)
-                or mine.history != theirs[: len(mine.history)]
-            ):
+            is_earlier = mine and mine.history == theirs[: len(mine.history)]
+            if not (mine and is_earlier) or (mine.can_act and not custody):
                 raise self._conflict(
                     f"this store has another run {run_id}, or an earlier state of it"
                 )
@@ -223,9 +214,8 @@ class _Import:
         documents = {entry.key: entry.value for entry in entries if entry.kind == "document"}
         await self._store.put_documents(documents)
         self.moved.documents += len(documents)
-        found = [
-            await self._claims.change_for(e.key, e.value) for e in entries if e.kind == "claim"
-        ]
+        claims = (entry for entry in entries if entry.kind == "claim")
+        found = [await self._claims.change_for(claim.key, claim.value) for claim in claims]
         await self._change_claims(changes := list(filter(None, found)), epoch)
         self.moved.claims += len(changes)
 
@@ -234,7 +224,7 @@ class _Import:
             await self._commit([Commit(_CARRIER.run_id, epoch, 0, 0, None, b"", claims=changes)])
 
     async def _add_runs(self, runs: list[StoredRun]) -> None:
-        """They are made one by one, which keeps their order, and filled side by side."""
+        """Create the runs one by one, which keeps their order, and then fill them side by side."""
         store, held = self._store, {}
         try:
             plans = []
@@ -284,7 +274,7 @@ class _Import:
         return release
 
     async def _remove_older_copy(self, run_id: str) -> None:
-        """A copy's log has notes that its original's lacks, so it cannot just be added to."""
+        """Delete a copy that is out of date. It has notes of its own, so it cannot be added to."""
         here = self._earlier.get(run_id)
         if here and info_of(here).custody == COPY and (copy := await read_run(self._store, here)):
             await remove(self._store, here, [ClaimChange(deletion_key(run_id), last_words(copy))])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from ...journal import find_row
 from ...log import State, from_datetime
 from ...specs import RunQuery, RunRow, Store
 from ...values import to_json
-from ..queries import info_of, parse_states
+from ..queries import Names, as_list, info_of, parse_states
 from ..views import run_uuid
 
 PAGE = 500
@@ -41,14 +41,8 @@ class RunFilter:
     idle_since: int | None = None
 
     @classmethod
-    def of(
-        cls,
-        run_ids: str | Iterable[str] | None,
-        labels: Mapping[str, str] | None,
-        state: str | Iterable[str] | None,
-    ) -> RunFilter:
-        named = [run_ids] if isinstance(run_ids, str) else run_ids
-        ids = None if named is None else list(dict.fromkeys(map(run_uuid, named)))
+    def of(cls, run_ids: Names, labels: Mapping[str, str] | None, state: Names) -> RunFilter:
+        ids = None if run_ids is None else list(dict.fromkeys(map(run_uuid, as_list(run_ids))))
         return cls(ids, to_json(labels or {}), parse_states(state))
 
     async def rows(self, store: Store, newest_first: bool = False) -> AsyncIterator[RunRow]:

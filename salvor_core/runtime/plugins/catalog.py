@@ -23,9 +23,9 @@ from ..code.agent_definitions import could_succeed
 from ..code.flow import Flow
 from ..code.namesakes import distinguish, other_values
 from .clients import UsedClients
-from .manager import Plugin, PluginClash, Plugins, only
+from .manager import Plugin, PluginClash, Plugins, only, require_started
 
-T = TypeVar("T")
+T = TypeVar("T", Tool, Flow[Any])
 Offers = dict[str, list[tuple[Plugin, T]]]
 AgentOffers = list[tuple[Plugin, Agent[Any]]]
 
@@ -37,20 +37,15 @@ logger = logging.getLogger("salvor")
 
 
 class UnknownFlow(SalvorError):
+    """No flow with this name was given or installed."""
+
     code = "unknown_flow"
 
 
 class Catalog:
     """Finds a runtime's tools, agents and flows, and its clients and prices by model string."""
 
-    def __init__(
-        self,
-        plugins: Plugins,
-        tools: Iterable[Tool] = (),
-        agents: Iterable[Agent[Any]] = (),
-        flows: Iterable[Flow[Any]] = (),
-        client: ModelClient | None = None,
-    ) -> None:
+    def __init__(self, plugins: Plugins, client: ModelClient | None = None) -> None:
         self.plugins = plugins
         self.client = client
         self._given_tools: dict[str, Tool] = {}
@@ -58,10 +53,9 @@ class Catalog:
         self._posted_agents: AgentOffers = []  # Oldest first.
         self._given_flows: dict[str, Flow[Any]] = {}
         self._clients: dict[str, ModelClient] = {}
-        self._used_clients = UsedClients()
+        self.used_clients = UsedClients()
         self._prices: dict[str, Prices | None] = {}
         self._warned: set[tuple[str, str]] = set()
-        self.add(*tools, *agents, *flows)
 
     def add(self, *things: Tool | Agent[Any] | Flow[Any]) -> None:
         """Make more tools, agents and flows known, as if they were given to `Runtime.open`."""
@@ -71,9 +65,7 @@ class Catalog:
                 if all(agent is not thing for _, agent in self._given_agents):
                     self._given_agents = [*self._given_agents, (_GIVEN, thing)]
             elif isinstance(thing, Tool | Flow):
-                given: dict[str, Any] = (
-                    self._given_tools if isinstance(thing, Tool) else self._given_flows
-                )
+                given: Any = self._given_tools if isinstance(thing, Tool) else self._given_flows
                 if given.setdefault(thing.name, thing) is not thing:
                     raise InvalidValue(f"two different things named `{thing.name}` were given")
             else:
@@ -96,7 +88,7 @@ class Catalog:
         """Every listed tool, with where it comes from."""
         return [(_GIVEN, t) for t in self._given_tools.values()] + _flat(self._installed_tools)
 
-    def agents(self) -> list[tuple[Plugin, Agent[Any]]]:
+    def agents(self) -> AgentOffers:
         return self._given_agents + self._installed_agents + self._posted_agents
 
     def flows(self) -> list[tuple[Plugin, Flow[Any]]]:
@@ -175,7 +167,7 @@ class Catalog:
 
     def find_flow(self, name: str) -> Flow[Any]:
         what = f"Flow {brief_json(name)}"
-        flow = self._given_flows.get(name) or _usable(self._installed_flows.get(name, []), what)
+        flow = self._given_flows.get(name) or only(self._installed_flows.get(name, []), what)
         if flow is None:
             known = brief(", ".join(sorted(flow.name for _, flow in self.flows())), 2000) or "none"
             raise UnknownFlow(
@@ -218,7 +210,7 @@ class Catalog:
         _ = tool.input_schema
         if not all(plugin.usable for plugin in self.plugins.all):
             offers = [o for o in self._installed_tools.get(tool.name, []) if o[1] is tool]
-            _usable(offers, f"Tool {brief_json(tool.name)}")
+            only(offers, f"Tool {brief_json(tool.name)}")
 
     def check_model(self, agent: Agent[Any], costed: bool) -> None:
         """Refuse an agent whose model cannot be called or, if `costed`, held to a cost limit."""
@@ -247,7 +239,7 @@ class Catalog:
                     + self.plugins.failure_note()
                 )
             self._clients[model] = client
-        self._used_clients.add(client)
+        self.used_clients.add(client)
         return client
 
     def prices_for(self, model: str) -> Prices | None:
@@ -273,9 +265,6 @@ class Catalog:
                 f" that offers it.{self.plugins.failure_note()}"
             )
         return store
-
-    async def close(self) -> None:
-        await self._used_clients.close()
 
     def _agents_where(self, fits: Callable[[Agent[Any]], bool]) -> AgentOffers:
         """The agents that fit, from the highest-ranking source that has any."""
@@ -313,7 +302,7 @@ class Catalog:
         tool = (
             self._given_tools.get(name)
             or _tool_among([a for _, a in self._given_agents if may_lend(a)], name)
-            or _usable(self._installed_tools.get(name, []), what)
+            or only(self._installed_tools.get(name, []), what)
             or self.plugins.one("salvor_resolve_tool", what, name=name)
             or _tool_among([a for _, a in self._posted_agents if may_lend(a)], name)
         )
@@ -323,14 +312,14 @@ class Catalog:
 
     @cached_property
     def _installed_tools(self) -> Offers[Tool]:
-        return _group(self.plugins.collect("salvor_tools", Tool), lambda tool: tool.name)  # type: ignore[type-abstract]
+        return _by_name(self.plugins.collect("salvor_tools", Tool))  # type: ignore[type-abstract]
 
     @cached_property
     def _installed_flows(self) -> Offers[Flow[Any]]:
-        return _group(self.plugins.collect("salvor_flows", Flow), lambda flow: flow.name)
+        return _by_name(self.plugins.collect("salvor_flows", Flow))
 
     @cached_property
-    def _installed_agents(self) -> list[tuple[Plugin, Agent[Any]]]:
+    def _installed_agents(self) -> AgentOffers:
         offers = []
         for plugin, agent in self.plugins.collect("salvor_agents", Agent, find_tool=self.find_tool):
             try:
@@ -347,7 +336,7 @@ def one_agent(offers: AgentOffers, key: str) -> Agent[Any] | None:
     if not offers:
         return None
     what, (source, chosen) = f"Agent {brief_json(key)}", offers[-1]
-    _require_started(offers, what)
+    require_started(offers, what)
     for plugin, agent in offers:
         if not agent.runs_like(chosen):
             if agent.name == chosen.name:
@@ -355,15 +344,13 @@ def one_agent(offers: AgentOffers, key: str) -> Agent[Any] | None:
                 remedy = "Give each a name of its own, or leave one out"
             else:
                 differ, remedy = "tools, client or settings", "Ask for the one you mean by its name"
+            same = str(plugin) == str(source)
+            by = f"twice by {plugin}" if same else f"by both {plugin} and {source}"
             raise PluginClash(
-                f"{what} is offered {_by_both(plugin, source)}, as {agent!r} and {chosen!r},"
+                f"{what} is offered {by}, as {agent!r} and {chosen!r},"
                 f" whose {differ} differ{_told_apart(agent, chosen)}. {remedy}."
             )
     return chosen
-
-
-def _by_both(one: Plugin, other: Plugin) -> str:
-    return f"twice by {one}" if str(one) == str(other) else f"by both {one} and {other}"
 
 
 def _told_apart(one: Agent[Any], other: Agent[Any]) -> str:
@@ -389,21 +376,10 @@ def _tool_among(agents: list[Agent[Any]], name: str) -> Tool | None:
     return owners[0].tools[name] if owners else None
 
 
-def _usable(offers: list[tuple[Plugin, T]], what: str) -> T | None:
-    _require_started(offers, what)
-    return only(offers, what)
-
-
-def _require_started(offers: list[tuple[Plugin, T]], what: str) -> None:
-    for plugin, _ in offers:
-        if not plugin.usable:
-            raise ConfigError(f"{what} comes from {plugin}, which did not start: {plugin.error}")
-
-
-def _group(offers: Iterable[tuple[Plugin, T]], name: Callable[[T], str]) -> Offers[T]:
+def _by_name(offers: Iterable[tuple[Plugin, T]]) -> Offers[T]:
     groups: Offers[T] = {}
     for plugin, offer in offers:
-        groups.setdefault(name(offer), []).append((plugin, offer))
+        groups.setdefault(offer.name, []).append((plugin, offer))
     return groups
 
 

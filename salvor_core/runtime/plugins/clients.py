@@ -21,6 +21,8 @@ logger = logging.getLogger("salvor")
 
 
 class UsedClients:
+    """Checks each client when it is first used, and closes it when it is no longer needed."""
+
     def __init__(self) -> None:
         self._used: dict[int, tuple[weakref.ref[ModelClient], ModelClient]] = {}  # By id.
         self._dropped: list[ModelClient] = []

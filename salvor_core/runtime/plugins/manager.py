@@ -147,7 +147,7 @@ class Plugins:
                 plugin.record_failure("salvor_observer", error)
 
     def interceptors(self) -> list[Interceptor]:
-        """Raises if a plugin that guards calls is broken, since calls would go out unguarded."""
+        """The plugins' interceptors. Raises if such a plugin is broken, as calls would skip it."""
         found = [each for _, each in self.collect("salvor_interceptors", Callable)]  # type: ignore[arg-type, var-annotated]
         for plugin in self.all:
             if plugin.intercepts and plugin.error:
@@ -231,6 +231,7 @@ def _check_implementation(hook: str, impl: pluggy.HookImpl) -> None:
 
 def only(offers: list[tuple[Plugin, T]], what: str) -> T | None:
     """The one thing on offer. A clash is reported, never settled by load order."""
+    require_started(offers, what)
     for plugin, offer in offers[1:]:
         if offer is not offers[0][1]:
             raise PluginClash(
@@ -238,6 +239,12 @@ def only(offers: list[tuple[Plugin, T]], what: str) -> T | None:
                 " plugins out with SALVOR_PLUGINS, or rename what it offers."
             )
     return offers[0][1] if offers else None
+
+
+def require_started(offers: list[tuple[Plugin, T]], what: str) -> None:
+    for plugin, _ in offers:
+        if not plugin.usable:
+            raise ConfigError(f"{what} comes from {plugin}, which did not start: {plugin.error}")
 
 
 def import_source(name: str) -> Any:
@@ -263,10 +270,10 @@ def import_source(name: str) -> Any:
 
 
 def _package_of(distribution: Any) -> tuple[str | None, str | None]:
-    """Reading two lines is much quicker than parsing the metadata, README and all."""
-    text = distribution and (
-        distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
-    )
+    """A package's name and version. Finding two lines is much quicker than parsing its metadata."""
+    if not distribution:
+        return None, None
+    text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
     name, version = (re.search(rf"^{f}: (.*)$", text or "", re.M) for f in ("Name", "Version"))
     return name[1] if name else None, version[1] if version else None
 

@@ -81,10 +81,9 @@ class Loans:
             self._open.pop(run_id, None)
             self._starting.pop(run_id, None)
 
-    def keep_with(self, result: object, target: Target | None) -> None:
+    def keep_with(self, result: object, target: Target) -> None:
         """Keep an ended run's code alive for as long as its caller holds the result."""
-        if target is not None:
-            self._kept[result] = [*_code_in(target)]
+        self._kept[result] = [*_code_in(target)]
 
     async def close(self) -> None:
         self._open.clear()

@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
 from contextlib import suppress
 from time import monotonic
 
 from ...context import EVERY_CALL
 from ...journal import Ending, Outcome, OwnershipLost, Summary
 from ...log import TamperEvident
-from ...specs import Config, ConfigError, Dispatcher, RunQuery, RunRow, StoreError
-from ...values import SalvorError, describe_exception, printable
+from ...specs import ConfigError, Dispatcher, RunQuery, RunRow, StoreError
+from ...values import InvalidValue, SalvorError, describe_exception, printable
+from ..plugins.manager import Plugins
 from ..supervisor import Supervisor
 from .queues import QueueFilter, Source
 from .schedules import Schedules
@@ -29,19 +29,18 @@ logger = logging.getLogger("salvor")
 
 
 class Worker:
-    """It is also the `WorkLoop` that a dispatcher feeds."""
+    """Looks for due runs and drives them. It is also the `WorkLoop` that a dispatcher feeds."""
 
     def __init__(
-        self,
-        supervisor: Supervisor,
-        concurrency: int,
-        selection: QueueFilter,
-        schedules: Schedules,
-        config: Config,
+        self, supervisor: Supervisor, plugins: Plugins, concurrency: int, selection: QueueFilter
     ) -> None:
+        if concurrency < 1:
+            raise InvalidValue("concurrency must be at least 1")
         self._supervisor, self._store, self._clock = supervisor, supervisor.store, supervisor.clock
-        self._concurrency, self._selection, self._schedules = concurrency, selection, schedules
-        self._sources = selection.sources(config)
+        self._plugins, self._concurrency, self._selection = plugins, concurrency, selection
+        self._schedules = Schedules(supervisor)
+        self.queues, self.schedules = selection.queues, self._schedules.crons
+        self._sources = selection.sources(plugins.config)
         self._running: dict[str, asyncio.Task[None]] = {}
         self._taken = 0  # A run may come and go during one look, so `_running` cannot tell.
         self._by_queue: Counter[str] = Counter()
@@ -50,14 +49,6 @@ class Worker:
         self._wake = asyncio.Event()
         self._looked = asyncio.Event()  # Set by the next look that has room for a run.
 
-    @property
-    def queues(self) -> Collection[str] | None:
-        return self._selection.queues
-
-    @property
-    def schedules(self) -> Mapping[str, str]:
-        return self._schedules.crons
-
     async def wake(self) -> None:
         self._wake.set()
         await self._looked.wait()
@@ -65,10 +56,12 @@ class Worker:
     async def tick(self, schedule: str, at: int) -> None:
         await self._schedules.tick(schedule, at)
 
-    async def run(
-        self, once: bool, poll_seconds: float | None, dispatcher: Dispatcher | None
-    ) -> None:
+    async def run(self, once: bool, poll_seconds: float | None) -> None:
         """Cancelling this lets calls in flight finish and be recorded, then releases the runs."""
+        plugins, dispatcher = self._plugins, None
+        if not once:
+            await self._schedules.load(plugins.config, self._selection)
+            dispatcher = plugins.one("salvor_dispatcher", "A dispatcher", store=self._store)
         if dispatcher is not None:
             dispatcher.check(self)
         elif self.schedules:
@@ -128,7 +121,7 @@ class Worker:
             looked.set()
 
     async def _start_due_runs(self, source: Source) -> bool:
-        """Returns False if no other run may start just now."""
+        """Start the source's due runs. Returns False if no other run may start just now."""
         query = source.query(self._clock.now())
         while (room := self._room(source)) > 0:
             query.limit = _PAGE if self._skipped else min(_PAGE, room + 8)

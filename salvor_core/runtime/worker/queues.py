@@ -15,6 +15,7 @@ from ...values import (
     validate_against_schema,
     validate_labels,
 )
+from ..queries import as_list
 
 _QUEUE = {"properties": {"concurrency": {"type": "integer", "minimum": 1}}}
 
@@ -36,7 +37,7 @@ class QueueFilter:
     """The runs that a worker is for: those in `queues`, or in any, that have all the `labels`."""
 
     def __init__(self, queues: Iterable[str] | None, labels: Mapping[str, str]) -> None:
-        self.queues = None if queues is None else [queues] if isinstance(queues, str) else [*queues]
+        self.queues = None if queues is None else as_list(queues)
         self._labels = labels
         if self.queues == []:
             raise InvalidValue("queues is empty; name at least one, or pass None for all of them")

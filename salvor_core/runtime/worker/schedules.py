@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...graph import Graph
 from ...log import SECOND, format_time
 from ...specs import Config, ConfigError, StoreError
 from ...values import Json, SalvorError, brief_json, describe_exception, printable, validate_labels
 from ..create import RunIdTaken, Starts
-from ..programs.loader import Programs
 from ..programs.program import Program
+from ..supervisor import Supervisor
 from ..views import run_uuid
 from .queues import QueueFilter, named_tables
 
@@ -31,19 +30,23 @@ logger = logging.getLogger("salvor")
 
 
 class _Schedule(NamedTuple):
+    """What each tick of a schedule starts."""
+
     program: Program
     input: Json
     labels: Mapping[str, str]
 
 
 class Schedules:
-    def __init__(self, programs: Programs, starts: Starts) -> None:
+    """The schedules in the settings that one worker starts runs for."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
         self.crons: dict[str, str] = {}
-        self._programs, self._starts = programs, starts
+        self._programs, self._starts = supervisor.programs, Starts(supervisor)
         self._by_name: dict[str, _Schedule] = {}
 
     async def load(self, config: Config, selection: QueueFilter) -> None:
-        """Keep the schedules whose runs this worker is for, and so must have the code of."""
+        """Read the schedules whose runs this worker would take. It must have their code."""
         for name, table in named_tables(config, "schedules", _SCHEDULE).items():
             try:
                 labels = validate_labels(_labels(name, table.get("labels", {}), 0))
@@ -62,15 +65,16 @@ class Schedules:
         labels = _labels(name, labels, at)
         run_id = run_uuid(f"schedule:{name}:{labels['scheduled_for']}")
         try:
-            with suppress(RunIdTaken):  # By a worker whose settings are older or newer.
-                await self._starts.start(run_id, program, input, labels, detach=True)
+            await self._starts.start(run_id, program, input, labels, detach=True)
+        except RunIdTaken:
+            pass  # A worker with older or newer settings has started this tick.
         except StoreError:
             raise
         except SalvorError as error:  # Trying again would not help.
             logger.warning("A schedule missed a tick: %s", printable(describe_exception(error)))
 
     async def _find(self, name: str) -> Program:
-        document: Any = await self._programs.document(f"graph:{name}")
+        document = await self._programs.document(f"graph:{name}")
         return self._programs.prepare(name if document is None else Graph.load(document))
 
 
