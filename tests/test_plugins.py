@@ -398,13 +398,25 @@ class ListsNoFunction:
         return ["a name"]
 
 
+class ForgetsToReturn:
+    @hookimpl
+    def salvor_interceptors(self):
+        pass
+
+
 class IsRefused:
     @hookimpl
     def salvor_interceptors(self, policy):
         return []
 
 
-@pytest.mark.parametrize("plugin", [Raises, ListsNoFunction, IsRefused])
+@pytest.mark.parametrize("plugin", [Raises, ListsNoFunction, ForgetsToReturn, IsRefused])
 async def test_salvor_interceptors_that_cannot_be_set_up_keep_the_runtime_shut(plugin):
     with pytest.raises(ConfigError, match="interceptors"):
         await Runtime.open("memory://", extra_plugins=[plugin()]).__aenter__()
+
+
+async def test_an_installed_guard_with_a_misspelt_hook_keeps_the_runtime_shut(install):
+    install("acme-guards", "@hookimpl\ndef salvor_interceptor(): return []")
+    with pytest.raises(ConfigError, match="acme-guards"):
+        await Runtime.open("memory://").__aenter__()

@@ -27,7 +27,7 @@ from .code.flow import Flow
 from .create import Starts
 from .offline_replay import Item, Problem, ReplayCollector
 from .plugins.catalog import Catalog
-from .plugins.manager import Plugins
+from .plugins.manager import Plugins, checked_interceptor
 from .programs.loader import Programs
 from .queries import Names, as_list, parse_states
 from .subscriptions import Live, Subscriptions, text_only, with_recorded_text, with_speakers
@@ -67,7 +67,7 @@ class Runtime:
     ) -> None:
         self.catalog, self.clock, self.deps = catalog, clock, deps
         self._target, self._random, self._grace = store, random, shutdown_grace
-        self._interceptors = tuple(interceptors)
+        self._interceptors = tuple(map(checked_interceptor, interceptors))
         self._subscriptions = Subscriptions()
         # These exist only while it is open.
         self._open: Supervisor | None = None

@@ -108,11 +108,11 @@ class RuntimeHooks:
         """
 
     @hookspec
-    def salvor_interceptors(self, config: Config) -> Iterable[Interceptor] | None:
+    def salvor_interceptors(self, config: Config) -> Iterable[Interceptor]:  # type: ignore[empty-body]
         """List functions to wrap each live attempt at a model or tool call, outermost first.
 
-        Called once, as the runtime opens. If this raises, the runtime does not open, so that no
-        call goes out without its guard.
+        Called once, as the runtime opens. If this raises or returns None, the runtime does not
+        open, so that no call goes out without its guard.
         """
 
     @hookspec

@@ -19,4 +19,4 @@ class LiveCall(NamedTuple):
 
 
 # `async def intercept(call, proceed): return await proceed()`
-Interceptor: TypeAlias = Callable[[LiveCall, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+Interceptor: TypeAlias = Callable[[LiveCall, Callable[..., Awaitable[Any]]], Awaitable[Any]]

@@ -1,11 +1,13 @@
 """An interceptor sees each live attempt, and cannot hide what happened to a write."""
 
 import asyncio
+import json
 from contextlib import suppress
+from dataclasses import make_dataclass
 
 import pytest
 
-from salvor_core import NOT_PERFORMED, Agent, ToolError, flow, hookimpl, tool
+from salvor_core import NOT_PERFORMED, Agent, ConfigError, ToolCall, ToolError, flow, hookimpl, tool
 from salvor_core.testing import ScriptedModel, calls
 
 
@@ -33,7 +35,11 @@ async def test_interceptors_nest_in_order_and_see_no_replay(reopen):
     bank, seen = Bank(), []
 
     def noting(name):
-        return lambda call, proceed: seen.append((name, call)) or proceed()
+        async def note(call, proceed):
+            seen.append((name, call))
+            return await proceed()
+
+        return note
 
     class Plugin:
         @hookimpl
@@ -142,10 +148,11 @@ async def test_it_can_replace_the_output_but_not_the_input(reopen, interceptor, 
         assert ((await runtime.start(bank.main)).output, bank.paid) == (output, [5])
 
 
-async def test_it_cannot_turn_not_found_into_an_output(reopen):
+@pytest.mark.parametrize("interceptor", [redacts, rejects])
+async def test_it_cannot_change_the_verdict_not_found(reopen, interceptor):
     bank = Bank("lost")
     bank.pay.reconcile(lambda: NOT_PERFORMED)
-    async with reopen(interceptors=[redacts]) as runtime:
+    async with reopen(interceptors=[interceptor]) as runtime:
         assert "has not found it" in (await runtime.start(bank.main)).error
 
 
@@ -158,3 +165,58 @@ async def test_a_model_call_that_it_stops_is_billed_only_if_it_was_made(
         failures = [e for e in await runtime.history(run.id) if e.kind == "ModelCallFailed"]
     assert ["unpriced" in e.payload for e in failures] == [billed]
     assert "interceptor" in run.waits[0].reason
+
+
+async def test_an_idempotent_call_whose_output_was_rejected_is_repeated_under_its_key(reopen):
+    keys = []
+
+    @tool(effect="idempotent", approval=True)
+    async def pay(call: ToolCall):
+        keys.append(call.idempotency_key)
+
+    async def audit(call, proceed):
+        await (rejects(call, proceed) if call.name == "pay" and not keys else proceed())
+
+    script = ScriptedModel([*[calls("pay")] * 3, "Paid."])
+    async with reopen(interceptors=[audit]) as runtime:
+        run = await runtime.start(Agent("m", tools=[pay], client=script), "Pay twice.")
+        while run.waits:
+            run = await runtime.resume(run.id, {"approved": True}, wait=run.waits[0].id)
+    assert keys[0] == keys[1] != keys[2]
+
+
+async def scrubs(call, proceed):
+    return json.loads(json.dumps(await proceed()).replace("4111", "****"))
+
+
+async def streams(call, proceed):
+    return await proceed(stream=True)
+
+
+async def test_what_is_redacted_reaches_neither_the_log_nor_a_stream(reopen):
+    card, shown = tool(lambda: make_dataclass("Card", ["number"])("4111"), name="card"), []
+    agent = Agent("m", tools=[card], client=ScriptedModel([calls("card"), "It ends in 4111."]))
+    async with reopen(interceptors=[streams, scrubs]) as runtime:
+        runtime.observe(on_text=lambda delta: shown.append(delta.text))
+        history = await runtime.history((await runtime.start(agent, "Which card?")).id)
+    outputs = [e.payload["output"] for e in history if "output" in e.payload]
+    assert (shown, outputs) == (["It ends in ****."], [{"number": "****"}, "It ends in ****."])
+
+
+async def test_text_comes_as_it_is_written_if_every_interceptor_allows_it(reopen):
+    shown = []
+
+    async def watches(call, proceed):
+        await proceed(stream=True)
+        shown.append(" (returned)")
+
+    async with reopen(interceptors=[streams, watches]) as runtime:
+        runtime.observe(on_text=lambda delta: shown.append(delta.text))
+        await runtime.start(Agent("m", client=ScriptedModel(["Hello."])), "Hi.")
+    assert "".join(shown) == "Hello. (returned)"
+
+
+@pytest.mark.parametrize("mistake", [None, Bank, lambda call, proceed: proceed()])
+def test_only_an_async_function_is_an_interceptor(reopen, mistake):
+    with pytest.raises(ConfigError, match="async def"):
+        reopen(interceptors=[mistake])

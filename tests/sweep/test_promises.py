@@ -41,9 +41,9 @@ async def test_a_second_drive_makes_no_call_and_changes_no_byte(bank, store_url,
     case, clock, live = make(bank), ManualClock(), []
     program, input = case["program"], case["input"]
 
-    def watch(call, proceed):
+    async def watch(call, proceed):
         live.append(call)
-        return proceed()
+        return await proceed()
 
     async def drive_again():
         async with Runtime.open(store_url, clock=clock, interceptors=[watch]) as runtime:

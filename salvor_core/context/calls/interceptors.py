@@ -16,12 +16,13 @@ from ...specs import (
     Interceptor,
     LiveCall,
     ModelError,
+    OnText,
     Tool,
     ToolCall,
     ToolError,
     UnusableOutput,
 )
-from ...values import Json, clone, describe_exception
+from ...values import InvalidValue, Json, clone, describe_exception, to_json
 from ..errors import ContextError
 from ..services import Services
 from ..tracebacks import report_error
@@ -29,10 +30,27 @@ from ..tracebacks import report_error
 Work = Callable[[], Awaitable[Any]]
 
 
-def intercept(services: Services, call: LiveCall, work: Work) -> Awaitable[Any]:
+def intercept(
+    services: Services, call: LiveCall, work: Work, hold_text: Callable[[], object] = bool
+) -> Awaitable[Any]:
+    work = partial(_as_json, work)
     for interceptor in reversed(services.interceptors):
-        work = partial(_around, interceptor, call, work)
+        work = partial(_around, interceptor, call, work, hold_text)
     return work()
+
+
+async def intercept_model(
+    services: Services, call: LiveCall, complete: Callable[[OnText], Awaitable[Json]], show: OnText
+) -> Json:
+    """A reply's text is shown as it comes only if no interceptor may still change it."""
+    held: list[bool] = []
+    work = partial(complete, lambda text: None if held else show(text))
+    response = await intercept(services, call, work, partial(held.append, True))
+    with suppress(TypeError, KeyError):  # The caller reports a reply of the wrong shape.
+        for block in response["content"] if held else ():
+            if block["type"] == "text":
+                show(block["text"])
+    return response
 
 
 def live_call(kind: Any, tool: Tool, input: Json, seq: int, call: ToolCall) -> LiveCall:
@@ -44,16 +62,32 @@ def live_call(kind: Any, tool: Tool, input: Json, seq: int, call: ToolCall) -> L
     )
 
 
-async def _around(interceptor: Interceptor, call: LiveCall, work: Work) -> Any:
+async def _as_json(work: Work) -> Any:
+    """An interceptor sees what would be recorded, so a scrubber of dicts misses no dataclass."""
+    output = await work()
+    with suppress(InvalidValue):  # The caller reports it.
+        return output if _is_verdict(output) else to_json(output)
+    return output
+
+
+def _is_verdict(output: object) -> bool:
+    return output is NOT_PERFORMED or isinstance(output, Suspend)
+
+
+async def _around(
+    interceptor: Interceptor, call: LiveCall, work: Work, hold_text: Callable[[], object]
+) -> Any:
     started = over = False
     outputs: list[Any] = []
     errors: list[Exception] = []
 
-    async def proceed() -> Any:
+    async def proceed(stream: bool = False) -> Any:
         nonlocal started
         if started or over:
             raise ContextError("an interceptor may await proceed() only once, before it returns")
         started = True
+        if not stream:
+            hold_text()
         try:
             outputs.append(await work())
         except Exception as error:
@@ -66,14 +100,15 @@ async def _around(interceptor: Interceptor, call: LiveCall, work: Work) -> Any:
         if not (outputs or errors):
             raise ContextError("an interceptor returned before it had awaited proceed()")
     except Exception as error:
-        if not errors:
+        if outputs and _is_verdict(outputs[0]):
+            report_error(call.run_id, "an interceptor", error)
+        elif not errors:
             raise _objection(call, error, started, bool(outputs)) from error
     finally:
         over = True
     if errors:
         raise errors[0]
-    is_verdict = outputs[0] is NOT_PERFORMED or isinstance(outputs[0], Suspend)
-    return outputs[0] if output is None or is_verdict else output
+    return outputs[0] if _is_verdict(outputs[0]) or output is None else output
 
 
 def _objection(call: LiveCall, error: Exception, started: bool, finished: bool) -> Exception:

@@ -30,7 +30,7 @@ from ..scheduling.lane import Lane
 from ..scheduling.scheduler import CallKind
 from ..waits import await_retry
 from .attempts import backoff
-from .interceptors import Work, intercept
+from .interceptors import intercept_model
 from .prices import prices_with
 
 ModelIntent: TypeAlias = Event[kinds.ModelCallRequested]
@@ -140,13 +140,14 @@ class ModelCall:
             if services.before_model_call is not None:
                 await services.before_model_call(lane.run_id)
             body = self.request.body()
-            work: Work = partial(client.complete, body, self._relay(intent))
+            complete, show = partial(client.complete, body), self._relay(intent)
             if services.interceptors:
                 call = LiveCall(
                     "model", body["model"], clone(body), lane.run_id, intent.seq, lane.labels
                 )
-                work = partial(intercept, services, call, work)
-            response = _checked(await work())
+                response = _checked(await intercept_model(services, call, complete, show))
+            else:
+                response = _checked(await complete(show))
             prices = self._prices(limit=False)
             cost = present(cost_usd=prices and prices.cost(response["usage"]))
         except Exception as raised:
@@ -243,4 +244,4 @@ def _checked(response: Json) -> dict[str, Json]:
             if all(type(count) is int and count >= 0 for count in counts.values()):
                 usage.update({name: counts[name] for name in _TOKEN_COUNTS[:2]})
                 return dict(response)
-    raise InvalidValue("the client's response needs a list of `content` blocks, and `usage`")
+    raise InvalidValue("a model's response needs a list of `content` blocks, and `usage`")

@@ -156,6 +156,9 @@ class RecordedCall:
         return self._failed(unusable(self.tool, cause))
 
     def _failed(self, failure: Failure) -> Result:
+        if failure.kind == "output_serialization" and self.used_key and not failure.performed:
+            # An idempotent call that has happened. A write's failure says so itself.
+            self.lane.open_keys[self._identity] = self.used_key
         schema = True if self.schema is None else self.schema
         error = ToolFailed(failure, self.lane.last, output_schema=schema)
         self.lane.expect_examined([error])
@@ -253,9 +256,10 @@ class RecordedCall:
         if key is None and tool.effect == "idempotent":
             # Whoever repeats a call that may have happened, as a model will, must repeat its key.
             keys = lane.open_keys
-            key = self.used_key = (keys and keys.pop(self._identity, None)) or self.used_key
+            key = (keys and keys.pop(self._identity, None)) or self.used_key
         if key is None and tool.effect != "read":
             key = self._derived_key()
+        self.used_key = key
         while True:
             claim = None if declared is None else await take_claim(lane, tool, declared, self.input)
             if isinstance(claim, dict):

@@ -13,11 +13,11 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pluggy
 
@@ -47,7 +47,7 @@ class Plugin:
     module: object = None
     error: str | None = None  # Why it offers nothing, or less than it should.
     usable: bool = True  # False once its lifespan has failed to start.
-    intercepts: bool = False  # Whether it has the hook `salvor_interceptors`.
+    intercepts: bool = False  # Whether it has `salvor_interceptors`, even misspelt.
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}" if self.package else self.name
@@ -147,8 +147,15 @@ class Plugins:
                 plugin.record_failure("salvor_observer", error)
 
     def interceptors(self) -> list[Interceptor]:
-        """The plugins' interceptors. Raises if such a plugin is broken, as calls would skip it."""
-        found = [each for _, each in self.collect("salvor_interceptors", Callable)]  # type: ignore[arg-type, var-annotated]
+        """Raises if a plugin that guards calls is broken, since calls would go out unguarded."""
+        found: list[Interceptor] = []
+        for plugin, impl in self.implementations("salvor_interceptors"):
+            try:
+                if (listed := self.call(impl)) is None:
+                    raise TypeError("it returned None; return a list, even an empty one")
+                found += map(checked_interceptor, listed)
+            except Exception as error:
+                plugin.record_failure("salvor_interceptors", error)
         for plugin in self.all:
             if plugin.intercepts and plugin.error:
                 raise ConfigError(
@@ -191,7 +198,7 @@ class Plugins:
     def _register(self, plugin: Plugin, module: object) -> bool:
         if id(module) in self._registered:
             return False
-        plugin.intercepts = hasattr(module, "salvor_interceptors")
+        plugin.intercepts = any(name.startswith("salvor_inter") for name in dir(module))
         try:
             self._manager.register(module, f"{plugin.name}#{len(self.all)}")
             self._manager.check_pending()  # A misspelt hook would otherwise do nothing, silently.
@@ -227,6 +234,13 @@ def _check_implementation(hook: str, impl: pluggy.HookImpl) -> None:
             f"{hook} has {option}=True, which Salvor does not support; to wrap model and tool"
             " calls, implement salvor_interceptors"
         )
+
+
+def checked_interceptor(function: Any) -> Interceptor:
+    """A plain function would be handed a coroutine in place of the output, and check nothing."""
+    if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+        raise ConfigError(f"An interceptor is an `async def` of (call, proceed), not {function!r}.")
+    return cast("Interceptor", function)
 
 
 def only(offers: list[tuple[Plugin, T]], what: str) -> T | None:

@@ -115,13 +115,13 @@ class Incarnation:
                 code = getattr(error, "code", None)
                 self.note({"error": describe_exception(error), "code": str(code)})
 
-    async def _intercept(self, call: LiveCall, proceed: Callable[[], Awaitable[T]]) -> T:
+    async def _intercept(self, call: LiveCall, proceed: Callable[..., Awaitable[T]]) -> T:
         name, detail = self.number("call"), f"{call.kind} `{brief(call.name)}`"
 
         async def make() -> T:
             self.note({"started": call.seq, "kind": call.kind, "detail": detail})
             try:
-                output = await proceed()
+                output = await proceed(stream=True)
             except Exception:
                 self.reach(f"after {name}", detail)
                 raise
