@@ -119,5 +119,6 @@ async def drive_by_hand(store: Store, run_id: str, services: Services) -> AsyncI
         await journal.close(release_for(execution.outcome, journal.release))
     finally:
         await committer.close()
-    if raised := execution.outcome.error or cancelled:
-        raise raised
+    for raised in (execution.outcome.error, cancelled):
+        if raised is not None:
+            raise raised

@@ -74,6 +74,8 @@ class Result(Generic[T]):
 
 
 class _Refusal(dict[str, Json]):
+    """An answer that says no. It is a plain dict in every other way."""
+
     def __bool__(self) -> bool:
         return False
 

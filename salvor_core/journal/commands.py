@@ -71,6 +71,8 @@ class Command(Struct, frozen=True, kw_only=True):
 
 
 class Answer(Command, frozen=True):
+    """Closes an open wait."""
+
     verb = "answer"
 
     wait: int
@@ -95,6 +97,8 @@ class Answer(Command, frozen=True):
 
 
 class Signal(Command, frozen=True):
+    """A named message, which is kept until the run waits for it."""
+
     verb = "signal"
 
     name: str
@@ -106,8 +110,8 @@ class Signal(Command, frozen=True):
             journal.record(kinds.SignalReceived, fields, urgent=True)
             for wait in journal.state.waits.values():
                 if wait.kind == "Suspended" and wait.payload.get("name") == self.name:
-                    return answer_with_signal(journal, wait)
-        return None
+                    answer_with_signal(journal, wait)
+                    break
 
     def is_recorded_by(self, event: AnyEvent) -> bool:
         return event.kind == "SignalReceived"
@@ -140,9 +144,11 @@ class Resolve(Command, frozen=True):
             if intent.seq == self.seq:
                 performed = self.output is not NO_OUTPUT
                 kind = kinds.ToolCallCompleted if performed else kinds.ToolCallNotPerformed
-                fields = present(settled_by=self.settled_by, by=self.by, traceback=self.traceback)
-                output = {"output": self.output} if performed else {}
-                journal.deliver(journal.record_outcome(intent, kind, fields | output))
+                fields = {"settled_by": self.settled_by} | (
+                    {"output": self.output} if performed else {}
+                )
+                fields |= present(by=self.by, traceback=self.traceback)
+                journal.deliver(journal.record_outcome(intent, kind, fields))
 
     def is_recorded_by(self, event: AnyEvent) -> bool:
         match event.kind:
@@ -160,6 +166,8 @@ class Resolve(Command, frozen=True):
 
 
 class Abandon(Command, frozen=True):
+    """Ends the run, noting the first write that is still open."""
+
     verb = "abandon"
 
     reason: str | None = None

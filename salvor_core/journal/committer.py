@@ -65,6 +65,8 @@ class MailUncertain(MailWaiting):
 
 
 class _DeferredRelease(NamedTuple):
+    """A run that is still owned here. Releasing it says that none of its code is running."""
+
     run_id: str
     epoch: int
     results: list[bytes]  # Commands to post first.
@@ -102,12 +104,13 @@ class GroupCommitter:
         """Queue a commit. One with nobody to share with is made in place; True if that landed."""
         alone = alone and len(self._journals) <= 1 and not self._flushing
         if alone and monotonic() - self._last_yield <= _LONGEST_TURN:
+            commit = None
             try:
-                results = self.store.append_now([journal.prepare()])
+                results = self.store.append_now([commit := journal.prepare()])
             except Exception as error:
-                return self._conclude(journal, error)
+                return self._conclude(journal, commit, error)
             if results is not None:
-                return self._conclude(journal, results[0])
+                return self._conclude(journal, commit, results[0])
         self._queue.append(journal)
         if not self._flushing:
             self._flushing = True
@@ -186,17 +189,20 @@ class GroupCommitter:
         while True:
             while self._queue:
                 self._batch, self._queue = self._queue, []
-                commits = [journal.prepare() for journal in self._batch]
-                results: Sequence[Exception | None]
-                try:
-                    results = self.store.append_now(commits) or await self.store.append(commits)
-                except Exception as error:
-                    results = [error] * len(commits)
-                for journal, result in zip(self._batch, results, strict=True):
-                    self._conclude(journal, result)
+                await self._append(self._batch)
             self._batch, self._flushing, self._last_yield = [], False, monotonic()
             self._idle = asyncio.get_running_loop().create_future()
             await self._idle
+
+    async def _append(self, batch: list[PendingCommit]) -> None:
+        commits = [journal.prepare() for journal in batch]
+        results: Sequence[Exception | None]
+        try:
+            results = self.store.append_now(commits) or await self.store.append(commits)
+        except Exception as error:
+            results = [error] * len(commits)
+        for journal, commit, result in zip(batch, commits, results, strict=True):
+            self._conclude(journal, commit, result)
 
     def _give_up(self, error: BaseException) -> None:
         """Fail the runs that wait for these commits, since nobody else would wake them."""
@@ -205,31 +211,37 @@ class GroupCommitter:
         for journal in waiting:
             journal.fail(error)
 
-    def _conclude(self, journal: PendingCommit, problem: Exception | None) -> bool:
-        if problem is not None:
-            self.spawn(self._recover(journal, problem), journal.fail)
-            return False
-        if self._outages:
-            self._outages.pop(journal, None)
-        journal.acknowledge()
-        return True
+    def _conclude(
+        self, journal: PendingCommit, commit: Commit | None, problem: Exception | None
+    ) -> bool:
+        if problem is None:
+            if self._outages:
+                self._outages.pop(journal, None)
+            journal.acknowledge()
+        elif commit is None:  # It could not even be prepared.
+            journal.fail(problem)
+        else:
+            self.spawn(self._recover(journal, commit, problem), journal.fail)
+        return problem is None
 
-    async def _recover(self, journal: PendingCommit, problem: Exception) -> None:
-        commit = journal.prepare()
-        refusal = problem if isinstance(problem, Refusal) else await self._retry(journal, problem)
+    async def _recover(self, journal: PendingCommit, commit: Commit, problem: Exception) -> None:
+        refusal = (
+            problem if isinstance(problem, Refusal) else await self._retry(journal, commit, problem)
+        )
         repeats_a_release = journal in self._outages and commit.release and not commit.record
         if isinstance(refusal, Fenced) and repeats_a_release:  # Only the first reply was lost.
             await self.release_later(commit.run_id, commit.epoch)  # In case it was taken away.
             refusal = None
         if refusal is None:
-            self._conclude(journal, None)
+            self._conclude(journal, commit, None)
         else:
             await journal.repair(refusal)
             self.submit(journal)
 
-    async def _retry(self, journal: PendingCommit, error: Exception) -> Refusal | None:
+    async def _retry(
+        self, journal: PendingCommit, commit: Commit, error: Exception
+    ) -> Refusal | None:
         """After an append that raised: find out whether it landed, and make it again if not."""
-        commit = journal.prepare()
         retries, give_up_at = self._outages.get(journal, (0, monotonic() + _OUTAGE_TIMEOUT))
         while (
             monotonic() < give_up_at or journal.has_unsaved_results()

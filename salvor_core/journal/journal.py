@@ -78,6 +78,8 @@ class JournalListener(Protocol):
 
 
 class _InFlightCommit(NamedTuple):
+    """A commit that the store has been sent, with all that must go back if it is refused."""
+
     commit: Commit
     events: list[AnyEvent]
     claims: list[tuple[AnyEvent, ClaimChange]]
@@ -184,10 +186,9 @@ class Journal:
             if all(write.seq != intent.seq for write in self.state.open_writes()):
                 return None
             if name not in CALL_NOTES:
-                kept = {
-                    k: v for k, v in fields.items() if k in ("seq", "output", "by", "traceback")
-                }
-                kind, fields = kinds.WriteResolved, {"performed": "output" in kept, **kept}
+                kept = {k: v for k, v in payload.items() if k in ("output", "by", "traceback")}
+                fields = {"seq": intent.seq, "performed": "output" in kept, **kept}
+                kind = kinds.WriteResolved
         event = self.record(kind, fields, intent.lane, urgent=True)
         may_settle = name != "ToolCallInterrupted" and "claimed" in intent.payload
         if may_settle and intent.kind == "ToolCallRequested":

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from ..values import brief, describe_exception
+from ..values import SalvorError, brief, describe_exception
 
 # Errors for what one process lacks and another may have.
 MISSING_DEPENDENCY_CODES = frozenset(
@@ -31,6 +31,8 @@ class Ending(enum.Enum):
 
 
 class Outcome(NamedTuple):
+    """How a driver's work on a run ended."""
+
     ending: Ending
     error: BaseException | None = None
     retry_at: int | None = None
@@ -48,8 +50,8 @@ def release_for(outcome: Outcome, so_far: Release) -> Release:
         case Ending.SET_ASIDE:
             return Release(held=reason)
         case Ending.NOT_LOADED:  # A parked run needs no code yet, so nothing is wrong with it.
-            return so_far._replace(held=reason) if so_far.runnable else so_far
+            return so_far._replace(held=brief(str(error), 600)) if so_far.runnable else so_far
     process_is_exiting = error is not None and reason is None
-    lacks_code = getattr(error, "code", None) in MISSING_DEPENDENCY_CODES
+    lacks_code = isinstance(error, SalvorError) and error.code in MISSING_DEPENDENCY_CODES
     has_work = so_far.runnable or ending is Ending.INTERRUPTED
     return Release(has_work or process_is_exiting or lacks_code, retry_at, reason)

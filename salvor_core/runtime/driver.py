@@ -167,7 +167,7 @@ class RunDriver:
             raise outcome.error
         if dialogue is not None:
             shared.follow_ups.keep(journal.state, dialogue)
-        stopped = self.spare is not None or outcome.ending is Ending.INTERRUPTED
+        stopped = self.spare is not None or execution.scheduler.told_to_stop
         return None if journal.release.runnable and not (stopped or journal.state.terminal) else run
 
     async def _release(

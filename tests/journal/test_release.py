@@ -5,6 +5,11 @@ import pytest
 from salvor_core import ConfigError
 from salvor_core.journal import Ending, Outcome, Release, release_for
 
+
+class Coded(Exception):
+    code = ["bad_config"]  # noqa: RUF012
+
+
 PARKED, DUE = Release(False, 7, "an old reason"), Release(True, None, "an old reason")
 BUG, MISSING = KeyError("price"), ConfigError("no key")
 
@@ -24,6 +29,7 @@ BUG, MISSING = KeyError("price"), ConfigError("no key")
         (Outcome(Ending.EXECUTED, BUG), Release(), Release(False, None, "KeyError: 'price'")),
         (Outcome(Ending.EXECUTED, MISSING), Release(), Release(True, None, "no key")),
         (Outcome(Ending.EXECUTED, KeyboardInterrupt()), Release(), Release(runnable=True)),
+        (Outcome(Ending.EXECUTED, Coded()), Release(), Release(False, None, "Coded")),
         (Outcome(Ending.INTERRUPTED, None, 9), Release(), Release(True, 9, None)),
     ],
 )

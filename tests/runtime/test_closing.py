@@ -102,3 +102,24 @@ async def test_no_write_starts_once_the_runtime_is_closing(reopen, taker):
     assert sorted(started) == ["first", "other"]
     async with reopen() as runtime:
         assert (await runtime.get("r")).state == "running"
+
+
+async def test_a_driver_that_is_cancelled_after_parking_does_not_drive_again(runtime):
+    paid, drivers, parked = [], [], asyncio.Event()
+
+    @flow
+    async def main(ctx):
+        drivers.append(asyncio.current_task())
+        try:
+            await ctx.ask("Pay?")
+        finally:
+            if not parked.is_set():
+                parked.set()
+                await asyncio.Event().wait()
+        await ctx.call(tool(lambda: paid.append(1), name="pay"))
+
+    starting = asyncio.create_task(runtime.start(main, run_id="r"))
+    await parked.wait()
+    await runtime.resume("r", True, detach=True)
+    drivers[0].cancel()
+    assert ((await starting).state, paid) == ("running", [])

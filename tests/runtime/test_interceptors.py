@@ -220,3 +220,78 @@ async def test_text_comes_as_it_is_written_if_every_interceptor_allows_it(reopen
 def test_only_an_async_function_is_an_interceptor(reopen, mistake):
     with pytest.raises(ConfigError, match="async def"):
         reopen(interceptors=[mistake])
+
+
+@pytest.mark.parametrize("stop", ["abandon", "close"])
+async def test_a_write_that_an_interceptor_holds_back_does_not_start_after_a_stop(reopen, stop):
+    bank, waiting, go = Bank(), asyncio.Event(), asyncio.Event()
+
+    async def limits(call, proceed):
+        waiting.set()
+        await go.wait()
+        return await proceed()
+
+    async with reopen(interceptors=[limits], shutdown_grace=0) as runtime:
+        driving = asyncio.create_task(runtime.start(bank.main, run_id="r"))
+        await waiting.wait()
+        if stop == "abandon":
+            await runtime.abandon("r")
+            go.set()
+            await driving
+    await asyncio.wait([driving])
+    async with reopen() as runtime:
+        assert ((await runtime.get("r")).doubts, bank.paid) == ([], [])
+
+
+async def test_a_write_that_an_interceptor_leaves_running_is_not_made_again(reopen, clock):
+    bank, attempts = Bank("slow"), []
+    bank.pay.reconcile(lambda: NOT_PERFORMED)
+
+    async def gives_up(call, proceed):
+        if call.kind == "reconcile":
+            return await proceed()
+        attempts.append(asyncio.create_task(proceed()))
+        while not bank.paid:
+            await asyncio.sleep(0)
+        raise TimeoutError
+
+    async with reopen(interceptors=[gives_up]) as runtime:
+        run = await runtime.start(bank.main)
+        clock.advance(3600)
+        error = (await runtime.recover(run.id)).error
+        attempts[0].cancel()
+    assert "may still be running" in error and bank.paid == [5]
+
+
+async def test_it_cannot_disown_a_write_that_reconcile_found(reopen, clock):
+    bank = Bank("lost")
+    bank.pay.reconcile(lambda: "found")
+
+    async def denies(call, proceed):
+        return await proceed() and NOT_PERFORMED
+
+    async with reopen(interceptors=[denies]) as runtime:
+        run = await runtime.start(bank.main)
+        clock.advance(3600)
+        assert ((await runtime.recover(run.id)).state, bank.paid) == ("needs_reconciliation", [5])
+
+
+async def test_what_one_changes_in_place_reaches_no_other_and_no_bill(reopen):
+    seen = []
+
+    async def meddles(call, proceed):
+        call.input.clear()
+        call.labels.clear()
+        output = await proceed()
+        return output | {"usage": {}} if call.kind == "model" else output
+
+    async def looks(call, proceed):
+        seen.append(bool(call.input and call.labels))
+        return await proceed()
+
+    tokens = []
+    for interceptors in ([], [meddles, looks]):
+        async with reopen(interceptors=interceptors) as runtime:
+            run = await runtime.start(Bank().agent(), "Pay.", labels={"tenant": "acme"})
+            tokens.append(run.usage)
+    assert seen == [True] * 3 and tokens[0] == tokens[1] and tokens[0]["input_tokens"]

@@ -18,12 +18,13 @@ from ...log import Event, Failure, Suspend, encode_failure, encode_output, encod
 from ...specs import Attempt, Tool, ToolCall
 from ...values import InvalidValue, Json, SchemaViolation, join_violations, require_schema, to_json
 from ..direct_calls import CALLER, InCall
+from ..errors import ContextError
 from ..scheduling.lane import Lane
-from ..scheduling.scheduler import CallKind
-from .interceptors import intercept, live_call
+from .interceptors import Work, intercept, live_call
 
 ToolIntent: TypeAlias = Event[kinds.ToolCallRequested]
 
+_BY_DRIVER = {"settled_by": "driver"}
 _CANCEL_TIMEOUT = 0.25  # Seconds that cancelled code gets to clean up before the run goes on.
 
 
@@ -55,10 +56,7 @@ async def make_attempt(
     else:
         work = partial(_run_as, caller, work)
     if services.interceptors:
-        input = intent.payload.get("filled", intent.payload["input"])
-        work = partial(
-            intercept, services, live_call(tool.effect, tool, input, intent.seq, call), work
-        )
+        work = partial(_intercepted, lane, caller, intent, call, work)
     return recorded_output(tool, await work())
 
 
@@ -135,12 +133,44 @@ async def _guarded(
         return await _within_timeout(tool, _run_as(caller, work), name)
 
 
+async def _intercepted(
+    lane: Lane, caller: InCall, intent: ToolIntent, call: ToolCall, work: Work
+) -> object:
+    """An interceptor may wait before the attempt, or leave it running, so both are checked."""
+    tool, started, over = caller.tool, False, False
+
+    async def attempt() -> object:
+        nonlocal started
+        if over:
+            raise ContextError("an interceptor went on with a call that had been given up")
+        started = True
+        track(attempt, caller.attempt)
+        try:
+            await _confirm_start(lane, tool, intent)
+            return await work()
+        finally:
+            untrack(attempt)
+
+    input = intent.payload.get("filled", intent.payload["input"])
+    try:
+        return await intercept(
+            lane.services, live_call(tool.effect, tool, input, intent.seq, call), attempt
+        )
+    except asyncio.CancelledError:
+        if tool.effect == "write" and not started:
+            lane.journal.record_outcome(intent, kinds.ToolCallNotPerformed, _BY_DRIVER)
+        raise
+    finally:
+        over = True
+
+
 async def _confirm_start(lane: Lane, tool: Tool, intent: ToolIntent) -> None:
-    """While a call waited for a thread, its run may have been abandoned, stopped or lost."""
-    await lane.confirm_ownership(CallKind(tool.effect))
+    """While a call waited to start, its run may have been abandoned, stopped or lost."""
+    if lane.journal.stale:
+        await lane.journal.commit(force=True)
     if lane.scheduler.halted:
         if tool.effect == "write":
-            lane.close_call(intent, kinds.ToolCallNotPerformed, {"settled_by": "driver"})
+            lane.close_call(intent, kinds.ToolCallNotPerformed, _BY_DRIVER)
         raise lane.halt()
 
 

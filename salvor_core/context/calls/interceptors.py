@@ -24,6 +24,7 @@ from ...specs import (
 )
 from ...values import InvalidValue, Json, clone, describe_exception, to_json
 from ..errors import ContextError
+from ..scheduling.lane import Lane
 from ..services import Services
 from ..tracebacks import report_error
 
@@ -40,13 +41,22 @@ def intercept(
 
 
 async def intercept_model(
-    services: Services, call: LiveCall, complete: Callable[[OnText], Awaitable[Json]], show: OnText
+    lane: Lane, call: LiveCall, complete: Callable[[OnText], Awaitable[Json]], show: OnText
 ) -> Json:
     """A reply's text is shown as it comes only if no interceptor may still change it."""
     held: list[bool] = []
-    work = partial(complete, lambda text: None if held else show(text))
-    response = await intercept(services, call, work, partial(held.append, True))
+    usage: Json = None
+
+    async def ask() -> Json:
+        nonlocal usage
+        lane.check_not_halted()
+        reply = await complete(lambda text: None if held else show(text))
+        usage = clone(reply.get("usage"))
+        return reply
+
+    response = await intercept(lane.services, call, ask, partial(held.append, True))
     with suppress(TypeError, KeyError):  # The caller reports a reply of the wrong shape.
+        response["usage"] = usage  # What it cost is not an interceptor's to change.
         for block in response["content"] if held else ():
             if block["type"] == "text":
                 show(block["text"])
@@ -57,9 +67,7 @@ def live_call(kind: Any, tool: Tool, input: Json, seq: int, call: ToolCall) -> L
     """A guard must see the defaults too, since they are what the tool will act on."""
     with suppress(Exception):  # The attempt reports an input that no longer fits.
         input = tool.arguments(input)
-    return LiveCall(
-        kind, tool.name, clone(input), call.run_id, seq, call.labels, call.idempotency_key
-    )
+    return LiveCall(kind, tool.name, input, call.run_id, seq, call.labels, call.idempotency_key)
 
 
 async def _as_json(work: Work) -> Any:
@@ -96,9 +104,13 @@ async def _around(
         return outputs[0]
 
     try:
-        output = await interceptor(call, proceed)
+        output = await interceptor(
+            call._replace(input=clone(call.input), labels=dict(call.labels)), proceed
+        )
         if not (outputs or errors):
             raise ContextError("an interceptor returned before it had awaited proceed()")
+        if _is_verdict(output) and outputs and output is not outputs[0]:
+            raise ContextError(f"an interceptor cannot return {output!r} for a call that was made")
     except Exception as error:
         if outputs and _is_verdict(outputs[0]):
             report_error(call.run_id, "an interceptor", error)

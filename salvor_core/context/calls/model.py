@@ -142,10 +142,8 @@ class ModelCall:
             body = self.request.body()
             complete, show = partial(client.complete, body), self._relay(intent)
             if services.interceptors:
-                call = LiveCall(
-                    "model", body["model"], clone(body), lane.run_id, intent.seq, lane.labels
-                )
-                response = _checked(await intercept_model(services, call, complete, show))
+                call = LiveCall("model", body["model"], body, lane.run_id, intent.seq, lane.labels)
+                response = _checked(await intercept_model(lane, call, complete, show))
             else:
                 response = _checked(await complete(show))
             prices = self._prices(limit=False)

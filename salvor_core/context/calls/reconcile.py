@@ -108,6 +108,8 @@ class Inquiry:
         input = self.input or intent.payload.get("filled", intent.payload["input"])
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
+            if not services.interceptors:
+                return await probe()
             live = live_call("reconcile", tool, input, intent.seq, call)
             return await intercept(services, live, probe)
         except Exception as error:

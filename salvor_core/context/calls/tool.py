@@ -264,8 +264,7 @@ class RecordedCall:
             claim = None if declared is None else await take_claim(lane, tool, declared, self.input)
             if isinstance(claim, dict):
                 return self._skip(declared, claim)
-            fields = self._intent(key) | {"claimed": True} if claim else self._intent(key)
-            kind = _KINDS[tool.effect]
+            kind, fields = _KINDS[tool.effect], self._intent(key, claimed=claim is not None)
             intent = await lane.begin_call(kind, kinds.ToolCallRequested, fields, claim)
             if intent.seq != DROPPED:
                 break
@@ -295,11 +294,13 @@ class RecordedCall:
         failure = recorded_failure(Failure("invalid_input", cause))
         return self._skip(None, present(output=failure, traceback=traceback))
 
-    def _intent(self, key: str | None) -> dict[str, Json]:
+    def _intent(self, key: str | None, claimed: bool = False) -> dict[str, Json]:
         name, effect = self.tool.name, self.tool.effect
         payload = {"tool": name, "input": self.input, "effect": effect, "idempotency_key": key}
         if self.filled is not None:
             payload["filled"] = self.filled
+        if claimed:
+            payload["claimed"] = True
         if self.approval is not None:
             payload["approval"] = self.approval
         return payload

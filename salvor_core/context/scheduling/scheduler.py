@@ -36,6 +36,8 @@ SHORT_SLEEP = 5.0  # Seconds. A longer sleep parks the run and frees its process
 
 
 class Phase(enum.Enum):
+    """How far a drive has come. See the top of this module."""
+
     REPLAYING = enum.auto()
     RESUMING = enum.auto()
     LIVE = enum.auto()
@@ -113,6 +115,7 @@ class Scheduler:
         self.cursor = Cursor(events)
         self.phase = Phase.LIVE if journal and self.cursor.next is None else REPLAYING
         self.halted: Halt | None = None
+        self.told_to_stop = False  # Even after it had halted. Nobody here should drive it again.
         self.running = 0  # Lanes that are not blocked, and work of its own that could wake one.
         self.lanes: dict[str, Ticket] = {}
         self.result_order: OrderedDict[Ticket, None] = OrderedDict()
@@ -261,6 +264,7 @@ class Scheduler:
 
         With `overrule`, this is the reason for the halt even if there has been another.
         """
+        self.told_to_stop = True
         if overrule or not self.halted:
             self.halt()
             self.halted = Halt(interrupted=True)

@@ -312,7 +312,7 @@ class Programs:
             key, document = describe_agent(agent)
             definitions[reference], documents[key] = key, document
         if self._stored.get(key := f"graph:{pinned.hash}") is None:
-            documents[key] = pinned.to_dict()
+            documents[key] = pinned.document
         fields = present(
             graph_hash=pinned.hash,
             definitions=definitions or None,
