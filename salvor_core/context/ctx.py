@@ -690,7 +690,10 @@ class RunCtx:
         if scope is not None:
             fields["scope"] = scope
         with lane:
-            await lane.record(kind, fields)
+            if lane.scope.batched and lane.live:  # Twice for each node, so it skips a coroutine.
+                lane.emit(kind, fields)
+            else:
+                await lane.record(kind, fields)
 
     async def _begin(
         self,
