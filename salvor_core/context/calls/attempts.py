@@ -26,6 +26,7 @@ ToolIntent: TypeAlias = Event[kinds.ToolCallRequested]
 
 _BY_DRIVER = {"settled_by": "driver"}
 _CANCEL_TIMEOUT = 0.25  # Seconds that cancelled code gets to clean up before the run goes on.
+_JITTER = random.SystemRandom()
 
 
 class Escaped(Exception):
@@ -34,9 +35,12 @@ class Escaped(Exception):
 
 def backoff(failures: int, first: float, longest: float) -> float:
     """Seconds to wait after this many failures: doubling, with jitter so that runs spread out."""
-    return min(first * 2.0 ** min(failures - 1, 30), longest) * random.SystemRandom().uniform(
-        0.5, 1.0
-    )
+    return min(first * 2.0 ** min(failures - 1, 30), longest) * _JITTER.uniform(0.5, 1.0)
+
+
+def input_of(intent: ToolIntent) -> Json:
+    """What the tool was called with: the input, with any approved defaults spelt out."""
+    return intent.payload.get("filled", intent.payload["input"])
 
 
 def cause_of(error: Exception) -> BaseException:
@@ -151,7 +155,7 @@ async def _intercepted(
         finally:
             untrack(attempt)
 
-    input = intent.payload.get("filled", intent.payload["input"])
+    input = input_of(intent)
     try:
         return await intercept(
             lane.services, live_call(tool.effect, tool, input, intent.seq, call), attempt

@@ -20,7 +20,7 @@ from ..scheduling.lane import Lane
 from ..scheduling.scheduler import SHORT_SLEEP, CallKind
 from ..services import Services
 from ..tracebacks import report_error
-from .attempts import ToolIntent, cause_of, consult, recorded_output
+from .attempts import ToolIntent, cause_of, consult, input_of, recorded_output
 from .interceptors import intercept, live_call
 
 _CRASHED = "its driver stopped before the outcome was recorded"
@@ -105,7 +105,7 @@ class Inquiry:
         labels = dict(head.payload.get("labels", ())) if head else {}
         key = intent.payload["idempotency_key"] or ""
         call = ToolCall(key, intent.run_id, self.attempt, labels, services.deps)
-        input = self.input or intent.payload.get("filled", intent.payload["input"])
+        input = self.input or input_of(intent)
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:
             if not services.interceptors:
