@@ -10,6 +10,7 @@ from ..values import Json, SalvorError
 OnText: TypeAlias = Callable[[str], None]
 SurchargeKind: TypeAlias = Literal["rate", "tokens", "fee"]
 Surcharge: TypeAlias = tuple[SurchargeKind, str, str]
+ModelErrorKind: TypeAlias = Literal["too_long", "reply_limit", "attachment", "retired", "slip"]
 
 
 class ConfigError(SalvorError):
@@ -23,6 +24,11 @@ class ModelError(SalvorError):
 
     `billed` is false only when the provider certainly did no work, as with a 429 or a refused
     connection. `retry_after` is the wait in seconds that the provider asked for.
+
+    `kind` names a failure that an agent can get past: the request is `too_long` for the model's
+    window, its `reply_limit` is more than the model allows, an `attachment` was refused, the model
+    is `retired` or unknown, or the model made a `slip`, such as a garbled call. `limit` is the
+    window or the greatest reply limit in tokens, if the provider said.
     """
 
     code = "model_error"
@@ -34,9 +40,20 @@ class ModelError(SalvorError):
         retryable: bool = False,
         billed: bool = True,
         retry_after: float | None = None,
+        kind: ModelErrorKind | None = None,
+        limit: int | None = None,
     ) -> None:
         super().__init__(message)
         self.retryable, self.billed, self.retry_after = retryable, billed, retry_after
+        self.kind, self.limit = kind, limit
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """The size of a model in tokens. None stands for not known."""
+
+    window: int | None = None  # A request and its reply together.
+    reply: int | None = None
 
 
 class ModelClient(ABC):
@@ -56,6 +73,10 @@ class ModelClient(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigError` if a call could not work, for lack of a key for example."""
+
+    async def limits(self, model: str) -> ModelLimits:
+        """What is known of the model's size. Asked before every call, so it must be quick."""
+        return ModelLimits()
 
     def surcharges(self, settings: Mapping[str, Json]) -> Iterable[Surcharge]:
         """The kind, name and value (or "") of each setting that makes a call dearer.

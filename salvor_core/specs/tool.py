@@ -46,6 +46,16 @@ class ToolError(SalvorError):
         self.retry = retry
 
 
+class Unconfirmed(SalvorError):
+    """Raise this from a tool whose service has answered with an error, but may have acted first.
+
+    It is never retried. A write stays in doubt, except that an agent is told and goes on if the
+    tool declares no key. That agent's next call of the tool then waits for a person.
+    """
+
+    code = "unconfirmed"
+
+
 class UnusableOutput(SalvorError):
     """Raise this from a tool that did its work but has no valid output to show for it."""
 
