@@ -16,32 +16,22 @@ _SAME_TIER = {"priority": "fast", "fast": "priority"}  # OpenAI takes both, and 
 @hookimpl
 def salvor_prices(model: str, config: Config) -> Prices | None:
     """List prices for a hosted model. The price list is loaded only for such a model."""
-    from .providers.catalog import BUILT_IN, provider_for
+    from .providers.catalog import provider_for
+    from .providers.listing import entry_for
 
-    provider = provider_for(model, config)
-    if provider is None:
+    if (provider := provider_for(model, config)) is None:
         return None
-    if provider.vendor:
-        return _look_up(provider.model_id(model), provider_id=provider.vendor)
-    url = None if provider.name in BUILT_IN else provider.configured(config).get("base_url")
-    if isinstance(url, str) and url.startswith("https://"):
-        return _look_up(provider.model_id(model), provider_api_url=url)
-    return None
-
-
-def _look_up(model: str, **where: Json) -> Prices | None:
-    from genai_prices import Usage, calc_price
+    url = provider.configured(config).get("base_url")
+    if (entry := entry_for(provider, provider.model_id(model), url)) is None:
+        return None
     from genai_prices.types import TimeOfDateConstraint
 
-    try:
-        found = calc_price(Usage(input_tokens=1, output_tokens=1), model, **where)
-    except LookupError:
-        return None
-    if found.model_price.input_mtok is None and found.model_price.output_mtok is None:
+    today = entry.model.get_prices(datetime.now(UTC))
+    if today.input_mtok is None and today.output_mtok is None:
         return None  # Listed, but not by the token: calling that free would defeat a cost limit.
-    rates = found.model.prices if isinstance(found.model.prices, list) else ()
+    rates = entry.model.prices if isinstance(entry.model.prices, list) else ()
     by_the_hour = any(isinstance(rate.constraint, TimeOfDateConstraint) for rate in rates)
-    return ListPrices(found.provider.id, model, by_the_hour)
+    return ListPrices(entry.vendor, entry.name, by_the_hour)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,17 @@ from salvor_core.toolkit import as_text
 
 from ..providers.blocks import native, tool_input
 from ..providers.client import Reply
+from ..providers.diagnosis import is_slip
 from ..providers.failures import cut_short, interrupted
 from .shared import message, tool_use, usage_of
 
 _REASONING = ("reasoning_content", "reasoning")
-_STOPS = {"length": "max_tokens", "content_filter": "refusal"}
+_STOPS = {
+    "length": "max_tokens",
+    "model_length": "model_context_window_exceeded",  # Mistral
+    "model_context_window_exceeded": "model_context_window_exceeded",
+    "content_filter": "refusal",
+}
 _FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token")
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -49,8 +55,12 @@ class ChatReply(Reply):
             return ""
         choice = event["choices"][0]
         self._finish = choice.get("finish_reason") or self._finish
-        if choice.get("error") or self._finish in _BROKEN_OFF:
-            raise interrupted(choice.get("error") or f"the server gave up ({self._finish})")
+        if choice.get("error"):
+            raise interrupted(choice["error"])
+        # OpenRouter keeps the reason that it was given beside its own.
+        reasons = [as_text(r) for r in (self._finish, choice.get("native_finish_reason")) if r]
+        if self._finish in _BROKEN_OFF or any(map(is_slip, reasons)):
+            raise interrupted(f"the server gave up ({', '.join(reasons)})")
         delta = choice.get("delta") or {}
         for name in ("content", "refusal", *_REASONING):
             if delta.get(name) is not None:

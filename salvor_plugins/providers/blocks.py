@@ -74,6 +74,10 @@ def wire_name(name: str, limit: int = 64) -> str:
     return f"{_UNSAFE.sub('_', name)[: limit - 9]}_{sha256(encode(name)).hexdigest()[:8]}"
 
 
+def has_attachments(messages: list[Json]) -> bool:
+    return any(without_attachments(m["content"]) != m["content"] for m in messages)
+
+
 def without_attachments(content: Json) -> Json:
     """The content with a note in place of each image and binary document."""
     if not isinstance(content, list):

@@ -20,6 +20,10 @@ class Provider:
     max_tokens_field: str = "max_tokens"
     table: str | None = None  # Its table in the configuration, if that is not `name`.
 
+    @property
+    def self_hosted(self) -> bool:
+        return self.name in BUILT_IN and self.vendor is None
+
     def configured(self, config: Config | None) -> dict[str, Any]:
         """The settings that `config` holds for this provider."""
         name = self.table or self.name

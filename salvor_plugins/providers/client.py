@@ -8,14 +8,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from salvor_core import Json
-from salvor_core.specs import ConfigError, ModelClient, ModelError, OnText, Surcharge
+from salvor_core.specs import ConfigError, ModelClient, ModelError, ModelLimits, OnText, Surcharge
 from salvor_core.toolkit import brief, decode, describe_exception, serialize
 
-from .blocks import estimate_tokens, make_ids_unique, wire_name, without_attachments
+from .blocks import (
+    estimate_tokens,
+    has_attachments,
+    make_ids_unique,
+    wire_name,
+    without_attachments,
+)
 from .catalog import BUILT_IN, Provider
-from .failures import refused
+from .failures import refused, reworded
 from .limits import limiter_for
+from .listing import entry_for
 from .settings import Key, Settings, current_key, redact
+from .sizes import Sizes
 from .sse import EventSplitter
 from .surcharges import surcharges_of
 
@@ -27,6 +35,7 @@ if TYPE_CHECKING:
 MAX_REPLY_BYTES = 256 * 2**20  # A stream spends some 200 bytes on each token.
 MAX_ERROR_BYTES = 2**20
 _DRAIN_SECONDS = 1
+PROBE_SECONDS = 2
 _BAD_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 _COUNTS = (
@@ -84,6 +93,7 @@ class HttpModelClient(ModelClient):
         self.max_retries = self.settings.max_retries
         self.limiter = limiter_for(self.settings.base_url)
         self.limiter.limit(self.settings.requests_per_minute, self.settings.tokens_per_minute)
+        self._sizes = Sizes(provider.name, self._ask_server, self._listed_window)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.provider.name} {self.settings.base_url}>"
@@ -104,6 +114,13 @@ class HttpModelClient(ModelClient):
     def check(self) -> None:
         current_key(self.provider, self.settings)
 
+    async def limits(self, model: str) -> ModelLimits:
+        window, reply = self.settings.context_window, self.settings.max_reply_tokens
+        if window and (reply or self.provider.self_hosted):
+            return ModelLimits(window, reply)
+        known = await self._sizes.of(self.provider.model_id(model))
+        return ModelLimits(window or known.window, reply or known.reply)
+
     def surcharges(self, settings: Mapping[str, Json]) -> Iterator[Surcharge]:
         self._refuse_reserved(settings)
         return surcharges_of(settings, self.provider.api)
@@ -123,19 +140,26 @@ class HttpModelClient(ModelClient):
         input_tokens = estimate_tokens(body)
         ticket = await self.limiter.admit(input_tokens + request["max_tokens"])
         key = current_key(self.provider, self.settings)
+        shown: list[str] = []
+
+        def show(text: str) -> None:
+            shown.append(text)
+            on_text(text)
+
         try:
-            reply = await self._exchange(body, key, on_text)
+            reply = await self._exchange(body, key, show)
             with _reading():
                 response = self._finish(reply.response(), request, input_tokens)
         except ModelError as error:
-            failure = ModelError(
+            failure = reworded(
+                error,
                 f"{self.provider.name} at {self.settings.base_url}:"
                 f" {brief(redact(str(error), key, self.settings), 600)}",
-                retryable=error.retryable,
-                billed=error.billed,
-                retry_after=error.retry_after,
+                attached=has_attachments(request["messages"]),
+                replying=bool(shown),
             )
         else:
+            self._sizes.replied(self.provider.model_id(request["model"]))
             used = (response["usage"][name] or 0 for name in _COUNTS)
             self.limiter.settle(ticket, sum(used))
             return response
@@ -180,14 +204,32 @@ class HttpModelClient(ModelClient):
     def _pool(self) -> "Pool":
         from .pool import Pool
 
-        return Pool(self.settings.base_url + self.path, self.settings.timeout_seconds)
+        return Pool(self.settings.base_url, self.settings.timeout_seconds)
+
+    def _listed_window(self, model_id: str) -> int | None:
+        entry = entry_for(self.provider, model_id, self.settings.base_url)
+        return entry.model.context_window if entry else None
+
+    async def _ask_server(self, path: str, body: Json) -> Json:
+        import httpx
+
+        url = self.settings.base_url.removesuffix("/v1") + path
+        with suppress(httpx.HTTPError, httpx.InvalidURL, OSError, ConfigError, *_BAD_SHAPE):
+            headers = self.headers(current_key(self.provider, self.settings))
+            async with (
+                asyncio.timeout(PROBE_SECONDS),
+                self._pool.send(url, body and serialize(body), headers) as response,
+            ):
+                answer = await _start_of(response)
+                return decode(answer) if response.is_success else None
+        return None
 
     async def _exchange(self, body: bytes, key: Key | None, on_text: OnText) -> Reply:
         import httpx
 
-        reply = self.new_reply()
+        reply, url = self.new_reply(), self.settings.base_url + self.path
         try:
-            async with self._pool.post(body, self.headers(key)) as response:
+            async with self._pool.send(url, body, self.headers(key)) as response:
                 if not response.is_success:
                     raise await _refusal(response, key)
                 if "json" in response.headers.get("content-type", ""):
@@ -251,7 +293,7 @@ def _reading() -> Iterator[None]:
         raise ModelError(unreadable, retryable=True) from None
 
 
-async def _refusal(response: "httpx.Response", key: Key | None) -> ModelError:
+async def _start_of(response: "httpx.Response") -> bytes:
     import httpx
 
     body = bytearray()
@@ -260,7 +302,11 @@ async def _refusal(response: "httpx.Response", key: Key | None) -> ModelError:
             body += chunk
             if len(body) > MAX_ERROR_BYTES:
                 break
-    error = refused(response.status_code, response.headers, bytes(body))
+    return bytes(body)
+
+
+async def _refusal(response: "httpx.Response", key: Key | None) -> ModelError:
+    error = refused(response.status_code, response.headers, await _start_of(response))
     if response.status_code == 401:
         advice = f"check the key in {key.source}" if key else "no key was sent; set `api_key_env`"
         return ModelError(f"{error}; {advice}", retryable=error.retryable, billed=False)

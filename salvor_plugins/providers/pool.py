@@ -25,17 +25,20 @@ def _tls() -> ssl.SSLContext:
 
 class Pool:
     def __init__(self, url: str, idle_seconds: float) -> None:
-        self._url = url
         self._timeout = httpx.Timeout(idle_seconds, connect=min(idle_seconds, CONNECT_SECONDS))
         self._use_proxies = urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1")
         self._idle: PerLoop[list[httpx.AsyncClient]] = PerLoop(list)
 
     @asynccontextmanager
-    async def post(self, body: bytes, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
+    async def send(
+        self, url: str, body: bytes | None, headers: dict[str, str]
+    ) -> AsyncIterator[httpx.Response]:
+        """Post the body, or get the URL if there is none."""
+        method = "GET" if body is None else "POST"
         idle = self._idle.get()
         client = idle.pop() if idle else self._connect()
         try:
-            async with client.stream("POST", self._url, content=body, headers=headers) as response:
+            async with client.stream(method, url, content=body, headers=headers) as response:
                 yield response
         except BaseException:
             await client.aclose()

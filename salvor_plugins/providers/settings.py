@@ -32,6 +32,8 @@ class Settings:
     timeout_seconds: float = 300  # The longest silence. A whole reply may take longer.
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
+    context_window: int | None = None
+    max_reply_tokens: int | None = None
     prompt_caching: bool = True
     attachments: bool = True
 

@@ -11,7 +11,7 @@ def _are_headers(headers: dict[str, str]) -> bool:
     return all(HEADER_NAME.fullmatch(k) and HEADER_VALUE.fullmatch(v) for k, v in headers.items())
 
 
-_Rate = Annotated[int, must_be("a positive whole number", lambda value: value > 0)]
+_Positive = Annotated[int, must_be("a positive whole number", lambda value: value > 0)]
 _Retries = Annotated[int, must_be("a whole number, 0 or more", lambda value: value >= 0)]
 _Timeout = Annotated[float, number("a positive number", lambda value: 0 < value < math.inf)]
 _FieldName = Annotated[str, must_be("the name of a request field", is_identifier)]
@@ -28,8 +28,10 @@ class ProviderTable(Table):
     headers: _Headers | None = None
     max_retries: _Retries | None = None
     timeout_seconds: _Timeout | None = None
-    requests_per_minute: _Rate | None = None
-    tokens_per_minute: _Rate | None = None
+    requests_per_minute: _Positive | None = None
+    tokens_per_minute: _Positive | None = None
     max_tokens_field: _FieldName | None = None
+    context_window: _Positive | None = None
+    max_reply_tokens: _Positive | None = None
     prompt_caching: bool | None = None
     attachments: bool | None = None

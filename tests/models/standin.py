@@ -54,6 +54,7 @@ class StandIn(ThreadingTCPServer):
         self.vendor = vendor
         self.queued = deque()  # Answers to give before the vendor's own.
         self.requests, self.headers, self.rejections = [], [], []
+        self.pages, self.asked = {}, []  # What other paths answer, and those that were asked for.
         self.connections = 0
         self.before_answer = lambda body: None
         self.closing = threading.Event()
@@ -95,9 +96,18 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             super().handle()
 
+    def do_GET(self):
+        self.server.asked.append(path := self.path.removeprefix(self.server.root))
+        self.send(self.server.pages.get(path, Raw(status=404)))
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        raw = self.server.answer(self.path, {k.lower(): v for k, v in self.headers.items()}, body)
+        if self.path.removeprefix(self.server.root) in self.server.pages:
+            return self.do_GET()
+        headers = {k.lower(): v for k, v in self.headers.items()}
+        return self.send(self.server.answer(self.path, headers, body))
+
+    def send(self, raw):
         self.send_response(raw.status)
         kind = "text/event-stream" if raw.status == 200 else "application/json"
         headers = {"content-type": kind, "transfer-encoding": "chunked"} | raw.headers

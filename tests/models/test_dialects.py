@@ -194,7 +194,8 @@ async def test_chat_replaces_an_id_that_an_earlier_turn_used(link):
         (part("f", "{}", index=0, id="a"), "content_filter", "refusal"),
         (chunk({"refusal": "No."}), "stop", "refusal"),
         (chunk({"content": "a"}), "tool_calls", "end_turn"),
-        (chunk({}), "malformed_function_call", "malformed_function_call"),
+        (chunk({"content": "a"}), "model_length", "model_context_window_exceeded"),
+        (chunk({}), "from_the_future", "from_the_future"),
     ],
 )
 async def test_chat_finish_reasons_become_stop_reasons(link, event, finish, stop):
