@@ -21,6 +21,8 @@ from .local_drivers import LocalDrivers
 _CLOSE_TIMEOUT = 2.0  # Seconds. A driver that cannot sign off in time counts as crashed.
 _LAPSED = """SELECT id, process FROM salvor.drivers
     WHERE id = ANY ((SELECT salvor.lapsed($1))::bigint[]) AND process IS NOT NULL"""
+# A reader may be on a standby, and leaves the dead to those who can write.
+_IF_WRITABLE = "WHERE NOT current_setting('transaction_read_only')::boolean"
 
 
 def new_ticket() -> int:
@@ -61,11 +63,10 @@ class Driver:
             raise
 
     async def bury_local_dead(self) -> bool:
-        """Free the runs of this machine's drivers that have ended. Returns whether any had."""
+        """Free the runs of this machine's drivers that have ended. Returns whether it did."""
         _, ended = self._local.scan()
-        for driver in ended:
-            await self._bury(driver)
-        return bool(ended)
+        buried = [driver for driver in ended if await self._bury(driver)]
+        return bool(buried)
 
     async def bury_all_known_dead(self) -> None:
         await self.bury_local_dead()
@@ -73,7 +74,8 @@ class Driver:
             if self._local.has_ended(process):
                 await self._bury(driver)
         running, _ = self._local.scan()
-        await self._connections.fetch("SELECT salvor.sweep($1, $2::bigint[])", (self.id, running))
+        sweep = f"SELECT salvor.sweep($1, $2::bigint[]) {_IF_WRITABLE}"
+        await self._connections.fetch(sweep, (self.id, running))
 
     async def leave(self) -> None:
         if self._heartbeat.ident is None:
@@ -104,6 +106,8 @@ class Driver:
             await self._connections.fetch(fence, (*self._terms, generation))
             self._fenced = generation
 
-    async def _bury(self, driver: int) -> None:
-        await self._connections.fetch("SELECT salvor.bury($1)", (driver,))
-        self._local.forget(driver)
+    async def _bury(self, driver: int) -> bool:
+        buried = await self._connections.fetch(f"SELECT salvor.bury($1) {_IF_WRITABLE}", (driver,))
+        if buried:
+            self._local.forget(driver)
+        return bool(buried)

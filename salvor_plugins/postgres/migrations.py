@@ -9,7 +9,7 @@ from salvor_core.specs import StoreError
 from .connections import Address, Connection, Connections
 
 # The scripts that lead to each format in turn. A released script is never edited.
-_STEPS = [("1_tables.sql", "1_drivers.sql", "1_runs.sql"), ("2_drivers.sql",)]
+_STEPS = [("1_tables.sql", "1_drivers.sql", "1_runs.sql"), ("2_drivers.sql", "2_replication.sql")]
 FORMAT = len(_STEPS)
 
 # It names the space of two-part advisory locks that are Salvor's. 0 to 63 are for claims.
@@ -18,8 +18,9 @@ SCHEMA_LOCK = "pg_advisory_xact_lock(1935764598, -1)"
 _DESCRIBE = """SELECT version, current_setting('transaction_isolation'), identity || '-' ||
     (SELECT oid FROM pg_database WHERE datname = current_database()) FROM salvor.format"""
 
-# One statement, so that a process which freezes half way cannot keep the lock.
-_STEP = f"""
+# One statement, so that a process which freezes half way cannot keep the lock. It takes every step
+# at once, because a database that publishes its tables cannot update `format` as format 1 left it.
+_UPGRADE = f"""
 DECLARE
     found_version integer := 0;
 BEGIN
@@ -29,9 +30,9 @@ BEGIN
     ELSIF EXISTS (SELECT FROM pg_tables WHERE schemaname = 'salvor' AND tablename = 'format') THEN
         SELECT version INTO found_version FROM salvor.format;
     END IF;
-    IF found_version = {{version}} - 1 THEN
+    IF found_version = {{version}} THEN
         EXECUTE {{script}};
-        UPDATE salvor.format SET version = {{version}};
+        UPDATE salvor.format SET version = {FORMAT};
     END IF;
 END"""
 
@@ -54,8 +55,9 @@ async def migrate(connections: Connections) -> str:
             )
         if version == FORMAT:
             return identity
-        script = "".join((files(__package__) / "sql" / n).read_text() for n in _STEPS[version])
-        await run_block(connection, sql.SQL(_STEP).format(version=version + 1, script=script))
+        names = [name for step in _STEPS[version:] for name in step]
+        script = "".join((files(__package__) / "sql" / name).read_text() for name in names)
+        await run_block(connection, sql.SQL(_UPGRADE).format(version=version, script=script))
         return await migrate(connection)
 
     return await connections.use(migrate)

@@ -89,11 +89,11 @@ class PostgresStore(Store):
 
     async def append(self, commits: Sequence[Commit]) -> Sequence[Refusal | None]:
         if len(commits) == 1 and commits[0].is_step:
-            step = partial(append_step, commit=commits[0], driver=self._driver.id)
+            step = partial(append_step, commit=commits[0], driver=self.driver.id)
             if await self.connections.use_in_place(step):
                 return [None]
         group = Group(commits)
-        ((verdicts,),) = await self._driver.write(_APPEND, *group.arguments)
+        ((verdicts,),) = await self.driver.write(_APPEND, *group.arguments)
         return group.refusals(verdicts)
 
     async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
@@ -101,7 +101,7 @@ class PostgresStore(Store):
         return await self._fetch(query, run_id, clamp(from_seq))
 
     async def runs(self, query: RunQuery) -> Sequence[RunRow]:
-        driver = self._driver
+        driver = self.driver
         statement, values = select(query, driver.id)
 
         async def find() -> list[Any]:
@@ -114,7 +114,7 @@ class PostgresStore(Store):
         return list(map(to_row, await retry_while_unavailable(find, self._retry_seconds)))
 
     async def acquire(self, run_id: str) -> RunRow | None:
-        driver, ticket = self._driver, new_ticket()
+        driver, ticket = self.driver, new_ticket()
 
         async def take() -> RunRow | None:
             rows = await driver.write(_ACQUIRE, run_id, ticket)
@@ -140,7 +140,7 @@ class PostgresStore(Store):
     async def lingering_at(self, run_id: str, seq: int) -> bool:
         if not await self._fetch(_LINGERING, run_id, seq):
             return False
-        await retry_while_unavailable(self._driver.bury_all_known_dead, self._retry_seconds)
+        await retry_while_unavailable(self.driver.bury_all_known_dead, self._retry_seconds)
         return bool(await self._fetch(_LINGERING, run_id, seq))
 
     async def post(self, run_id: str, message: bytes) -> bool:
@@ -179,7 +179,7 @@ class PostgresStore(Store):
         return self._opened[0]
 
     @property
-    def _driver(self) -> Driver:
+    def driver(self) -> Driver:
         return self._opened[1]
 
     @property
@@ -204,7 +204,7 @@ class PostgresStore(Store):
 
     async def _write(self, query: str, *values: object) -> list[Any]:
         return await retry_while_unavailable(
-            lambda: self._driver.write(query, *values), self._retry_seconds
+            lambda: self.driver.write(query, *values), self._retry_seconds
         )
 
     async def _check_direct(self, identity: str) -> None:

@@ -14,8 +14,9 @@ from salvor_core import Agent, GraphBuilder, Runtime, flow
 from salvor_core.specs import ConfigError, ModelError
 from salvor_core.testing import ManualClock, ScriptedModel
 
-NO_POLLING = {"poll_seconds": 3600}  # So that only a job can make the worker look.
+NO_POLLING = {"poll_seconds": 3600}  # So that only dispatch can make the worker look.
 EVERY_SECOND = "* * * * * *"
+OFTEN = {"schedules": {"often": {"cron": EVERY_SECOND, "run": "paying", "input": 7}}}
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ async def client(postgres_url, stack):
 
 async def listening(url, workers=1):
     def count():
-        if execute(url, "SELECT to_regnamespace('salvor_jobs')") == [(None,)]:
+        if execute(url, "SELECT to_regclass('salvor_jobs.procrastinate_workers')") == [(None,)]:
             return 0
         return execute(url, "SELECT count(*) FROM salvor_jobs.procrastinate_workers")[0][0]
 
@@ -101,7 +102,7 @@ async def test_a_faulty_job_neither_strands_nor_repeats_a_run(
     start_worker, client, postgres_url, world, paying, fault
 ):
     for _ in range(3):
-        await start_worker(flows=[paying])
+        await start_worker(flows=[paying], config={"postgres": {"lease_seconds": 2}})
     await listening(postgres_url, 3)
     before_each_job(postgres_url, fault)
     for run in [await client.start(paying, n, detach=True) for n in range(20)]:
@@ -137,23 +138,97 @@ async def test_dispatch_leaves_an_applications_own_jobs_alone(start_worker, post
     assert execute(postgres_url, "SELECT * FROM procrastinate_workers") == []
 
 
-async def test_a_newer_procrastinate_replaces_the_jobs_schema(
+async def test_a_newer_procrastinate_replaces_the_jobs_tables(
     start_worker, client, postgres_url, paying
 ):
-    execute(postgres_url, "CREATE SCHEMA salvor_jobs; COMMENT ON SCHEMA salvor_jobs IS '1.3.9'")
-    await start_worker(flows=[paying], work=NO_POLLING)
-    table = "SELECT to_regclass('salvor_jobs.procrastinate_workers') IS NOT NULL"
-    await until(lambda: execute(postgres_url, table)[0][0])
+    old = await start_worker()
     await listening(postgres_url)
+    await old.stop_working()
+    execute(postgres_url, "COMMENT ON TABLE salvor_jobs.procrastinate_jobs IS '1.3.9'")
+    table = "SELECT 'salvor_jobs.procrastinate_jobs'::regclass::oid"
+    before = execute(postgres_url, table)
+    await start_worker(flows=[paying], work=NO_POLLING)
+    await listening(postgres_url)
+    assert execute(postgres_url, table) != before
     await ended(client, await client.start(paying, 1, detach=True))
+
+
+@pytest.fixture
+def role(postgres_url):
+    """A role that may not create schemas, and the URL that acts as it."""
+    name = f"app_{postgres_url.rpartition('/')[2]}"
+    execute(postgres_url, f"CREATE ROLE {name}; CREATE SCHEMA salvor AUTHORIZATION {name}")
+    return name, f"{postgres_url}?options=-crole%3D{name}"
+
+
+@pytest.mark.parametrize(
+    "grant", ["AUTHORIZATION {}", "; GRANT USAGE, CREATE ON SCHEMA salvor_jobs TO {}"]
+)
+async def test_schedules_tick_in_a_schema_that_an_administrator_made(
+    start_worker, postgres_url, role, world, paying, grant
+):
+    name, url = role
+    execute(postgres_url, f"CREATE SCHEMA salvor_jobs {grant.format(name)}")
+    await start_worker(url, flows=[paying], config=OFTEN)
+    await until(lambda: world.ledger)
+
+
+async def test_a_worker_without_its_schema_says_what_is_lost_and_still_drives_runs(
+    start_worker, role, stack, paying, caplog
+):
+    await start_worker(role[1], flows=[paying], config=OFTEN, work=NO_POLLING)
+    await until(lambda: "keeps none of its schedules" in caplog.text)
+    assert "permission denied" in caplog.text
+    client = await stack.enter_async_context(Runtime.open(role[1]))
+    await ended(client, await client.start(paying, 1, detach=True))
+
+
+async def test_an_idle_worker_does_not_keep_asking(proxy, start_worker, postgres_url):
+    def asked(words):
+        return sum(words in request for request in proxy.traffic)
+
+    await start_worker(f"{proxy.url}?sslmode=disable")
+    await until(lambda: asked(b"LISTEN"))
+    await asyncio.sleep(0.6)
+    proxy.traffic.clear()
+    await asyncio.sleep(1.5)
+    # Polling made some twenty requests in that time.
+    assert asked(b"procrastinate_fetch_job") + asked(b"FROM salvor.runs") <= 2
+    assert asked(b"FROM look_ahead") <= 4
+
+
+async def test_a_run_that_one_worker_leaves_is_found_by_another(
+    start_worker, client, postgres_url, paying
+):
+    for team in "abc":
+        await start_worker(flows=[paying], work={**NO_POLLING, "labels": {"team": team}})
+    await listening(postgres_url, 3)
+    for team in "abc":
+        await ended(client, await client.start(paying, 1, labels={"team": team}, detach=True))
+
+
+@pytest.mark.parametrize("end", ["lapses", "is buried"])
+async def test_a_worker_that_does_not_poll_takes_over_from_a_driver(
+    start_worker, client, postgres_url, paying, end
+):
+    run = await client.start(paying, 1, labels={"queue": "mail"}, detach=True)
+    lease = "2 s" if end == "lapses" else "1 hour"
+    execute(postgres_url, "SELECT salvor.fence(7, 'far:1', NULL, %s, NULL, 1)", lease)
+    assert execute(postgres_url, "SELECT salvor.acquire(7, 1, %s, 1)", run.id)
+    await start_worker(flows=[paying], work={**NO_POLLING, "queues": "mail"})
+    await listening(postgres_url)
+    if end == "is buried":
+        execute(postgres_url, "SELECT salvor.bury(7)")
+        used = "SELECT is_called FROM salvor_jobs.procrastinate_jobs_id_seq"
+        assert execute(postgres_url, used) == [(True,)]
+    assert (await ended(client, run)).state == "completed"
 
 
 async def test_a_schedule_starts_one_run_per_tick_however_many_workers(
     start_worker, client, postgres_url, world, paying
 ):
-    config = {"schedules": {"often": {"cron": EVERY_SECOND, "run": "paying", "input": 7}}}
     for _ in range(3):
-        await start_worker(flows=[paying], config=config)
+        await start_worker(flows=[paying], config=OFTEN)
     await listening(postgres_url, 6)
     before_each_job(
         postgres_url,

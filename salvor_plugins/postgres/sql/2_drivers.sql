@@ -63,6 +63,20 @@ BEGIN
     UPDATE salvor.drivers SET generation = greatest(generation, generation_) WHERE id = me;
 END $$;
 
+-- An idle worker hears only of its own queues, so each queue that gains a run is told.
+CREATE OR REPLACE FUNCTION salvor.bury(dead bigint) RETURNS void LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    queues text[];
+BEGIN
+    PERFORM pg_advisory_xact_lock(-dead);
+    DELETE FROM salvor.drivers WHERE id = dead;
+    WITH freed AS (UPDATE salvor.runs SET owner = NULL WHERE owner = dead RETURNING queue)
+    SELECT array_agg(DISTINCT queue) INTO queues FROM freed;
+    PERFORM salvor.hint(queue, 0) FROM unnest(queues) AS queue;
+    DELETE FROM salvor.lingerers WHERE driver = dead;
+END $$;
+
 -- Buries each lapsed driver that asked to be presumed dead by now, unless it is among `running`,
 -- which are known to exist. So is one that has long been silent and that no run depends on.
 CREATE FUNCTION salvor.sweep(me bigint, running bigint[]) RETURNS void LANGUAGE plpgsql AS $$
