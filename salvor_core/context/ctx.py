@@ -424,6 +424,20 @@ class RunCtx:
 
     # For writing a loop or an engine of your own. Flows seldom need these.
 
+    @contextmanager
+    def telling_model(self, unconfirmed: set[str]) -> Iterator[None]:
+        """In this block an `Unconfirmed` write with no declared key fails, and is not in doubt.
+
+        Its tool is kept in `unconfirmed` until a person approves a further call. An inner block
+        uses the outer one's set, so that a sub-agent is no way around that person.
+        """
+        lane, outer = self._lane, self._lane.scope.unconfirmed
+        before = lane.rescope(unconfirmed=unconfirmed if outer is None else outer)
+        try:
+            yield
+        finally:
+            lane.rescope(**before)
+
     @property
     def started(self) -> bool:
         """Whether the run's head has been recorded or replayed."""

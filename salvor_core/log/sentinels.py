@@ -13,7 +13,7 @@ _RESERVED = frozenset({_ERROR, _SUSPEND, _PLAIN})
 FAILURE_KINDS = frozenset(
     {
         *("handler", "invalid_input", "output_serialization", "key_collision"),
-        *("rejected", "model", "budget", "exception"),
+        *("rejected", "model", "budget", "exception", "unconfirmed"),
     }
 )
 

@@ -73,6 +73,7 @@ class Dialogue:
         self._typed = agent.output if output_schema is ... else None
         self._tracker = FailureTracker()
         self._unsent: list[Json] = []  # Results that must open the next user message.
+        self._unconfirmed = set(after._unconfirmed) if after else set[str]()
         self._settings = self._empty_request()
         self._request = ModelRequest(self._settings)
         if after is not None:
@@ -96,7 +97,7 @@ class Dialogue:
         self._unsent = []
         if self._ready is not None:
             await self._ready(ctx)
-        with ctx.limit(budgets):
+        with ctx.limit(budgets), ctx.telling_model(self._unconfirmed):
             async with ctx.batch():
                 while (answer := await self._step(ctx)) is _NO_ANSWER:
                     pass

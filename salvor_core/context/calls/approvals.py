@@ -71,6 +71,8 @@ async def seek_approval(
     """
     reason = question = f"approval required to call `{tool.name}`"
     traceback = approval = None
+    if tool.name in (lane.scope.unconfirmed or ()):
+        reason += ", because its last call answered with an error and may have acted all the same"
     if recorded := await lane.peek_recorded():
         if not _is_approval(recorded):
             return None

@@ -13,7 +13,7 @@ from hashlib import sha256
 
 from ...journal import DROPPED, still_running
 from ...log import AnyEvent, Failure, Suspend, decode_output, kinds, present, wait_kind
-from ...specs import Attempt, Tool, ToolError, UnusableOutput, structured_part
+from ...specs import Attempt, Tool, ToolError, Unconfirmed, UnusableOutput, structured_part
 from ...values import (
     InvalidValue,
     Json,
@@ -48,6 +48,7 @@ MAX_WRITE_ATTEMPTS = 3  # Intents for one write that `reconcile` may close as no
 
 # Libraries raise these in the ordinary way. Any other class that is no `Exception` ends the drive.
 _ORDINARY = (Exception, SystemExit, asyncio.CancelledError, GeneratorExit, BaseExceptionGroup)
+_UNCONFIRMED = "It may have acted all the same, so a person must approve its next call"
 _KINDS = {kind.value: kind for kind in CallKind}
 
 
@@ -108,7 +109,9 @@ class RecordedCall:
 
     async def _call(self, intent_is_next: bool) -> Result:
         lane = self.lane
-        live = not intent_is_next and lane.live
+        live, unconfirmed = not intent_is_next and lane.live, lane.scope.unconfirmed
+        if unconfirmed and not intent_is_next:
+            self.asked |= self.tool.name in unconfirmed
         may_ask = (self.tool.asks_approval or self.asked) if live else not intent_is_next
         if may_ask and self.approval != "granted":
             approval = await seek_approval(
@@ -119,6 +122,8 @@ class RecordedCall:
             if self.approval == "refused":
                 return self._failed(refusal(lane, self.tool).failure)
             self.granted = approval if self.approval == "granted" else None
+            if unconfirmed and self.granted:
+                unconfirmed.discard(self.tool.name)
         at_once = live and not may_ask and lane.has_slot and not lane.scope.meters
         outcome, lost = await (self._start() if at_once else self._intent_and_outcome()), 0
         while outcome.kind == "ToolCallNotPerformed":
@@ -132,6 +137,8 @@ class RecordedCall:
         if isinstance(output, Failure):
             if key := outcome.payload.get("open_key"):
                 lane.open_keys[self._identity] = key
+            if output.kind == "unconfirmed" and unconfirmed is not None:
+                unconfirmed.add(self.tool.name)
             return self._failed(output)
         if isinstance(output, Suspend):
             wait = await open_wait(lane, "tool", output.reason, output.input_schema)
@@ -358,6 +365,10 @@ class RecordedCall:
             # A `ToolError` promises that nothing happened, but only a promise that can hold counts.
             uncertain |= not isinstance(error, ToolError) or caller.wrote
             uncertain |= still_running(caller.attempt)
+            if self._model_is_told(error, caller):
+                message = f"tool `{tool.name}` answered with an error: {cause}. {_UNCONFIRMED}"
+                recorded = recorded_failure(Failure("unconfirmed", message))
+                break
             if tool.effect == "write" and uncertain:
                 inquiry = self._inquiry(intent)
                 inquiry.begin(cause, tracebacks.text)
@@ -378,6 +389,15 @@ class RecordedCall:
             extra = {**extra, "traceback": tracebacks.text}
         return lane.close_call(intent, kinds.ToolCallCompleted, {"output": recorded, **extra})
 
+    def _model_is_told(self, error: BaseException, caller: InCall) -> bool:
+        """Whether an agent goes on past a write that may have acted. A claim could not say that."""
+        return (
+            isinstance(error, Unconfirmed)
+            and self.lane.scope.unconfirmed is not None
+            and self.tool.effect == "write"
+            and not (self.tool.declares_key or caller.wrote or still_running(caller.attempt))
+        )
+
     def _ends_drive(self, intent: ToolIntent, error: BaseException) -> bool:
         """Such an error is meant to unwind everything, but the second time it is a failure."""
         if isinstance(error, _ORDINARY):
@@ -387,7 +407,8 @@ class RecordedCall:
 
 
 def _is_final(error: BaseException) -> bool:
-    return isinstance(error, ContextError) or (isinstance(error, ToolError) and not error.retry)
+    refused = isinstance(error, ToolError) and not error.retry
+    return refused or isinstance(error, ContextError | Unconfirmed)
 
 
 def _mismatch(output: Json, schema: Json) -> list[Violation]:

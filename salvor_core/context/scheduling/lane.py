@@ -34,6 +34,8 @@ class Scope(NamedTuple):
     batched: bool = False  # Whether a result may share a commit with the next intent.
     patches: Mapping[str, bool] = {}
     is_caught: Callable[[], bool] = bool  # Whether something around it catches a failed call.
+    # Inside an agent: the tools whose last write answered with an error, and may have acted.
+    unconfirmed: set[str] | None = None
 
 
 class Position:
