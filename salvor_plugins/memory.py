@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, hookimpl
+from salvor_core.specs import (
+    Commit,
+    Refusal,
+    RunQuery,
+    RunRow,
+    Store,
+    TextBuffer,
+    TextKey,
+    TextPiece,
+    hookimpl,
+)
 
 __all__ = ["MemoryStore"]
 
@@ -22,13 +32,14 @@ class MemoryStore(Store):
         from salvor_core.specs import Tables  # Here, since every start imports this module.
 
         self._tables = Tables()
+        self._text = _MemoryText()
         self._closed: set[str] = set()
         self._name = os.urandom(8).hex()
 
     def another_driver(self) -> MemoryStore:
         """A store over the same data, as a second process would have."""
         other = MemoryStore()
-        other._tables, other._closed = self._tables, self._closed
+        other._tables, other._text, other._closed = self._tables, self._text, self._closed
         return other
 
     def crash(self) -> None:
@@ -44,6 +55,9 @@ class MemoryStore(Store):
 
     def append_now(self, commits: Sequence[Commit]) -> Sequence[Refusal | None] | None:
         return self._tables.append(commits, self._name)
+
+    def open_text(self) -> TextBuffer:
+        return self._text
 
     async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
         return self._tables.read(run_id, from_seq)
@@ -80,3 +94,24 @@ class MemoryStore(Store):
 
     def _alive(self, driver: str) -> bool:
         return driver not in self._closed
+
+
+class _MemoryText(TextBuffer):
+    def __init__(self) -> None:
+        self._calls: dict[TextKey, bytearray] = {}
+
+    async def write(self, pieces: Sequence[TextPiece]) -> None:
+        for key, position, data in pieces:
+            kept = self._calls.setdefault(key, bytearray())
+            kept[position:] = bytes(max(position - len(kept), 0)) + data
+
+    async def read(self, positions: Mapping[TextKey, int]) -> Mapping[TextKey, bytes]:
+        found = {key: self._calls.get(key, b"")[start:] for key, start in positions.items()}
+        return {key: bytes(data) for key, data in found.items() if data}
+
+    async def keys(self, run_ids: Collection[str] | None = None) -> Collection[TextKey]:
+        return [key for key in self._calls if run_ids is None or key.run_id in run_ids]
+
+    async def drop(self, keys: Collection[TextKey]) -> None:
+        for key in keys:
+            self._calls.pop(key, None)

@@ -100,6 +100,10 @@ class GroupCommitter:
     def others_are_calling(self, run_id: str) -> bool:
         return any(each.state.calls for each in self._journals.values() if each.run_id != run_id)
 
+    def committing(self) -> dict[str, RunState]:
+        """The runs whose commits are queued or in flight."""
+        return {journal.run_id: journal.state for journal in self._batch + self._queue}
+
     def submit(self, journal: PendingCommit, alone: bool = False) -> bool:
         """Queue a commit. One with nobody to share with is made in place; True if that landed."""
         alone = alone and len(self._journals) <= 1 and not self._flushing

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -12,7 +20,8 @@ from ..log import GENESIS, AnyEvent, RunState, State, TamperEvident, unseal
 from ..specs import Clock, RunQuery, RunRow, Store
 from ..values import InvalidValue
 from .programs.loader import Programs
-from .subscriptions import Live, Subscriptions
+from .subscriptions import POLL_SECONDS, Subscription, Subscriptions
+from .text.replies import Live, Replies
 from .views import Run, RunInfo
 
 Names: TypeAlias = str | Iterable[str] | None  # One, several, or none given.
@@ -112,10 +121,12 @@ class Reader:
                         return run
                 await subscription.pause()
 
-    async def stream(self, run_id: str, until_ended: bool) -> AsyncGenerator[AnyEvent | Live]:
-        """All of a run's events and live text, internal or not."""
+    async def stream(
+        self, run_id: str, until_ended: bool, replies: Replies
+    ) -> AsyncGenerator[AnyEvent | Live]:
+        """All of a run's events, and the text that `replies` shows, internal or not."""
         seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_TIMEOUT
-        with self._subscriptions.follow(run_id) as subscription:
+        with self._subscriptions.follow(run_id, text=True) as subscription:
             await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
             while True:
                 try:
@@ -123,8 +134,10 @@ class Reader:
                 except UnknownRun:
                     if seq or (monotonic() > give_up_at and not self._is_active(run_id)):
                         raise
+                    replies.join_at(0)
                     await subscription.pause()
                     continue
+                replies.join_at(row.next_seq)
                 done = self._is_over(row, until_ended)
                 records = await self._store.read(run_id, seq) if row.next_seq > seq else ()
                 events, chain = unseal(run_id, records, seq, chain)
@@ -132,19 +145,34 @@ class Reader:
                     raise TamperEvident(run_id, seq + len(events), "the end of the log is missing")
                 for event in events:
                     # Text comes after its call's intent, and before its outcome.
-                    while subscription.text and subscription.text[0].seq < event.seq:
-                        yield subscription.text.popleft()
+                    for item in _text_before(event.seq, subscription, replies):
+                        yield item
+                    for item in replies.on_event(event):
+                        yield item
                     yield event
-                seq += len(events)
-                while subscription.text and subscription.text[0].seq < seq:
-                    yield subscription.text.popleft()
-                if done:
-                    return
-                await subscription.pause()
+                if events:
+                    seq += len(events)
+                    subscription.saw_events()
+                intents = replies.intents if row.driven else ()
+                pause = self._subscriptions.watch(subscription, intents, seq, self.is_resting(row))
+                look_at, look = monotonic() + pause, False
+                while not look:
+                    for item in _text_before(seq, subscription, replies):
+                        look_at = min(look_at, monotonic() + POLL_SECONDS)
+                        yield item
+                    if done:
+                        return
+                    left = look_at - monotonic()
+                    look = left <= 0 or await subscription.pause(left)
 
     def _is_over(self, row: RunRow, until_ended: bool) -> bool:
         """Whether somebody who follows the run has seen all that they asked for."""
         return self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
+
+
+def _text_before(seq: int, subscription: Subscription, replies: Replies) -> Iterator[Live]:
+    while subscription.text and subscription.text[0].seq < seq:
+        yield from replies.on_text(subscription.text.popleft())
 
 
 def as_list(names: str | Iterable[str]) -> list[str]:

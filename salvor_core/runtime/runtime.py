@@ -7,7 +7,7 @@ import builtins
 import contextvars
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -30,8 +30,9 @@ from .plugins.catalog import Catalog
 from .plugins.manager import Plugins, checked_interceptor
 from .programs.loader import Programs
 from .queries import Names, as_list, parse_states
-from .subscriptions import Live, Subscriptions, text_only, with_recorded_text, with_speakers
+from .subscriptions import Live, Subscriptions, text_only, with_speakers
 from .supervisor import CANCEL_TIMEOUT, Supervisor
+from .text.replies import Offset, Replies
 from .validation import UNSET, Recover, Resolution, Resume, Send
 from .views import Run, RunInfo, Wait, run_uuid
 
@@ -137,7 +138,10 @@ class Runtime:
                 on_text=subscriptions.on_text,
                 interceptors=(*self._interceptors, *catalog.plugins.interceptors()),
             )
-            self._open = Supervisor(store, services, programs, subscriptions)
+            supervisor = Supervisor(store, services, programs, subscriptions)
+            text = subscriptions.sharing_text(store, supervisor.committing)
+            await stack.enter_async_context(text)
+            self._open = supervisor
             self._stack = stack.pop_all()
         return self
 
@@ -426,26 +430,44 @@ class Runtime:
             return await self._supervisor.reader.wait(run_uuid(run_id), until_ended)
 
     def stream(
-        self, run_id: str, from_seq: int = 0, *, until_ended: bool = False, sub_agents: bool = False
-    ) -> AsyncIterator[AnyEvent | Live]:
+        self,
+        run_id: str,
+        from_seq: int = 0,
+        *,
+        offset: Offset | None = None,
+        until_ended: bool = False,
+        sub_agents: bool = False,
+    ) -> AsyncGenerator[AnyEvent | Live]:
         """Yield a run's events until it ends or rests. A slow reader never holds up the run.
 
-        If this runtime drives the run, `TextDelta` and `AttemptRestarted` come in between, as in
-        `stream_text`. The events are the whole log, with every sub-agent's reply.
+        The events are the whole log, with every sub-agent's reply. The items of `stream_text` come
+        in between, for the replies that are not recorded yet; with an `offset`, for all after it.
         """
-        items = self._supervisor.reader.stream(run_uuid(run_id), until_ended)
-        return with_speakers(items, self._supervisor.programs.document, from_seq, sub_agents)
+        supervisor = self._supervisor
+        items = supervisor.reader.stream(run_uuid(run_id), until_ended, Replies(from_seq, offset))
+        return with_speakers(items, supervisor.programs.document, from_seq, sub_agents)
 
     def stream_text(
-        self, run_id: str, *, until_ended: bool = False, sub_agents: bool = False
+        self,
+        run_id: str,
+        *,
+        from_seq: int = 0,
+        offset: Offset = 0,
+        until_ended: bool = False,
+        sub_agents: bool = False,
     ) -> AsyncIterator[Live]:
-        """Yield what a run's agents say, from the start, until it ends or rests.
+        """Yield what a run's agents say as they write it, in any process, until it ends or rests.
 
-        Text comes as it is written if this runtime drives the run, and otherwise a reply at a time.
+        To go on after a delta, pass its `seq` as `from_seq` and `delta.offset + len(delta.text)` as
+        `offset`. Replies that other lanes wrote at the same time then start again, unless `offset`
+        maps the `seq` of each reply to its own.
         What sub-agents and branch nodes say is left out unless `sub_agents`.
         """
-        items = with_recorded_text(self._supervisor.reader.stream(run_uuid(run_id), until_ended))
-        return text_only(with_speakers(items, self._supervisor.programs.document, 0, sub_agents))
+        return text_only(
+            self.stream(
+                run_id, from_seq, offset=offset, until_ended=until_ended, sub_agents=sub_agents
+            )
+        )
 
     def observe(
         self,
@@ -513,6 +535,7 @@ class Runtime:
         from .maintenance.deleting import Deleter
 
         await Deleter(self.store).delete(run_id, damaged)
+        await self._subscriptions.forget_text([run_uuid(run_id)])
 
     async def prune(
         self,
@@ -540,7 +563,9 @@ class Runtime:
             if not seconds_in(older_than) and older_than:
                 raise InvalidValue("an age cannot be negative")
             selection.idle_since = self.clock.now() - int(seconds_in(older_than) * SECOND)
-        return await Deleter(self.store).prune(selection, dry_run, damaged)
+        pruned = await Deleter(self.store).prune(selection, dry_run, damaged)
+        await self._subscriptions.forget_text(() if dry_run else pruned.deleted)
+        return pruned
 
     async def export_runs(
         self,

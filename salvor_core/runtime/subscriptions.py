@@ -1,22 +1,39 @@
-"""Following runs: committed events from any process, and reply text from this one."""
+"""Following runs: their committed events and the text of their replies, from any process.
+
+A reader learns of events by looking at its run's row. This runtime tells it when to look if it
+drives the run, and otherwise it polls. Text is pushed to it: from `on_text` if the run is driven
+here, and otherwise by the `TextWatcher`, from what the driver's `TextWriter` put into the store.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import os
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from time import monotonic
 
-from ..context import Reply
 from ..log import AnyEvent, Event
-from ..specs import AttemptRestarted, Committed, Observer, StoreError, Tenure, TextDelta
+from ..specs import (
+    AttemptRestarted,
+    Committed,
+    Observer,
+    Store,
+    StoreError,
+    Tenure,
+    TextDelta,
+    TextKey,
+)
 from .speakers import LoadDocument, Speakers
-
-Live = TextDelta | AttemptRestarted
+from .text.replies import Live as Live
+from .text.watcher import TextWatcher
+from .text.writer import Committing, TextWriter
 
 POLL_SECONDS = 0.05
+_IDLE_POLLS_PER_SECOND = 200  # For all of a runtime's idle streams together.
 _MAX_BACKLOG = 10_000
 _MAX_UNFOLDED = 100
 
@@ -26,25 +43,38 @@ logger = logging.getLogger("salvor")
 class Subscription:
     """One reader's view of one run. Nothing here ever makes the run wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_id: str, wants_text: bool) -> None:
+        self.run_id, self.wants_text = run_id, wants_text
         self.text: deque[Live] = deque()
+        self.active_at = monotonic()  # When it last had text or an event.
+        self._notified = False
         self._changed = asyncio.Event()
 
     def notify(self) -> None:
+        """Have the reader look at its run."""
+        self._notified = True
         self._changed.set()
 
     def push(self, item: Live) -> None:
         if len(self.text) >= _MAX_BACKLOG:
             self._merge()
         self.text.append(item)
-        self.notify()
+        self.active_at = monotonic()
+        self._changed.set()
 
-    async def pause(self) -> None:
-        """Until something happens here, or it is time to look for what happened elsewhere."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
+    def saw_events(self) -> None:
+        self.active_at = monotonic()
+
+    async def pause(self, seconds: float = POLL_SECONDS) -> bool:
+        """Wait for text, or for a reason to look at the run. Returns whether to look."""
+        try:
+            async with asyncio.timeout(seconds):
                 await self._changed.wait()
+        except TimeoutError:
+            self._notified = True
         self._changed.clear()
+        look, self._notified = self._notified, False
+        return look
 
     def _merge(self) -> None:
         """A slow reader gets fewer, longer pieces. The oldest calls' text is in the log anyway."""
@@ -68,6 +98,7 @@ class _Driven:
     speakers: Speakers | None = None  # From the first commit on.
     unfolded: list[AnyEvent] = field(default_factory=list)  # Most runs never ask who speaks.
     early: list[Live] = field(default_factory=list)  # Restarts that came before that commit.
+    intents: dict[int, AnyEvent] = field(default_factory=dict)  # Of its open model calls.
     # The text so far of each call in flight, by intent, for readers who come late.
     under_way: dict[int, list[TextDelta]] = field(default_factory=dict)
 
@@ -87,20 +118,73 @@ class Subscriptions:
         self.text_observers: list[Callable[[Live], None]] = []
         self._by_run: dict[str, list[Subscription]] = {}
         self._driven: dict[str, _Driven] = {}
+        self._streams = 0
+        # These exist while the runtime is open, if its store has a buffer for text.
+        self._writer: TextWriter | None = None
+        self._watcher: TextWatcher | None = None
+
+    @asynccontextmanager
+    async def sharing_text(self, store: Store, committing: Committing) -> AsyncIterator[None]:
+        """Exchange text with the other processes of the store."""
+        if (buffer := store.open_text()) is None:
+            yield
+            return
+        writer = self._writer = TextWriter(store, buffer, committing)
+        watcher = self._watcher = TextWatcher(buffer)
+        process = os.getpid()
+        try:
+            yield
+        finally:
+            self._writer = self._watcher = None
+            if os.getpid() == process:  # A forked child leaves its parent's text alone.
+                async with aclosing(buffer):
+                    await watcher.close()
+                    await writer.close()
 
     @contextmanager
-    def follow(self, run_id: str) -> Iterator[Subscription]:
-        subscription = Subscription()
+    def follow(self, run_id: str, text: bool = False) -> Iterator[Subscription]:
+        subscription = Subscription(run_id, text)
         driven = self._driven.get(run_id)
-        for _, pieces in sorted(driven.under_way.items()) if driven else ():
+        for _, pieces in sorted(driven.under_way.items()) if driven and text else ():
             subscription.push(_joined(pieces))
         self._by_run.setdefault(run_id, []).append(subscription)
+        self._streams += text
         try:
             yield subscription
         finally:
+            self._streams -= text
             self._by_run[run_id].remove(subscription)
             if not self._by_run[run_id]:
                 del self._by_run[run_id]
+            if text and self._watcher is not None:
+                self._watcher.watch(subscription, ())
+
+    def watch(
+        self,
+        subscription: Subscription,
+        intents: Collection[AnyEvent],
+        next_seq: int,
+        resting: bool,
+    ) -> float:
+        """Get a stream the text of these open calls. Returns how long it may wait to look again.
+
+        Where there are many streams, those of quiet runs doze, and text wakes them.
+        """
+        seconds = self._streams / _IDLE_POLLS_PER_SECOND
+        if not resting:
+            seconds = min(seconds, (monotonic() - subscription.active_at) / 4)
+        if self._watcher is not None:
+            driven = self._driven.get(subscription.run_id)
+            elsewhere = [each for each in intents if not (driven and each.seq in driven.intents)]
+            self._watcher.watch(
+                subscription, elsewhere, next_seq if seconds > POLL_SECONDS else None
+            )
+        return max(seconds, POLL_SECONDS)
+
+    async def forget_text(self, run_ids: Collection[str]) -> None:
+        """Remove what dead drivers have left of the text of runs that are now deleted."""
+        if self._writer is not None and run_ids:
+            await self._writer.sweep(set(run_ids))
 
     def observe(
         self, on_events: Observer | None, on_text: Callable[[Live], None] | None, sub_agents: bool
@@ -122,7 +206,9 @@ class Subscriptions:
             subscription.notify()
 
     def drive_ended(self, run_id: str) -> None:
-        self._driven.pop(run_id, None)
+        if driven := self._driven.pop(run_id, None):
+            for seq in list(driven.under_way):
+                self._end_text(run_id, seq, driven)
         self.notify(run_id)
 
     def on_events(self, events: Committed) -> None:
@@ -131,14 +217,15 @@ class Subscriptions:
         if driven.speakers is None or driven.tenure is not events.tenure:
             driven.tenure, driven.speakers = events.tenure, Speakers()
             driven.unfolded = list(earlier)
+            if earlier and self._writer is not None and (left := _open_calls(earlier)):
+                self._writer.drop(left)
             while driven.early:
                 self._tell_observers(driven.early.pop(0), driven)
         driven.unfolded += events[max(len(earlier) - events[0].seq, 0) :]
         if len(driven.unfolded) > len(earlier) + _MAX_UNFOLDED:
             driven.fold()
-        for event in events if driven.under_way else ():
-            if event.kind == "ModelCallCompleted":
-                driven.under_way.pop(event.payload["seq"], None)
+        for seq in _track_intents(driven.intents, events):
+            self._end_text(events[0].run_id, seq, driven)
         if self._by_run:
             self.notify(events[0].run_id)
         for observer in self.observers:
@@ -155,16 +242,25 @@ class Subscriptions:
 
     def on_text(self, item: Live) -> None:
         driven = self._state_of(item.run_id)
-        if isinstance(item, TextDelta):
-            driven.under_way.setdefault(item.seq, []).append(item)
-        else:
-            driven.under_way.pop(item.seq, None)
+        if isinstance(item, AttemptRestarted):
+            self._end_text(item.run_id, item.seq, driven)
+        elif pieces := driven.under_way.get(item.seq):
+            pieces.append(item)
+        elif intent := driven.intents.get(item.seq):
+            pieces = driven.under_way[item.seq] = [item]
+            if self._writer is not None:
+                self._writer.begin(intent, pieces)
         for subscription in self._by_run.get(item.run_id, ()):
-            subscription.push(item)
+            if subscription.wants_text:
+                subscription.push(item)
         if driven.speakers is None:
             driven.early.append(item)
         else:
             self._tell_observers(item, driven)
+
+    def _end_text(self, run_id: str, seq: int, driven: _Driven) -> None:
+        if driven.under_way.pop(seq, None) and self._writer is not None:
+            self._writer.end(run_id, seq)
 
     def _state_of(self, run_id: str) -> _Driven:
         return self._driven.get(run_id) or self._driven.setdefault(run_id, _Driven())
@@ -202,31 +298,6 @@ async def with_speakers(
                 yield text
 
 
-async def with_recorded_text(
-    stream: AsyncGenerator[AnyEvent | Live],
-) -> AsyncGenerator[AnyEvent | Live]:
-    """Fill in, from each recorded reply and just before its event, what did not come live."""
-    shown: dict[int, list[str]] = {}
-    async with aclosing(stream):
-        async for item in stream:
-            if isinstance(item, TextDelta):
-                shown.setdefault(item.seq, []).append(item.text)
-            elif isinstance(item, AttemptRestarted):
-                if not shown.pop(item.seq, None):
-                    continue
-            elif item.kind in ("ModelCallCompleted", "ModelCallFailed"):
-                seq, whole = item.payload["seq"], ""
-                if item.kind == "ModelCallCompleted":
-                    whole = Reply(item.payload["response"], item).text
-                start = "".join(shown.pop(seq, ()))
-                if not whole.startswith(start):  # Another process has closed or finished the call.
-                    start = ""
-                    yield AttemptRestarted(item.run_id, seq, item.lane)
-                if rest := whole.removeprefix(start):
-                    yield TextDelta(item.run_id, seq, item.lane, rest, offset=len(start))
-            yield item
-
-
 async def text_only(stream: AsyncGenerator[AnyEvent | Live]) -> AsyncGenerator[Live]:
     async with aclosing(stream):
         async for item in stream:
@@ -238,6 +309,25 @@ def _labelled(item: Live, speakers: Speakers) -> Live | None:
     """None if its call has been closed since, which the log then says."""
     speaker = speakers.of(item.seq)
     return speaker and replace(item, agent=speaker.agent, internal=speaker.internal)
+
+
+def _open_calls(events: Sequence[AnyEvent]) -> list[TextKey]:
+    """The model calls that a log leaves open, whose driver may have died with text in the store."""
+    intents: dict[int, AnyEvent] = {}
+    _track_intents(intents, events)
+    return [TextKey(intent.run_id, seq) for seq, intent in intents.items()]
+
+
+def _track_intents(intents: dict[int, AnyEvent], events: Sequence[AnyEvent]) -> list[int]:
+    """Keep `intents` to the model calls that are open. Returns those that these events close."""
+    closed = []
+    for event in events:
+        if event.kind == "ModelCallRequested":
+            intents[event.seq] = event
+        elif event.kind == "ModelCallCompleted" or event.kind == "ModelCallFailed":
+            intents.pop(event.payload["seq"], None)
+            closed.append(event.payload["seq"])
+    return closed
 
 
 def _joined(pieces: list[TextDelta]) -> TextDelta:

@@ -51,6 +51,7 @@ class Supervisor:
         self.on_runnable: list[Callable[[], None]] = []
         self._subscriptions = subscriptions
         self._committer = GroupCommitter(store, self.clock, subscriptions.on_events)
+        self.committing = self._committer.committing
         self._shared = Collaborators(
             self._committer, services, programs, self.reader, self.follow_ups, self.on_runnable
         )

@@ -43,6 +43,7 @@ from .store import (
     StoreUnavailable,
     refusal_for,
 )
+from .text_buffer import TextBuffer, TextKey, TextPiece
 from .tool import (
     EFFECTS,
     NOT_PERFORMED,
@@ -60,8 +61,9 @@ from .tool import structured_part as structured_part
 
 if TYPE_CHECKING:
     from .tables import Tables
+    from .text_folder import TextFolder
 else:
-    __getattr__ = lazy_exports(__name__, Tables="tables")
+    __getattr__ = lazy_exports(__name__, Tables="tables", TextFolder="text_folder")
 
 __all__ = [
     "DEFAULT_QUEUE",
@@ -107,7 +109,11 @@ __all__ = [
     "SurchargeKind",
     "Tables",
     "Tenure",
+    "TextBuffer",
     "TextDelta",
+    "TextFolder",
+    "TextKey",
+    "TextPiece",
     "Tool",
     "ToolCall",
     "ToolError",

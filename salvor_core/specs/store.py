@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ..values import SalvorError
+from .text_buffer import TextBuffer
 
 
 class StoreError(SalvorError):
@@ -178,6 +179,14 @@ class Store(ABC):
 
     def append_now(self, commits: Sequence[Commit]) -> Sequence[Refusal | None] | None:
         """`append` without leaving the event loop, or None if that could stall it. Optional."""
+        return None
+
+    def open_text(self) -> TextBuffer | None:
+        """A new way to the store's buffer for streamed text, which the caller closes. Optional.
+
+        Without one, other processes get each reply in one piece. It is asked for each time that a
+        runtime opens, so connect only on first use.
+        """
         return None
 
     @abstractmethod

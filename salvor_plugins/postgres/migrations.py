@@ -9,7 +9,10 @@ from salvor_core.specs import StoreError
 from .connections import Address, Connection, Connections
 
 # The scripts that lead to each format in turn. A released script is never edited.
-_STEPS = [("1_tables.sql", "1_drivers.sql", "1_runs.sql"), ("2_drivers.sql", "2_replication.sql")]
+_STEPS = [
+    ("1_tables.sql", "1_drivers.sql", "1_runs.sql"),
+    ("2_drivers.sql", "2_replication.sql", "2_text.sql"),
+]
 FORMAT = len(_STEPS)
 
 # It names the space of two-part advisory locks that are Salvor's. 0 to 63 are for claims.

@@ -20,6 +20,7 @@ from .driver import Driver, new_ticket
 from .listing import COLUMNS, select, to_row
 from .migrations import identify, migrate
 from .steps import append_step
+from .text import PostgresText
 
 _KEY = "(SELECT key FROM salvor.runs WHERE id = $1)"
 _APPEND = "SELECT salvor.append($1, $2, $3::jsonb, $4, $5::integer[])"
@@ -95,6 +96,9 @@ class PostgresStore(Store):
         group = Group(commits)
         ((verdicts,),) = await self.driver.write(_APPEND, *group.arguments)
         return group.refusals(verdicts)
+
+    def open_text(self) -> PostgresText:
+        return PostgresText(self.address)
 
     async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
         query = f"SELECT seq, body FROM salvor.records WHERE run = {_KEY} AND seq >= $2 ORDER BY 1"

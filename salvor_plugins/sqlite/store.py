@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError
+from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError, TextFolder
 
 from .commits import SPAN, apply, span_of
 from .connections import SMALL, Connections
@@ -68,6 +68,9 @@ class SqliteStore(Store):
             return None
         done = connections.write_now(partial(apply, commits, me))
         return done[0] if done else None
+
+    def open_text(self) -> TextFolder:
+        return TextFolder(Path(f"{self.path}-text"), like=self.path)
 
     async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
         return await self._numbered("records", run_id, max(0, min(from_seq, SPAN)))

@@ -112,8 +112,12 @@ async def test_a_stream_interleaves_text_and_marks_a_restart(runtime, reopen):
         *("righ", "t an", "swer", "ModelCallCompleted", "RunCompleted"),
     ]
     assert {type(item) for item in here} == {Event, TextDelta, AttemptRestarted}
-    assert elsewhere == await runtime.history(run.id)
-    assert await collect(runtime, from_seq=5) == elsewhere[5:]
+    history = await runtime.history(run.id)
+    assert [item for item in elsewhere if isinstance(item, Event)] == history
+    assert "".join(item.text for item in elsewhere if isinstance(item, TextDelta)).endswith(
+        "answer"
+    )
+    assert await collect(runtime, from_seq=5) == history[5:]
 
 
 async def test_a_slow_reader_holds_nothing_up_and_loses_no_text(runtime):
@@ -123,7 +127,7 @@ async def test_a_slow_reader_holds_nothing_up_and_loses_no_text(runtime):
                 on_text("x")
             return await super().complete(request, lambda _: None)
 
-    run = await runtime.start(Agent("m", client=Chatty(["done"])), "hi", detach=True)
+    run = await runtime.start(Agent("m", client=Chatty(["x" * 50_000])), "hi", detach=True)
     stream = runtime.stream(run.id)
     await anext(stream)
     await runtime.work(once=True)

@@ -51,9 +51,15 @@ async def test_a_late_reader_gets_a_whole_reply_here_and_elsewhere(runtime, reop
     stream = runtime.stream_text("r")
     assert (await anext(stream)).text == "one"
     async with reopen() as other:
-        elsewhere = asyncio.create_task(shown(other.stream_text("r")))
+        elsewhere = other.stream_text("r")
+        assert (await anext(elsewhere)).text == "one"
         model.go_on.set()
-        assert (await shown(stream), await elsewhere) == (rest, ["one two"])
+        assert await shown(stream) == rest
+        there = await shown(elsewhere)
+        assert (None in there, "".join(filter(None, there))) == (
+            bool(error),
+            "".join(filter(None, rest)),
+        )
     await running
     assert await shown(runtime.stream_text("r")) == ["one two"]
 

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
-from salvor_core.specs import Commit, Refusal, RunQuery, RunRow, Store, StoreError, Tables
+from salvor_core.specs import (
+    Commit,
+    Refusal,
+    RunQuery,
+    RunRow,
+    Store,
+    StoreError,
+    Tables,
+    TextFolder,
+)
 
 from .locks import Folder
 from .log import Line, Log
@@ -58,6 +67,9 @@ class JsonlStore(Store):
             return refusals
 
         return await self._use(append)
+
+    def open_text(self) -> TextFolder:
+        return TextFolder(self.folder / "text", like=self.folder / "log.jsonl")
 
     async def read(self, run_id: str, from_seq: int = 0) -> Sequence[tuple[int, bytes]]:
         return await self._use(lambda tables: tables.read(run_id, from_seq))
