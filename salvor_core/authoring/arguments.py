@@ -37,7 +37,7 @@ class Arguments:
                 " instead; if a decorator hides the parameters, have it use functools.wraps."
             )
         self.positional = function.named(Parameter.POSITIONAL_ONLY)
-        self.rest = next(iter(function.named(Parameter.VAR_KEYWORD)), None)
+        self._starred = next(iter(function.named(Parameter.VAR_KEYWORD)), None)
         first = next(iter(function.parameters), None)
         self.unbound = first == "self" and function.parameters[first].annotation is Parameter.empty
         if self.positional and not self.unbound:
@@ -60,7 +60,19 @@ class Arguments:
 
     @cached_property
     def keywords(self) -> list[str]:
-        return [name for name in self.function.named(*_BY_KEYWORD) if name not in self.calls]
+        """The parameters that take a key of the input, and the keys of an unpacked `TypedDict`."""
+        named = [name for name in self.function.named(*_BY_KEYWORD) if name not in self.calls]
+        return [*named, *self._unpacked_keys]
+
+    @cached_property
+    def rest(self) -> str | None:
+        """The parameter that receives the keys that no other takes."""
+        return None if self._unpacked else self._starred
+
+    @cached_property
+    def omissible(self) -> set[str]:
+        """The unpacked keys that may be left out. They have no default, so they stay absent."""
+        return self._unpacked[1] if self._unpacked else set()
 
     def parse(self, input: Json) -> dict[str, Any]:
         """Validate an input, and return new values by parameter name.
@@ -104,7 +116,8 @@ class Arguments:
         if self.whole:
             shown = spell_out(values[self.whole], self._form, input)
         else:
-            values = dict.fromkeys(self.keywords) | self.defaults() | values
+            present = [n for n in self.keywords if n in values or n not in self.omissible]
+            values = dict.fromkeys(present) | self.defaults() | values
             shown = spell_out(values, self._form, input)
         return to_json(shown)
 
@@ -150,19 +163,20 @@ class Arguments:
 
     @cached_property
     def output(self) -> TypedOutput[Any]:
-        return TypedOutput(self.function.return_hint())
+        return TypedOutput(self.function.return_hint(), self.function.scope)
 
     def spread(self, values: dict[str, Any], call: ToolCall) -> tuple[list[Any], dict[str, Any]]:
         kwargs = values | dict.fromkeys(self.calls, call)
         return [kwargs.pop(n) for n in self.positional if n in kwargs], kwargs
 
     def defaults(self) -> dict[str, Any]:
+        named = (name for name in self.keywords if name not in self._unpacked_keys)
         parameters = self.function.parameters
-        return {n: parameters[n].default for n in self.keywords if not self.function.is_required(n)}
+        return {n: parameters[n].default for n in named if not self.function.is_required(n)}
 
     def schema(self, descriptions: dict[str, str]) -> Json:
         self._refuse_secrets()
-        schema = to_json(self._typed.schema)
+        schema = self._typed.schema_with_notes()
         defaults = self.defaults()
         for name, part in [(self.whole, schema)] if self.whole else schema["properties"].items():
             if descriptions.get(name) and not self._has_own_description(name):
@@ -181,10 +195,21 @@ class Arguments:
         if self.unbound:
             raise InvalidValue(f"{self.function.title} is a method; take it from an instance")
         if self.whole:
-            return Typed(self._hint(self.whole))
+            return Typed(self._hint(self.whole), self.function.scope)
         optional = {name for name, default in self.defaults().items() if not _is_field(default)}
         fields = {name: self._hint(name) for name in self.keywords}
-        return TypedFields(fields, optional, f"a parameter of {self.function.title}")
+        title = f"a parameter of {self.function.title}"
+        return TypedFields(fields, optional | self.omissible, title, self.function.scope)
+
+    @cached_property
+    def _unpacked(self) -> tuple[dict[str, Any], set[str]] | None:
+        return self.function.unpacked(self._starred) if self._starred else None
+
+    @cached_property
+    def _unpacked_keys(self) -> dict[str, Any]:
+        keys = self._unpacked[0] if self._unpacked else {}
+        taken = {*self.function.named(*_BY_KEYWORD), *self.function.fixed}
+        return {name: hint for name, hint in keys.items() if name not in taken}
 
     @cached_property
     def _form(self) -> Form:
@@ -223,7 +248,8 @@ class Arguments:
     @cached_property
     def _typed_rest(self) -> Typed[dict[str, Any]]:
         assert self.rest
-        return Typed(dict[str, self.function.hint(self.rest)])  # type: ignore[misc]
+        hint = self.function.hint(self.rest)
+        return Typed(dict[str, hint], self.function.scope)  # type: ignore[valid-type]
 
     @cached_property
     def _reserved(self) -> set[str]:
@@ -241,6 +267,8 @@ class Arguments:
         self.output.refuse_secrets(f"the output of {title}")
 
     def _hint(self, name: str) -> Any:
+        if name in self._unpacked_keys:
+            return self._unpacked_keys[name]
         hint, default = self.function.hint(name), self.function.parameters[name].default
         return Annotated[hint, default] if _is_field(default) else hint
 
@@ -273,8 +301,17 @@ class Companion:
         # If the tool takes its whole input as one value, the first parameter may have any name.
         self._whole = wanted.pop(0) if wanted and of.whole else None
         for name in wanted:
-            if function.is_required(name) and name not in known and not of.rest:
-                offered = ", ".join(f"`{name}`" for name in known) or "none"
+            if not function.is_required(name) or name in known or of.rest:
+                continue
+            if name in of.omissible:
+                raise InvalidValue(
+                    f"{function.title} takes `{name}`, which a call may omit. Give it a default"
+                )
+            if name not in of.keywords:
+                offered = (
+                    ", ".join(f"`{name}`" for name in dict.fromkeys([*known, *of.keywords]))
+                    or "none"
+                )
                 raise InvalidValue(
                     f"{function.title} takes `{name}`, which is not among the tool's parameters"
                     f" ({offered})"

@@ -11,9 +11,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from inspect import Parameter
 from typing import Any
 
+from typing_extensions import Unpack, is_typeddict
+
 from ..log import Suspend
 from ..specs import ToolCall
-from ..values import InvalidValue, clean_text, describe_exception
+from ..values import InvalidValue, clean_text, describe_exception, typed_dict_keys
 
 _NAMES_TOOL_CALL = re.compile(r"""(['"]|(\w+\.)?Optional\[|None *\| *)*(\w+\.)*ToolCall\b""")
 # Left to guess the style, the parser takes any line that starts with `:` or `@` for a section.
@@ -49,7 +51,7 @@ class Function:
         self.may_await = any(
             inspect.iscoroutinefunction(f) or getattr(f, "__name__", "") == "<lambda>" for f in code
         )
-        self._locals = self._local_names()
+        self.scope = self._local_names()
 
     def named(self, *kinds: object) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.kind in kinds]
@@ -62,11 +64,25 @@ class Function:
         try:
             return self._resolve(self.parameters[name].annotation)
         except Exception as error:
-            raise InvalidValue(
-                f"the type of parameter `{name}` of {self.title} cannot be resolved"
-                f" ({describe_exception(error)}). Define or import it at the top level of the"
-                " module, outside `if TYPE_CHECKING`."
-            ) from None
+            raise self._unresolved(name, error) from None
+
+    def unpacked(self, name: str) -> tuple[dict[str, Any], set[str]] | None:
+        """For `**name: Unpack[Keys]`, the type of each key and those that may be left out."""
+        try:
+            hint = self.hint(name)
+        except InvalidValue:
+            if "Unpack[" in str(self.parameters[name].annotation):
+                raise
+            return None
+        if typing.get_origin(hint) not in (typing.Unpack, Unpack):
+            return None
+        (keys,) = typing.get_args(hint)
+        if not is_typeddict(typing.get_origin(keys) or keys):
+            raise InvalidValue(f"**{name} of {self.title} must unpack a TypedDict, not {keys!r}")
+        try:
+            return typed_dict_keys(keys, self.scope)
+        except NameError as error:
+            raise self._unresolved(name, error) from None
 
     def return_hint(self) -> Any:
         """The type of its output, or `Any` if that is not declared or cannot be resolved."""
@@ -106,12 +122,19 @@ class Function:
             result = await result
         return result
 
+    def _unresolved(self, name: str, error: Exception) -> InvalidValue:
+        return InvalidValue(
+            f"the type of parameter `{name}` of {self.title} cannot be resolved"
+            f" ({describe_exception(error)}). Define or import it at the top level of the"
+            " module, outside `if TYPE_CHECKING`."
+        )
+
     def _resolve(self, annotation: Any) -> Any:
         if annotation is Parameter.empty:
             return Any
         holder = types.SimpleNamespace(__annotations__={"it": annotation})
-        scope = getattr(self._inner, "__globals__", {})
-        return typing.get_type_hints(holder, scope, self._locals, include_extras=True)["it"]
+        module = getattr(self._inner, "__globals__", {})
+        return typing.get_type_hints(holder, module, self.scope, include_extras=True)["it"]
 
     def _local_names(self) -> dict[str, Any]:
         """The local variables of enclosing functions that string annotations refer to.
@@ -119,19 +142,33 @@ class Function:
         They can be read only while those functions are still running.
         """
         qualname = getattr(self._inner, "__qualname__", "")
-        found: dict[str, Any] = {}
         if "." not in qualname:
-            return found
-        annotations = [self._returns, *(p.annotation for p in self.parameters.values())]
-        wanted = re.findall(r"\w+", " ".join(map(str, annotations)))
+            return {}
+        visible: dict[str, Any] = {}
         frame: types.FrameType | None = sys._getframe()
         while frame is not None:
             same_module = frame.f_globals is getattr(self._inner, "__globals__", None)
             if same_module and qualname.startswith(frame.f_code.co_qualname + "."):
-                scope = frame.f_locals
-                found = {name: scope[name] for name in wanted if name in scope} | found
+                visible = {**frame.f_locals, **visible}
             frame = frame.f_back
+        found: dict[str, Any] = {}
+        annotations = [self._returns, *(p.annotation for p in self.parameters.values())]
+        while annotations:
+            for name in re.findall(r"\w+", str(annotations.pop())):
+                if name in visible and name not in found:
+                    found[name] = visible[name]
+                    annotations += _hints_written_in(visible[name])
         return found
+
+
+def _hints_written_in(value: object) -> list[Any]:
+    """The hints of a class's fields, or an alias itself. They may name more local variables."""
+    if not isinstance(value, type):
+        return [value] if typing.get_origin(value) else []
+    try:
+        return [hint for cls in value.__mro__ for hint in inspect.get_annotations(cls).values()]
+    except NameError:  # From Python 3.14, hints that are not text are evaluated here.
+        return []
 
 
 def layers_of(call: Any) -> list[Any]:

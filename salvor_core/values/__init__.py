@@ -24,6 +24,7 @@ from .canonical import (
 from .display import brief, brief_json, printable, short_hash
 from .errors import InvalidValue, LimitExceeded, SalvorError, describe_exception
 from .forms import Form
+from .hints import typed_dict_keys
 from .labels import InvalidLabels, validate_labels
 from .names import check_names, check_withheld
 from .near_miss import is_near_miss
@@ -94,6 +95,7 @@ __all__ = [
     "spell_out",
     "to_input",
     "to_json",
+    "typed_dict_keys",
     "validate_against_schema",
     "validate_answer",
     "validate_labels",

@@ -25,6 +25,7 @@ import pydantic_core
 from .errors import InvalidValue, LimitExceeded, describe_exception
 from .instances import parts_of
 from .numbers import parse_int, spell_float, spell_int
+from .numpy_values import from_numpy
 from .secrets import SecretRefused, holds_secret, refusal_of
 
 Json: TypeAlias = Any
@@ -231,9 +232,18 @@ def _simplify(value: object) -> object:
         return dict(value)
     if holds_secret(value):
         raise SecretRefused
-    simple = pydantic_core.to_jsonable_python(value)
+    if type(native := from_numpy(value)) is not type(value):
+        return native
+    simple = pydantic_core.to_jsonable_python(value, fallback=_unknown_to_pydantic)
     _sort_sets(simple, value)
     return simple
+
+
+def _unknown_to_pydantic(value: object) -> object:
+    if type(native := from_numpy(value)) is type(value):
+        problem = f"Unable to serialize unknown type: {type(value)}"
+        raise pydantic_core.PydanticSerializationError(problem)
+    return native
 
 
 def _sort_sets(simple: Json, original: Any) -> None:
@@ -312,7 +322,7 @@ def _key(key: object) -> str:
         return _whole_characters(key)
     if holds_secret(key):
         raise SecretRefused
-    return str(next(iter(pydantic_core.to_jsonable_python({key: None}))))
+    return str(next(iter(pydantic_core.to_jsonable_python({from_numpy(key): None}))))
 
 
 def _whole_characters(text: str) -> str:

@@ -18,6 +18,7 @@ from .errors import InvalidValue
 from .forms import ABSENT, UNTYPED, Form, Path
 from .instances import COLLECTIONS, SCALARS, fields_of, is_excluded, is_root_model
 from .names import Finding
+from .numpy_values import from_numpy
 
 # Unlike a date or a UUID, these mean something else as the text or the list that JSON makes.
 _NEED_A_TYPE = (Decimal, bytes, bytearray, set, frozenset)
@@ -42,6 +43,7 @@ class Comparison:
         `built` means that `given` is part of an instance, so its validators have already run and
         must not change it again. Anywhere else, a validator may change the value.
         """
+        given = from_numpy(given)
         if isinstance(given, float) and not math.isfinite(given) and not _same(given, arrived):
             yield path, f"{given} is not a number that JSON can hold"
         elif type(given) not in SCALARS and (fields := fields_of(given)) is not None:

@@ -33,7 +33,7 @@ class TypedOutput(Typed[T]):
         return list(dict.fromkeys(name for f in fields for name in (f.name, *f.spellings)))
 
     def refuse_secrets(self, subject: str) -> None:
-        refuse_secret_type(self.annotation, subject, output=True)
+        refuse_secret_type(self.annotation, self._scope, subject, output=True)
 
     def parse(self, value: Json, subject: str = "the value") -> T:
         """Raises `FieldNotRecorded` for an excluded field, whose default would mislead."""

@@ -4,17 +4,15 @@ Written as they are by default, they would reach a tool as asterisks. Written in
 be in the log for anyone who can read it.
 """
 
-import dataclasses
 import sys
-import typing
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import pydantic_core
-from typing_extensions import is_typeddict
 
 from .errors import InvalidValue
+from .hints import Scope, hints_within
 from .instances import SCALARS, is_excluded, parts_of
 
 _ADVICE = (
@@ -82,12 +80,13 @@ def refusal_of(value: object) -> SecretRefused:
     return SecretRefused(f"the value holds a secret{where}. {_ADVICE}{rest}")
 
 
-def refuse_secret_type(hint: Any, subject: str, output: bool = False) -> None:
+def refuse_secret_type(hint: Any, scope: Scope, subject: str, output: bool = False) -> None:
     """An output's excluded fields are never written, so they may be secrets."""
-    if _secret_types():
-        for name, kind in _secret_fields(hint, "", set(), output):
-            where = f" in `{name}`" if name else ""
-            raise SecretRefused(f"{subject} has a {kind.__name__}{where}. {_ADVICE}")
+    if kinds := _secret_types():
+        for name, kind in hints_within(hint, scope, lambda *field: output and is_excluded(*field)):
+            if issubclass(kind, kinds):
+                where = f" in `{name}`" if name else ""
+                raise SecretRefused(f"{subject} has a {kind.__name__}{where}. {_ADVICE}")
 
 
 def _secret_types() -> tuple[type, ...]:
@@ -96,33 +95,3 @@ def _secret_types() -> tuple[type, ...]:
         return module.SecretStr, module.SecretBytes, module.Secret
     except AttributeError:  # No secret can exist until pydantic's types are imported.
         return ()
-
-
-def _secret_fields(
-    hint: Any, name: str, seen: set[int], output: bool
-) -> Iterator[tuple[str, type]]:
-    origin = typing.get_origin(hint) or hint
-    if isinstance(origin, type) and issubclass(origin, _secret_types()):
-        yield name, origin
-    arguments = typing.get_args(hint)
-    for argument in arguments[:1] if origin is typing.Annotated else arguments:
-        yield from _secret_fields(argument, name, seen, output)
-    if id(origin) not in seen:
-        seen.add(id(origin))
-        for key, inner in _inner_hints(origin).items():
-            if not (output and is_excluded(origin, key)):
-                yield from _secret_fields(inner, f"{name}.{key}".strip("."), seen, output)
-
-
-def _inner_hints(hint: Any) -> dict[str, Any]:
-    """The types of a class's fields by name. For a type alias, its target under the name `""`."""
-    with suppress(Exception):  # A name that cannot be resolved is reported where it is needed.
-        if not isinstance(hint, type):
-            return {"": getattr(hint, "__supertype__", None) or hint.__value__}
-        if (fields := getattr(hint, "__pydantic_fields__", None)) is not None:
-            computed = getattr(hint, "__pydantic_computed_fields__", {})
-            hints = {name: field.annotation for name, field in fields.items()}
-            return hints | {name: field.return_type for name, field in computed.items()}
-        if dataclasses.is_dataclass(hint) or is_typeddict(hint) or issubclass(hint, tuple):
-            return typing.get_type_hints(hint)
-    return {}

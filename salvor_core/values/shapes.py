@@ -7,10 +7,11 @@ installed agents. docs/reference/tools.md describes the shape, and literal tests
 import inspect
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .canonical import Json, encode
+from .form_readers import form_of_type
 
 _SCALARS = {
     str: ("str", "string"),
@@ -60,9 +61,21 @@ def plain_type(hint: Any) -> Plain | None:
     return None
 
 
-def pydantic_schema(adapter: Any) -> Json:
-    """What a `TypeAdapter` says of its type, less the patterns that vary between releases."""
+def pydantic_schema(adapter: Any, notes_of: Callable[[type], dict[str, str]]) -> Json:
+    """What a `TypeAdapter` says of its type, less the patterns that vary between releases.
+
+    `notes_of` gives descriptions for those fields of a class that have none of their own.
+    """
     from pydantic.json_schema import GenerateJsonSchema
+
+    def with_notes(generated: Json, core: Any) -> Json:
+        if "cls" in core and (notes := notes_of(core["cls"])):
+            properties = generated.get("properties", {})
+            for field in form_of_type(core).members[0].fields or ():
+                key = next((key for key in field.spellings if key in properties), None)
+                if key is not None and field.name in notes:
+                    properties[key].setdefault("description", notes[field.name])
+        return generated
 
     class Generator(GenerateJsonSchema):
         ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
@@ -70,6 +83,15 @@ def pydantic_schema(adapter: Any) -> Json:
         def decimal_schema(self, schema: Any) -> Json:
             number, *_ = super().decimal_schema(schema)["anyOf"]
             return {"anyOf": [number, {"type": "string"}]}
+
+        def typed_dict_schema(self, schema: Any) -> Json:
+            return with_notes(super().typed_dict_schema(schema), schema)
+
+        def model_schema(self, schema: Any) -> Json:
+            return with_notes(super().model_schema(schema), schema)
+
+        def dataclass_schema(self, schema: Any) -> Json:
+            return with_notes(super().dataclass_schema(schema), schema)
 
     return adapter.json_schema(schema_generator=Generator)
 

@@ -1,25 +1,26 @@
 """A Python type as the log sees it: a JSON Schema, and a way from JSON back to the type."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property, lru_cache
-from typing import Any, Generic, NotRequired, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
-from typing_extensions import TypedDict
 
 from .canonical import Json, clone, serialize_recorded, to_json
 from .display import brief, brief_json
 from .errors import InvalidValue
 from .form_readers import form_of_type
 from .forms import ABSENT, UNTYPED, Form, Path, put_at, value_at
+from .hints import NO_SCOPE, Scope, field_notes, note_in, with_lists
 from .intact import Comparison
 from .names import refuse, stray_keys
 from .schema import MAX_VIOLATIONS, SchemaViolation, Violation, json_path
 from .secrets import refuse_secret_type
-from .shapes import Plain, plain_type, pydantic_schema, reshape
+from .shapes import Plain, clean_text, plain_type, pydantic_schema, reshape
 from .shown import spell_out
+from .typed_dicts import admit_typed_dicts, make_typed_dict
 
 T = TypeVar("T")
 
@@ -34,22 +35,26 @@ class Typed(Generic[T]):
 
     _written = False  # Whether values are known to come from an instance.
 
-    def __init__(self, annotation: Any) -> None:
-        self.annotation = annotation
+    def __init__(self, annotation: Any, scope: Scope = NO_SCOPE) -> None:
+        self.annotation, self._scope = annotation, scope
 
     @cached_property
     def schema(self) -> Json:
-        self.refuse_secrets(self._title)
-        with self._explained():
-            generated = self._plain.schema if self._plain else pydantic_schema(self._adapter)
-            return to_json(reshape(generated))
+        return self._make_schema(lambda cls: {})
+
+    def schema_with_notes(self) -> Json:
+        """Like `schema`, with `Annotated` text as the description of what has no other."""
+        schema = self._make_schema(lambda cls: field_notes(cls, self._scope))
+        if not self._plain and (note := note_in(self.annotation)):
+            schema.setdefault("description", clean_text(note))
+        return schema
 
     @cached_property
     def form(self) -> Form:
         return form_of_type(self._plain.core if self._plain else self._adapter.core_schema)
 
     def refuse_secrets(self, subject: str) -> None:
-        refuse_secret_type(self.annotation, subject)
+        refuse_secret_type(self.annotation, self._scope, subject)
 
     def check_names(self, value: Json, exact: bool, subject: str, form: Form | None = None) -> None:
         """Raise `SchemaViolation` for near misses, and with `exact` for all ignored keys."""
@@ -116,6 +121,14 @@ class Typed(Generic[T]):
                 raise SchemaViolation(subject, [Violation(path, "Input should not be a boolean")])
         return parsed
 
+    def _make_schema(self, notes_of: Callable[[type], dict[str, str]]) -> Json:
+        self.refuse_secrets(self._title)
+        with self._explained():
+            plain = self._plain
+            return to_json(
+                reshape(plain.schema if plain else pydantic_schema(self._adapter, notes_of))
+            )
+
     def _reads_anyway(self, value: Json, path: Path) -> bool:
         """Whether a `before` validator reads the key at `path`, though no field has that name.
 
@@ -151,8 +164,9 @@ class Typed(Generic[T]):
         from pydantic import TypeAdapter
 
         with self._explained():
-            adapter = TypeAdapter(self.annotation)
-            adapter.rebuild()  # Raises for a name that is not defined.
+            admit_typed_dicts(self.annotation, self._scope)
+            adapter = TypeAdapter(with_lists(self.annotation))
+            adapter.rebuild(_types_namespace=self._scope)  # Raises for a name that is not defined.
         return adapter
 
     @property
@@ -171,13 +185,18 @@ class Typed(Generic[T]):
 class TypedFields(Typed[dict[str, Any]]):
     """An object with named, typed keys, which may be any text. Other keys are dropped."""
 
-    def __init__(self, fields: Mapping[str, Any], optional: Collection[str], title: str) -> None:
-        self._fields, self._optional, self._name = fields, optional, title
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        optional: Collection[str],
+        title: str,
+        scope: Scope = NO_SCOPE,
+    ) -> None:
+        self._fields, self._optional, self._name, self._scope = fields, optional, title, scope
 
     @cached_property
     def annotation(self) -> Any:
-        keys = {k: NotRequired[v] if k in self._optional else v for k, v in self._fields.items()}
-        return TypedDict("Fields", keys)  # type: ignore[operator]
+        return make_typed_dict("Fields", self._fields, self._optional)
 
     @cached_property
     def _plain(self) -> Plain | None:
@@ -197,7 +216,7 @@ class TypedFields(Typed[dict[str, Any]]):
 
     def refuse_secrets(self, subject: str) -> None:
         for name, hint in self._fields.items():
-            refuse_secret_type(hint, f"{subject}, `{name}`,")
+            refuse_secret_type(hint, self._scope, f"{subject}, `{name}`,")
 
     @property
     def _title(self) -> str:
