@@ -1,5 +1,6 @@
 """Looking into one run: `history`, `replay`, `request` and `items`."""
 
+import sys
 from collections.abc import Iterator
 
 import click
@@ -14,7 +15,7 @@ from ..log import (
     describe_usage,
     history_line,
 )
-from ..runtime import Item, Wait
+from ..runtime import Item, Runtime, Wait
 from ..runtime.views import cost_of, doubts_of, usage_of
 from ..values import (
     MAX_WRAPPED_DEPTH,
@@ -29,7 +30,8 @@ from ..values import (
 from .inputs import FILE, agents_option, json_option, names_file, read_file
 from .listing import dollars
 from .options import Options, global_options
-from .output import echo, echo_json, echo_table
+from .output import echo, echo_json, echo_table, is_terminal
+from .progress import LiveText
 from .run_actions import POSITION
 from .runtimes import open_runtime
 
@@ -53,19 +55,32 @@ _REPLAY_KEYS = (
 async def history(options: Options, run_id: str, follow: bool, as_json: bool) -> None:
     """Print a run's events.
 
-    With both --follow and --json, each event is a line of JSON.
+    On a terminal, --follow also shows replies as they are written. With both --follow and --json,
+    each event is a line of JSON.
     """
     async with open_runtime(options) as runtime:
         if follow:
-            async for item in runtime.stream(run_id):
-                if isinstance(item, Event):
-                    echo(item.to_json() if as_json else _with_traceback(item))
+            await _follow(runtime, run_id, as_json)
             return
         events = await runtime.history(run_id)
     if as_json:
         echo_json([event.to_dict() for event in events])
     else:
         echo("\n".join(map(_with_traceback, events)))
+
+
+async def _follow(runtime: Runtime, run_id: str, as_json: bool) -> None:
+    text, shows_text = LiveText(), is_terminal(sys.stderr) and not as_json
+    try:
+        async for item in runtime.stream(run_id, sub_agents=True):
+            if isinstance(item, Event):
+                text.on_event(item)
+                text.end_line()
+                echo(item.to_json() if as_json else _with_traceback(item))
+            elif shows_text:
+                text.on_text(item)
+    finally:
+        text.end_line()
 
 
 def _with_traceback(event: AnyEvent) -> str:

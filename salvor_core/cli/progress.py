@@ -46,33 +46,22 @@ def _lines(events: Sequence[AnyEvent], prefix: str = "") -> str:
     return "".join([f"{prefix}{history_line(event)}\n" for event in events])
 
 
-class _Terminal:
-    def __init__(self, run_id: str, earlier: Sequence[AnyEvent]) -> None:
-        from .bars import Bars  # A command whose output is piped has no use for it.
+class LiveText:
+    """Shows replies on standard error as they are written, one at a time."""
 
-        self._run_id = run_id
-        self._bars = Bars(earlier)
+    def __init__(self) -> None:
         self._speaker: int | None = None  # The one model call whose text is being shown.
         # Calls that began while another's text was being shown.
         self._passed_over: set[int] = set()
         self._mid_line = False
 
-    def on_events(self, events: Sequence[AnyEvent]) -> None:
-        if events[0].run_id != self._run_id:
-            return
-        for event in events:
-            if event.kind in ("ModelCallCompleted", "ModelCallFailed"):
-                self._passed_over.discard(event.payload["seq"])
-                self._speaker = None if self._speaker == event.payload["seq"] else self._speaker
-        if shown := [event for event in events if self._bars.follow(event)]:
-            self._end_line()
-            self._bars.write_above(_lines(shown))
-        self._bars.draw()
+    def on_event(self, event: AnyEvent) -> None:
+        if event.kind in ("ModelCallCompleted", "ModelCallFailed"):
+            self._passed_over.discard(event.payload["seq"])
+            self._speaker = None if self._speaker == event.payload["seq"] else self._speaker
 
-    def on_text(self, item: TextDelta | AttemptRestarted) -> None:
-        if item.run_id != self._run_id:
-            return
-        if self._bars.active or self._speaker not in (None, item.seq):
+    def on_text(self, item: TextDelta | AttemptRestarted, has_room: bool = True) -> None:
+        if not has_room or self._speaker not in (None, item.seq):
             self._passed_over.add(item.seq)
         if item.seq in self._passed_over:
             return
@@ -85,11 +74,32 @@ class _Terminal:
             self._mid_line = not text.endswith("\n")
             write_aside(click.style(text, fg="cyan") if in_colour(sys.stderr) else text)
 
-    def close(self) -> None:
-        self._end_line()
-        self._bars.close()
-
-    def _end_line(self) -> None:
+    def end_line(self) -> None:
         if self._mid_line:
             self._mid_line = False
             write_aside("\n")
+
+
+class _Terminal:
+    def __init__(self, run_id: str, earlier: Sequence[AnyEvent]) -> None:
+        from .bars import Bars  # A command whose output is piped has no use for it.
+
+        self._run_id, self._bars, self._text = run_id, Bars(earlier), LiveText()
+
+    def on_events(self, events: Sequence[AnyEvent]) -> None:
+        if events[0].run_id != self._run_id:
+            return
+        for event in events:
+            self._text.on_event(event)
+        if shown := [event for event in events if self._bars.follow(event)]:
+            self._text.end_line()
+            self._bars.write_above(_lines(shown))
+        self._bars.draw()
+
+    def on_text(self, item: TextDelta | AttemptRestarted) -> None:
+        if item.run_id == self._run_id:
+            self._text.on_text(item, has_room=not self._bars.active)
+
+    def close(self) -> None:
+        self._text.end_line()
+        self._bars.close()

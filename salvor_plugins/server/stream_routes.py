@@ -1,9 +1,14 @@
-"""A run as server-sent events."""
+"""A run as server-sent events.
+
+A frame's id says where the stream is: the `seq` of the last event, and then how many characters
+have been sent of each reply that is unfinished, as in `7,4:120,6:35`.
+"""
 
 import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Annotated, Any
 
@@ -11,8 +16,8 @@ from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
 from starlette.types import Send
 
-from salvor_core import Event, Json, SalvorError, State
-from salvor_core.specs import StoreUnavailable, TextDelta
+from salvor_core import AnyEvent, Event, Json, SalvorError, State
+from salvor_core.specs import AttemptRestarted, StoreUnavailable, TextDelta
 from salvor_core.toolkit import ordered_json
 
 from .control import Control, Server, ThisRun
@@ -25,11 +30,16 @@ _FRAMES: dict[int | str, Any] = {200: {"content": {"text/event-stream": _STREAM}
 
 _TICK_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 15.0
+_LONGEST_HELD_PAUSE = 4.0
 _BATCH = 256
 _UNDER_WAY = (State.RUNNING, State.AWAITING_MODEL, State.AWAITING_TOOL)
 # JSON may hold these as they are, but Python clients end a line at them.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+_FRAME_ID = re.compile("([0-9]{1,20})((?:,[0-9]{1,20}:[0-9]{1,20})*)")
 
+Offset = Annotated[
+    int | None, Query(ge=0, description="Characters to skip of the reply at `from_seq`.")
+]
 UntilEnded = Annotated[bool, Query(description="Stay open while the run is parked.")]
 SubAgents = Annotated[bool, Query(description="Also the text of sub-agents and branch nodes.")]
 
@@ -46,20 +56,49 @@ class EventStream(StreamingResponse):
             await super().stream_response(send)
 
 
-async def _cursor(
-    from_seq: Annotated[int, Query(ge=0)] = 0, last_event_id: Annotated[str, Header()] = ""
-) -> int:
-    return int(last_event_id) + 1 if re.fullmatch("[0-9]{1,20}", last_event_id) else from_seq
+@dataclass
+class _Cursor:
+    """What a client has been sent."""
+
+    next_seq: int
+    offsets: dict[int, int] = field(default_factory=dict)  # By the `seq` of an unfinished reply.
+
+    def advance(self, item: AnyEvent | TextDelta | AttemptRestarted) -> None:
+        if isinstance(item, TextDelta):
+            self.offsets[item.seq] = item.offset + len(item.text)
+        elif isinstance(item, AttemptRestarted):
+            self.offsets.pop(item.seq, None)
+        else:
+            self.next_seq = item.seq + 1
+            if item.kind == "ModelCallCompleted" or item.kind == "ModelCallFailed":
+                self.offsets.pop(item.payload["seq"], None)
+
+    def __str__(self) -> str:
+        replies = "".join([f",{seq}:{offset}" for seq, offset in self.offsets.items()])
+        return f"{self.next_seq - 1}{replies}"
 
 
-Cursor = Annotated[int, Depends(_cursor)]
+async def _resumed(last_event_id: Annotated[str, Header()] = "") -> _Cursor | None:
+    if not (match := _FRAME_ID.fullmatch(last_event_id)):
+        return None
+    replies = (reply.split(":") for reply in match[2].split(",")[1:])
+    return _Cursor(int(match[1]) + 1, {int(seq): int(offset) for seq, offset in replies})
+
+
+FromSeq = Annotated[int, Query(ge=0)]
+Resumed = Annotated[_Cursor | None, Depends(_resumed)]
 
 
 @router.get("/events", response_class=EventStream, responses=_FRAMES)
 async def stream_events(
-    server: Server, info: ThisRun, cursor: Cursor, until_ended: UntilEnded = False
+    server: Server,
+    info: ThisRun,
+    resumed: Resumed,
+    from_seq: FromSeq = 0,
+    until_ended: UntilEnded = False,
 ) -> EventStream:
     """One frame for each event, then a frame named `end` once the run has ended or rests."""
+    cursor = _Cursor(resumed.next_seq if resumed else from_seq)
     return EventStream(_Tail(server, info.id, cursor, until_ended, with_text=False).chunks())
 
 
@@ -67,14 +106,19 @@ async def stream_events(
 async def stream_events_and_text(
     server: Server,
     info: ThisRun,
-    cursor: Cursor,
+    resumed: Resumed,
+    from_seq: FromSeq = 0,
+    offset: Offset = None,
     until_ended: UntilEnded = False,
     sub_agents: SubAgents = False,
 ) -> EventStream:
     """The same, with `text` and `restart` frames for model replies as they are written."""
-    return EventStream(
-        _Tail(server, info.id, cursor, until_ended, with_text=True, sub_agents=sub_agents).chunks()
+    cursor = resumed or _Cursor(from_seq, {from_seq: offset} if offset else {})
+    start = resumed.offsets if resumed else offset
+    tail = _Tail(
+        server, info.id, cursor, until_ended, with_text=True, sub_agents=sub_agents, offset=start
     )
+    return EventStream(tail.chunks())
 
 
 class _Last(str):
@@ -92,14 +136,16 @@ class _Tail:
         self,
         server: Control,
         run_id: str,
-        cursor: int,
+        cursor: _Cursor,
         until_ended: bool,
         with_text: bool,
         sub_agents: bool = False,
+        offset: int | dict[int, int] | None = None,
     ) -> None:
         self._server, self._runtime, self._run_id = server, server.runtime, run_id
         self._cursor, self._until_ended, self._with_text = cursor, until_ended, with_text
-        self._sub_agents = sub_agents
+        self._sub_agents, self._offset = sub_agents, offset
+        self._held_pause = _TICK_SECONDS
         self._frames: asyncio.Queue[str] = asyncio.Queue(_BATCH)
 
     async def chunks(self) -> AsyncGenerator[str]:
@@ -146,23 +192,32 @@ class _Tail:
         await self._frames.put(_Last(last))
 
     async def _follow(self) -> str | None:
-        items: Any = self._runtime.stream(
-            self._run_id, self._cursor, until_ended=self._until_ended, sub_agents=self._sub_agents
+        cursor = self._cursor
+        items = self._runtime.stream(
+            self._run_id,
+            cursor.next_seq,
+            offset=self._offset,
+            until_ended=self._until_ended,
+            sub_agents=self._sub_agents,
         )
         async with aclosing(items):
             async for item in items:
                 if isinstance(item, Event):
-                    await self._frames.put(_lines(f"id: {item.seq}", item.to_json()))
-                    self._cursor = item.seq + 1
+                    cursor.advance(item)
+                    self._held_pause = _TICK_SECONDS
+                    await self._frames.put(_lines(f"id: {cursor}", item.to_json()))
                 elif self._with_text:
+                    cursor.advance(item)
                     name = "text" if isinstance(item, TextDelta) else "restart"
-                    await self._frames.put(_frame(f"event: {name}", vars(item)))
+                    await self._frames.put(_frame(f"event: {name}\nid: {cursor}", vars(item)))
+        if self._with_text:  # If the run goes on after all, so does the text.
+            self._offset = cursor.offsets
         return await self._end()
 
     async def _end(self) -> str | None:
         """The `end` frame, or None if the run has more events than have been read."""
         run = await self._server.read(await self._runtime.info(self._run_id))
-        if run.event_count > self._cursor or (run.driven and not run.state.terminal):
+        if run.event_count > self._cursor.next_seq or (run.driven and not run.state.terminal):
             return None
         detached = {"detached": True} if run.state in _UNDER_WAY else {}
         held = {"error": run.held} if run.held else {}
@@ -170,7 +225,9 @@ class _Tail:
 
     async def _end_if_held(self) -> str | None:
         """End the stream of a held run. It stays runnable, so it would otherwise never end."""
-        await asyncio.sleep(_TICK_SECONDS)
+        pause = self._held_pause  # It grows while the run is quiet, so an idle stream costs little.
+        self._held_pause = min(pause * 1.5, _LONGEST_HELD_PAUSE)
+        await asyncio.sleep(pause)
         try:
             return await self._end() if (await self._runtime.info(self._run_id)).held else None
         except SalvorError:  # The other reader meets it too, after the events that come first.

@@ -1,8 +1,12 @@
 import os
 import pty
 import re
+import subprocess
+import sys
+import time
 from contextlib import suppress
 
+import puppet
 import pytest
 
 DESK = ("--plugin", "desk.py")
@@ -56,3 +60,23 @@ def test_list_is_in_colour_unless_that_is_turned_off(salvor, ticket):
     coloured = on_terminal(salvor, "list")
     salvor.env["NO_COLOR"] = "1"
     assert plain(coloured) == on_terminal(salvor, "list") != coloured
+
+
+def test_following_shows_the_text_of_a_run_that_another_process_drives(salvor):
+    salvor.env["TERM"] = "xterm"
+    command = [sys.executable, puppet.__file__, salvor.folder / "salvor.db"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as driver:
+        print("Half \x1b[2J", file=driver.stdin, flush=True)
+        while not list(salvor.folder.glob("salvor.db-text/*")):
+            assert driver.poll() is None
+            time.sleep(0.01)
+        screen, device = pty.openpty()
+        follower = salvor.launch("history", "r", "--follow", stderr=device)
+        os.close(device)
+        with open(screen, "rb", buffering=0) as file:
+            shown = b""
+            while b"Half \\u001b[2J" not in shown:
+                shown += file.read(65536)
+            driver.stdin.close()
+            events, _ = follower.communicate()
+    assert [line.split()[0] for line in events.splitlines()] == ["0", "1", "2", "3"]

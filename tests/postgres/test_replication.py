@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 
 from postgres_server import execute
+from puppet import Puppet
 from world import World, until
 
 from salvor_core import Runtime, flow
+from salvor_core.specs import TextKey, TextPiece
+from salvor_plugins.postgres import PostgresStore
 
 DIES_IN_A_RUN = """if True:
     import os, sys
@@ -76,3 +79,16 @@ async def test_a_worker_waits_quietly_while_its_server_is_a_standby(
         assert (await client.wait(run.id, timeout=60, until_ended=True)).output == "Hello"
     await runtime.stop_working()
     assert not [record for record in caplog.records if record.exc_info]
+
+
+async def test_a_standby_has_no_text_and_gives_recorded_replies(own_server):
+    puppet, url, key = Puppet(), own_server.create_database(), TextKey("r", 1)
+    puppet.end("Recorded.")
+    async with Runtime.open(url) as runtime:
+        await runtime.start(puppet.agent, "hi", run_id="r")
+    async with aclosing(PostgresStore(url).open_text()) as buffer:
+        await buffer.write([TextPiece(key, 0, b"text")])
+    with standby(own_server):
+        async with Runtime.open(url) as runtime, aclosing(runtime.store.open_text()) as buffer:
+            assert (await buffer.read({key: 0}), await buffer.keys()) == ({}, [])
+            assert [item.text async for item in runtime.stream_text("r")] == ["Recorded."]
