@@ -18,18 +18,31 @@ from salvor_core.toolkit import (
     HEADS,
     Head,
     Opening,
-    as_text,
-    ordered_json,
     present,
     short_hash,
     wait_kind,
     worst_case_of,
 )
 
+from .content import fitted_json, fitted_text
 from .outline import Span, closes
 
-_LONGEST_CONTENT = 32_768  # Characters. A collector drops a whole batch that is too large.
-_PROVIDERS = {"gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+_FINISH_REASONS = {
+    None: "stop",
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "pause_turn": "stop",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "content_filter",
+    "tool_use": "tool_call",
+}
 _CACHED = ("cache_creation", "cache_read")
 
 
@@ -44,11 +57,11 @@ class Description:
 
     def all_attributes(self, with_content: bool) -> dict[str, Any]:
         content = present(**self.content) if with_content else {}
-        texts = {name: as_text(value)[:_LONGEST_CONTENT] for name, value in content.items()}
+        texts = {name: fitted_text(value) for name, value in content.items()}
         return present(**self.attributes, **texts, **{"error.type": self.error})
 
 
-def describe(span: Span) -> Description:
+def describe(span: Span, conversation: str) -> Description:
     opening, closing = span.opening, span.closing
     if span.settles is not None and span.settles.kind == "ToolCallRequested":
         about = _tool(span.settles, closing)
@@ -67,7 +80,16 @@ def describe(span: Span) -> Description:
     else:
         assert opening.kind in ("Suspended", "BudgetExceeded")
         about = _wait(opening, closing)
+    operation = about.attributes.get("gen_ai.operation.name")
+    if operation == "invoke_agent":
+        provider, model = _split(span.model or "")
+        about.attributes |= {
+            "gen_ai.provider.name": provider,
+            "gen_ai.request.model": model or None,
+        }
     about.attributes |= {
+        "gen_ai.conversation.id": operation and conversation,
+        "gen_ai.tool.call.id": span.call_id,
         "salvor.run.id": opening.run_id,
         "salvor.seq": opening.seq,
         "salvor.lane": opening.lane or None,
@@ -144,7 +166,10 @@ def _tool(intent: Event[kinds.ToolCallRequested], end: AnyEvent) -> Description:
         "salvor.tool.effect": call["effect"],
     }
     about = Description(f"execute_tool {call['tool']}", attributes)
-    about.content["gen_ai.tool.call.arguments"] = ordered_json(call["input"])
+    input = call["input"]  # Always as JSON, though content that is text or null would not be.
+    about.content["gen_ai.tool.call.arguments"] = (
+        input if isinstance(input, dict | list) else fitted_json(input)
+    )
     if end.kind in ("ToolCallCompleted", "ToolCallNotPerformed"):
         about.attributes["salvor.tool.settled_by"] = end.payload.get("settled_by")
     if end.kind == "ToolCallCompleted":
@@ -181,11 +206,13 @@ def _model(intent: Event[kinds.ModelCallRequested], end: AnyEvent) -> Descriptio
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": provider,
         "gen_ai.request.model": model,
+        "gen_ai.request.max_tokens": _max_tokens(intent.payload),
         "gen_ai.response.id": _text(response.get("id")),
         "gen_ai.response.model": _text(response.get("model")),
         "gen_ai.response.finish_reasons": reason and [reason],
         "gen_ai.usage.input_tokens": read,
         "gen_ai.usage.output_tokens": usage.get("output_tokens"),
+        "gen_ai.usage.reasoning.output_tokens": _reasoning_tokens(usage),
         **cached,
         "salvor.cost_usd": cost,
         "salvor.redone": redone,
@@ -194,7 +221,8 @@ def _model(intent: Event[kinds.ModelCallRequested], end: AnyEvent) -> Descriptio
     if end.kind == "ModelCallFailed":
         about.error, about.message = "model", end.payload["error"]
     if response:
-        reply = {"role": "assistant", "parts": _parts(response["content"]), "finish_reason": reason}
+        finish = _FINISH_REASONS.get(reason, "error")
+        reply = {"role": "assistant", "parts": _parts(response["content"]), "finish_reason": finish}
         about.content["gen_ai.output.messages"] = [reply]
     if request := intent.payload.get("request_body"):
         about.content["gen_ai.system_instructions"] = _parts(request.get("system", [])) or None
@@ -205,11 +233,23 @@ def _model(intent: Event[kinds.ModelCallRequested], end: AnyEvent) -> Descriptio
     return about
 
 
+def _max_tokens(call: Json) -> Json:
+    return call.get("max_tokens") or call.get("request_body", {}).get("max_tokens")
+
+
+def _reasoning_tokens(usage: Json) -> int | None:
+    match usage.get("output_tokens_details"):
+        case {"reasoning_tokens": int(count)} | {"thinking_tokens": int(count)}:
+            return count
+    return None
+
+
 def _split(model: str) -> tuple[str, str]:
     """The provider and the model, from a model string such as `openai:gpt-5`."""
     prefix, colon, name = model.partition(":")
     if colon:
-        return _PROVIDERS.get(prefix, prefix), name
+        provider = prefix.removesuffix("-chat")  # That names an API, as in `openai-chat`.
+        return _PROVIDERS.get(provider, provider), name
     return "anthropic" if model.startswith("claude") else "unknown", model
 
 

@@ -28,6 +28,7 @@ from salvor_core.specs import Committed, Tenure
 from salvor_core.toolkit import HEADS
 
 from .conventions import describe
+from .conversations import conversation_of
 from .outline import Outline, Span
 
 
@@ -56,8 +57,11 @@ class Emitter:
         self._with_content = with_content
         self._outlines: WeakKeyDictionary[Tenure, Outline | None] = WeakKeyDictionary()
         self._ids = _Chosen()
-        self._tracer = copy(provider.get_tracer("salvor"))  # The original is shared.
-        self._tracer.id_generator = self._ids
+        # Tracers are shared, so we change only copies.
+        self._tracer = self._sdk_tracer = copy(provider.get_tracer("salvor"))
+        if hasattr(self._tracer, "tracer"):  # Logfire's, which adds to what the SDK's does.
+            self._tracer.tracer = self._sdk_tracer = copy(self._tracer.tracer)
+        self._sdk_tracer.id_generator = self._ids
 
     def observe(self, events: Committed) -> None:
         tenure = events.tenure
@@ -76,23 +80,23 @@ class Emitter:
         earlier = events.tenure.earlier
         head = (earlier or events)[0]
         assert head.kind in HEADS
-        if not isinstance(self._tracer, Tracer):  # The SDK is disabled.
+        if not isinstance(self._sdk_tracer, Tracer):  # The SDK is disabled.
             return None
-        root = describe(Span(head, head, None))
+        outline = Outline(head, conversation_of(head))
+        root = describe(Span(head, head, None), outline.conversation)
         trace_id, attributes = _id(16, head.run_id), root.all_attributes(False)
-        sampling = self._tracer.sampler.should_sample(
+        sampling = self._sdk_tracer.sampler.should_sample(
             Context(), trace_id, root.name, SpanKind.INTERNAL, attributes
         )
         if sampling.decision is not Decision.RECORD_AND_SAMPLE:
             return None
-        outline = Outline(head)
         for event in earlier:
             for _ in outline.apply(event):
                 pass  # Whoever recorded these has sent them.
         return outline
 
     def _emit(self, span: Span, outline: Outline) -> None:
-        about, head, context = describe(span), outline.head, Context()
+        about, head, context = describe(span, outline.conversation), outline.head, Context()
         links = []
         if span.parent is not None:
             parent = NonRecordingSpan(_context(head.run_id, span.parent))

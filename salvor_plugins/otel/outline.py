@@ -7,9 +7,9 @@ closes it. So any process that has the log arrives at the same spans under the s
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from salvor_core import AnyEvent
+from salvor_core import AnyEvent, Event, Json, kinds
 from salvor_core.toolkit import HEADS, INTENTS, OUTCOMES, TERMINALS, Head, copied_count, parent_lane
 
 _NOTES = ("SignalReceived", "WriteResolved", "FormatChanged")
@@ -21,24 +21,54 @@ class Span:
     closing: AnyEvent
     parent: int | None
     settles: AnyEvent | None = None  # For a span that settles a write in doubt, the write's intent.
+    model: str | None = None  # The first that was called directly under this span.
+    call_id: str | None = None  # What the model called this tool call.
 
     @property
     def id(self) -> int:
         return self.opening.seq
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Open:
     opening: AnyEvent
     parent: int | None
+    model: str | None = None
+    call_id: str | None = None
+    asked: list[Json] = field(default_factory=list)  # Calls of the latest reply, not yet begun.
+    begun: dict[str, Json] = field(default_factory=dict)  # The latest of them in each lane.
 
     def close(self, closing: AnyEvent) -> Span:
-        return Span(self.opening, closing, self.parent)
+        return Span(self.opening, closing, self.parent, None, self.model, self.call_id)
+
+    def note_request(self, intent: Event[kinds.ModelCallRequested]) -> None:
+        self.model = self.model or intent.payload.get("model")
+
+    def note_reply(self, reply: Event[kinds.ModelCallCompleted]) -> None:
+        content = reply.payload["response"].get("content")
+        blocks = content if isinstance(content, list) else ()
+        self.asked, self.begun = [each for each in blocks if each.get("type") == "tool_use"], {}
+
+    def take_call_id(self, intent: Event[kinds.ToolCallRequested]) -> str | None:
+        """The log does not tie an intent to the reply that asked for it, so we match them up."""
+        call = intent.payload
+        retried = [self.begun[intent.lane]] if intent.lane in self.begun else []
+        named = [each for each in (*retried, *self.asked) if each.get("name") == call["tool"]]
+        same = [
+            each for each in named if each.get("input") in (call["input"], {"value": call["input"]})
+        ]
+        # An approver may have edited the input.
+        block = next(iter(same or (named if call.get("approval") == "granted" else ())), None)
+        if block is None:
+            return None
+        self.asked = [each for each in self.asked if each is not block]
+        self.begun[intent.lane] = block
+        return str(block.get("id"))
 
 
 class Outline:
-    def __init__(self, head: Head) -> None:
-        self.head = head
+    def __init__(self, head: Head, conversation: str) -> None:
+        self.head, self.conversation = head, conversation
         self.began_at: int | None = None  # A fork begins with its first event of its own.
         origin = head.payload.get("forked_from")
         self._copied = copied_count(head) or (origin["through_seq"] + 1 if origin else 0)
@@ -57,6 +87,10 @@ class Outline:
             self.began_at = event.at
         if event.kind not in _NOTES:
             yield from self._leave_failed_agent(event)
+        if event.kind == "ModelCallRequested":
+            self._scope_of(lane).note_request(event)
+        elif event.kind == "ModelCallCompleted":
+            self._scope_of(lane).note_reply(event)
         if event.kind in HEADS:
             self._scopes[lane] = [_Open(event, None)]
         elif event.kind in ("NodeEntered", "ChildStarted"):
@@ -84,10 +118,14 @@ class Outline:
             yield from self._close_all(event)
 
     def _open(self, event: AnyEvent) -> _Open:
-        lane = event.lane
+        scope = self._scope_of(event.lane)
+        call_id = scope.take_call_id(event) if event.kind == "ToolCallRequested" else None
+        return _Open(event, scope.opening.seq, call_id=call_id)
+
+    def _scope_of(self, lane: str) -> _Open:
         while lane and not self._scopes.get(lane):
             lane = parent_lane(lane)
-        return _Open(event, self._scopes[lane][-1].opening.seq)
+        return self._scopes[lane][-1]
 
     def _close_call(self, event: AnyEvent, seq: int) -> Iterator[Span]:
         in_doubt = event.kind == "ToolCallInDoubt"
@@ -96,7 +134,7 @@ class Outline:
             if in_doubt:
                 self._doubts[seq] = call
         elif not in_doubt and (call := self._doubts.pop(seq, None)):
-            yield Span(event, event, call.parent, call.opening)
+            yield Span(event, event, call.parent, call.opening, call_id=call.call_id)
 
     def _close_scope(self, event: AnyEvent) -> Iterator[Span]:
         scopes = self._scopes.get(event.lane, [])

@@ -5,19 +5,20 @@ import subprocess
 import sys
 
 import pytest
+from opentelemetry import trace
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as gen_ai
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import NoOpTracerProvider, SpanKind, StatusCode
 from sweep_cases import YES, Bank, agent, clerk, every_node
 from world import Crash, until
 
-from salvor_core import Agent, CallFailed, ModelError, Pricing, Runtime, flow, tool
+from salvor_core import Agent, CallFailed, ModelError, Pricing, Runtime, ToolError, flow, tool
 from salvor_core.specs import Tenure
-from salvor_core.testing import ManualClock, ScriptedModel
+from salvor_core.testing import ManualClock, ScriptedModel, calls
 
 
 class Traced(SpanProcessor):
@@ -139,6 +140,117 @@ async def test_content_is_exported_when_asked_for_under_known_names(traced):
     assert used <= {value for name, value in vars(gen_ai).items() if name.startswith("GEN_AI")}
     operations = {span.attributes[gen_ai.GEN_AI_OPERATION_NAME] for span in traced.spans}
     assert operations < {operation.value for operation in gen_ai.GenAiOperationNameValues}
+
+
+@pytest.mark.parametrize("details", ["reasoning_tokens", "thinking_tokens"])
+@pytest.mark.parametrize(("stop", "finish"), [("end_turn", "stop"), ("refusal", "content_filter")])
+async def test_a_model_call_uses_the_conventions_words(traced, details, stop, finish):
+    reply = {"content": "hi", "stop_reason": stop, "usage": {"output_tokens_details": {details: 4}}}
+    options = {"client": ScriptedModel([reply]), "max_response_tokens": 77, "record_prompts": True}
+    async with traced.open(content=True) as runtime:
+        await runtime.start(Agent("openai-chat:gpt-5", **options), "hello")
+    chat, root = (span.attributes for span in traced.spans)
+    assert chat[gen_ai.GEN_AI_PROVIDER_NAME] == root[gen_ai.GEN_AI_PROVIDER_NAME] == "openai"
+    assert chat[gen_ai.GEN_AI_REQUEST_MAX_TOKENS] == 77
+    assert chat[gen_ai.GEN_AI_USAGE_REASONING_OUTPUT_TOKENS] == 4
+    assert json.loads(chat[gen_ai.GEN_AI_OUTPUT_MESSAGES])[0]["finish_reason"] == finish
+
+
+async def test_a_tools_span_has_the_models_id_through_retries_edits_and_parking(traced):
+    failures = [ToolError("busy")]
+
+    @tool(effect="read")
+    def look(n: int):
+        if n == 2 and failures:
+            raise failures.pop()
+
+    @tool(approval=True, editable=["n"])
+    def pay(n: int): ...
+
+    asked = {"a": ("look", 1), "b": ("look", 2), "c": ("look", 1), "d": ("pay", 3)}
+    uses = [
+        {"type": "tool_use", "id": id, "name": name, "input": {"n": n}}
+        for id, (name, n) in asked.items()
+    ]
+    model = ScriptedModel([{"content": uses}, "Done."])
+    payer = Agent("scripted", name="payer", tools=[look, pay], client=model)
+    traced.clock = None  # The retry has to wait.
+    async with traced.open(content=True) as runtime:
+        run = await runtime.start(payer, "go")
+    async with traced.open(content=True, known=[payer]) as runtime:
+        await runtime.resume(run.id, {"approved": True, "input": {"n": 4}})
+    tools = [span.attributes for span in traced.spans if span.name.startswith("execute_tool")]
+    found = [(t[gen_ai.GEN_AI_TOOL_CALL_ID], t[gen_ai.GEN_AI_TOOL_CALL_ARGUMENTS]) for t in tools]
+    assert {id: json.loads(input)["n"] for id, input in found} == {"a": 1, "b": 2, "c": 1, "d": 4}
+    assert not failures
+
+
+async def test_the_runs_of_a_conversation_share_its_id(traced):
+    talker = Agent("scripted", client=ScriptedModel(lambda _: "hi"))
+    runs = []
+    for _ in range(3):
+        async with traced.open() as runtime:
+            runs.append(await runtime.start(talker, "hello", after=runs[-1].id if runs else None))
+    async with traced.open() as runtime:
+        await runtime.start(talker, "hello", labels={"conversation": "chat-42"})
+    ids = [span.attributes[gen_ai.GEN_AI_CONVERSATION_ID] for span in traced.spans]
+    assert ids == [runs[0].id] * 6 + ["chat-42"] * 2
+
+
+async def test_long_content_is_cut_inside_its_json(traced):
+    @tool(effect="read")
+    def echo(text: str):
+        return {"rows": list(range(10_000))}
+
+    model = ScriptedModel([calls("echo", text='"' * 40_000), "Done."])
+    async with traced.open(content=True) as runtime:
+        await runtime.start(Agent("m", tools=[echo], client=model, record_prompts=True), "go")
+    _, echoed, chat, _ = (span.attributes for span in traced.spans)
+    texts = echoed[gen_ai.GEN_AI_TOOL_CALL_ARGUMENTS], echoed[gen_ai.GEN_AI_TOOL_CALL_RESULT]
+    texts += (chat[gen_ai.GEN_AI_INPUT_MESSAGES],)
+    assert all(8_000 < len(text) <= 32_768 for text in texts)
+    arguments, result, messages = map(json.loads, texts)
+    assert arguments["text"].endswith('"…') and result["rows"][:2] == [0, 1]
+    assert [message["parts"][0]["type"] for message in messages] == [
+        "text",
+        "tool_call",
+        "tool_call_response",
+    ]
+
+
+class WrappedTracer:
+    def __init__(self, tracer):
+        self.tracer = tracer
+
+    def start_span(self, name, *rest):
+        return self.tracer.start_span(f"wrapped {name}", *rest)
+
+
+class WrappedProvider:
+    """Laid out as Logfire's is."""
+
+    def __init__(self, provider):
+        self.provider = provider
+
+    def get_tracer(self, name):
+        return WrappedTracer(self.provider.get_tracer(name))
+
+
+async def test_a_provider_may_wrap_the_sdks(traced):
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(traced.exporter))
+    async with traced.open(tracer_provider=WrappedProvider(provider)) as runtime:
+        await runtime.start(Agent("m", name="a", client=ScriptedModel(["hi"])), "go")
+    chat, root = traced.spans
+    assert (root.name, chat.parent.span_id) == ("wrapped invoke_agent a", root.context.span_id)
+
+
+@pytest.mark.parametrize("provider", [NoOpTracerProvider(), WrappedProvider(None)])
+async def test_a_provider_that_cannot_be_used_is_named(provider, monkeypatch, caplog):
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    async with Runtime.open("memory://") as runtime:
+        await runtime.start(Agent("m", client=ScriptedModel(["hi"])), "go")
+    assert ("Runs are not traced" in caplog.text) == isinstance(provider, WrappedProvider)
 
 
 async def test_replays_imports_and_a_forks_copied_events_emit_nothing(traced):
