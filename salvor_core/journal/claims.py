@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..log import Event, decode_failure, kinds, pack, unpack
+from ..log import Event, decode_failure, decode_suspension, kinds, pack, unpack
 from ..specs import ClaimChange
 from ..values import Json, hash_value
 
@@ -75,6 +75,10 @@ def claim_after(
     claim = Claim(intent.run_id, hash_value(call["input"]), "in_doubt", intent.seq)
     if kind == "ToolCallInDoubt":
         return ClaimChange(key, claim.to_bytes())
+    question = decode_suspension(outcome.get("output"))
+    if question is not None and question.state is not None:
+        # The call goes on after its answer, unless another run has finished it by then.
+        return ClaimChange(key, replace(claim, status="unfinished").to_bytes())
     failure = decode_failure(outcome.get("output"))
     if kind == "ToolCallCompleted" and (failure is None or failure.performed):
         return ClaimChange(key, replace(claim, status="done", output=outcome["output"]).to_bytes())

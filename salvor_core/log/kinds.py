@@ -131,6 +131,7 @@ class ToolCallRequested(TypedDict):
     claimed: NotRequired[bool]
     approval: NotRequired[str]
     filled: NotRequired[Json]
+    continues: NotRequired[dict[str, Json]]
 
 
 class ToolCallCompleted(TypedDict):

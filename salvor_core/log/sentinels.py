@@ -44,10 +44,15 @@ class Failure:
 
 @dataclass(frozen=True)
 class Suspend:
-    """Return this from a tool to park the run. The answer becomes the call's output."""
+    """Return this from a tool to park the run. The answer becomes the call's output.
+
+    With a `state`, the call is not over. The tool is called again, as a new recorded attempt under
+    the same idempotency key, and finds the state and the answer in its `ToolCall`.
+    """
 
     reason: str
     input_schema: Json = True
+    state: Json = None
 
 
 def encode_failure(failure: Failure) -> Json:
@@ -55,7 +60,8 @@ def encode_failure(failure: Failure) -> Json:
 
 
 def encode_suspension(suspension: Suspend) -> Json:
-    return {_SUSPEND: {"input_schema": suspension.input_schema, "reason": suspension.reason}}
+    fields = {"input_schema": suspension.input_schema, "reason": suspension.reason}
+    return {_SUSPEND: fields | ({} if suspension.state is None else {"state": suspension.state})}
 
 
 def encode_output(output: Json) -> Json:
@@ -74,7 +80,7 @@ def decode_failure(recorded: Json) -> Failure | None:
 def decode_suspension(recorded: Json) -> Suspend | None:
     match recorded[_SUSPEND] if _tag(recorded) == _SUSPEND else None:
         case {"reason": str(reason), "input_schema": schema}:
-            return Suspend(reason, schema)
+            return Suspend(reason, schema, recorded[_SUSPEND].get("state"))
     return None
 
 

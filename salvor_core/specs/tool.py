@@ -69,6 +69,9 @@ class ToolCall(Generic[Deps]):
     attempt: int = 1
     labels: Mapping[str, str] = field(default_factory=dict)
     deps: Deps = None  # type: ignore[assignment]
+    # Once the tool has returned a `Suspend` with a state: that state, and the answer to it.
+    state: Json = None
+    answer: Json = None
 
 
 # One attempt, ready to go. A plain function runs on a thread; an `async def` on the event loop.

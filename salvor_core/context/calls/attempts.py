@@ -6,8 +6,9 @@ up rather than waiting for it, and `journal.running` knows what is still going.
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from inspect import isawaitable
 from types import CoroutineType
@@ -16,7 +17,15 @@ from typing import Any, TypeAlias
 from ...journal import Stop, awaits_thread, track, untrack
 from ...log import Event, Failure, Suspend, encode_failure, encode_output, encode_suspension, kinds
 from ...specs import Attempt, Tool, ToolCall
-from ...values import InvalidValue, Json, SchemaViolation, join_violations, require_schema, to_json
+from ...values import (
+    InvalidValue,
+    Json,
+    SchemaViolation,
+    clone,
+    join_violations,
+    require_schema,
+    to_json,
+)
 from ..direct_calls import CALLER, InCall
 from ..errors import ContextError
 from ..scheduling.lane import Lane
@@ -43,6 +52,13 @@ def input_of(intent: ToolIntent) -> Json:
     return intent.payload.get("filled", intent.payload["input"])
 
 
+def call_of(intent: ToolIntent, number: int, labels: Mapping[str, str], deps: object) -> ToolCall:
+    call = ToolCall(intent.payload["idempotency_key"] or "", intent.run_id, number, labels, deps)
+    if earlier := intent.payload.get("continues"):
+        call.state, call.answer = clone(earlier["state"]), clone(earlier["answer"])
+    return call
+
+
 def cause_of(error: Exception) -> BaseException:
     """What users' code raised, given what was caught."""
     return (error.__cause__ or error) if isinstance(error, Escaped) else error
@@ -52,8 +68,8 @@ async def make_attempt(
     lane: Lane, caller: InCall, intent: ToolIntent, attempt: Attempt, number: int
 ) -> Json:
     """Run the tool, and return what to record as its output."""
-    tool, services, key = caller.tool, lane.services, intent.payload["idempotency_key"]
-    call = ToolCall(key or "", intent.run_id, number, lane.labels, services.deps)
+    tool, services = caller.tool, lane.services
+    call = call_of(intent, number, lane.labels, services.deps)
     work: Any = partial(attempt, call)
     if tool.threaded or tool.timeout is not None:
         work = partial(_guarded, lane, intent, caller, work)
@@ -68,7 +84,7 @@ def recorded_output(tool: Tool, output: object) -> Json:
     try:
         if isinstance(output, Suspend):
             require_schema(output.input_schema, "the schema of its Suspend")
-            return to_json(encode_suspension(Suspend(str(output.reason), output.input_schema)))
+            return to_json(encode_suspension(replace(output, reason=str(output.reason))))
         tool.check_output(recorded := to_json(output))
         return encode_output(recorded)
     except SchemaViolation as error:

@@ -14,13 +14,13 @@ from typing import Any
 
 from ...journal import Journal, is_another_live_process, still_running, this_process
 from ...log import SECOND, AnyEvent, format_time, kinds, parse_time, present
-from ...specs import NOT_PERFORMED, StoreError, Tool, ToolCall
+from ...specs import NOT_PERFORMED, StoreError, Tool
 from ...values import Json, describe_exception, to_json
 from ..scheduling.lane import Lane
 from ..scheduling.scheduler import SHORT_SLEEP, CallKind
 from ..services import Services
 from ..tracebacks import report_error
-from .attempts import ToolIntent, cause_of, consult, input_of, recorded_output
+from .attempts import ToolIntent, call_of, cause_of, consult, input_of, recorded_output
 from .interceptors import intercept, live_call
 
 _CRASHED = "its driver stopped before the outcome was recorded"
@@ -103,8 +103,7 @@ class Inquiry:
         tool, intent = self.tool, self.intent
         services, head = self.services, self.journal.state.head
         labels = dict(head.payload.get("labels", ())) if head else {}
-        key = intent.payload["idempotency_key"] or ""
-        call = ToolCall(key, intent.run_id, self.attempt, labels, services.deps)
+        call = call_of(intent, self.attempt, labels, services.deps)
         input = self.input or input_of(intent)
         probe = partial(consult, tool, "reconcile", lambda: tool.probe(input, call))
         try:

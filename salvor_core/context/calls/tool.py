@@ -4,6 +4,7 @@
                    ^            │
                    └── doubt <──┘   (a write that is found not to have happened starts again)
 
+An outcome may be a `Suspend`. If that has a state, its answer leads to a further intent.
 A failure that nothing caught parks the run, and `resume` comes back to the same call.
 """
 
@@ -66,6 +67,7 @@ class RecordedCall:
     asked = False  # Whether a person has ever been asked about it.
     ran = False  # Whether the tool has ever been given the input.
     used_key: str | None = None  # That of its last attempt.
+    continues: dict[str, Json] | None = None  # The state and answer of its last `Suspend`.
     attempts = 0
 
     def __init__(
@@ -97,6 +99,7 @@ class RecordedCall:
         while lane.cursor.retried and (answer := await await_retry(lane, lane.last)):
             failure = result.failure
             if not (failure.performed if failure else self.tool.effect == "write"):
+                self.continues = None  # The answer may be what failed, so the tool asks again.
                 result = await self._call(lane.next_if(kinds.ToolCallRequested) is not None)
                 continue
             if lane.name:  # Other lanes may have gone on between the answer and this drive.
@@ -142,7 +145,11 @@ class RecordedCall:
             return self._failed(output)
         if isinstance(output, Suspend):
             wait = await open_wait(lane, "tool", output.reason, output.input_schema)
-            output = (await await_answer(lane, wait)).payload.get("input")
+            answer = (await await_answer(lane, wait)).payload.get("input")
+            if output.state is None:
+                return self._result(answer)
+            self.continues = {"answer": answer, "state": output.state}
+            return await self._call(lane.next_if(kinds.ToolCallRequested) is not None)
         return self._result(output)
 
     @property
@@ -306,6 +313,8 @@ class RecordedCall:
         payload = {"tool": name, "input": self.input, "effect": effect, "idempotency_key": key}
         if self.filled is not None:
             payload["filled"] = self.filled
+        if self.continues is not None:
+            payload["continues"] = self.continues
         if claimed:
             payload["claimed"] = True
         if self.approval is not None:
