@@ -5,6 +5,8 @@ from ..values import Json, as_text
 MAX_RESULT_CHARACTERS = 100_000  # More is stored whole, and the model gets an excerpt.
 _MAX_MEDIA_CHARACTERS = 6_900_000  # Base64 of the 5 MB that providers accept.
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_MCP_RESULT_KEYS = {"content", "structuredContent", "isError", "_meta", "resultType"}
+_FOR_CLIENTS = ("_meta", "annotations", "icons")
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 
 
@@ -53,16 +55,20 @@ def assistant_message(blocks: list[Json]) -> Json:
 
 
 def _from_mcp(output: Json) -> Json:
-    """An MCP result's own content, without the envelope. Anything else stays as it is."""
+    """One copy of an MCP result, without the envelope. Anything else stays as it is."""
     match output:
-        case {"content": [_, *_] as items} if set(output) <= {
-            *("content", "structuredContent", "isError", "_meta", "resultType")
-        } and all(isinstance(item, dict) and "type" in item for item in items):
+        case {"content": list(items)} if output.keys() <= _MCP_RESULT_KEYS and all(
+            isinstance(item, dict) and "type" in item for item in items
+        ):
             blocks = [_mcp_block(item) for item in items]
             if any(map(_is_media, blocks)):
                 return blocks
-            if "structuredContent" not in output:
-                return "\n".join(block["text"] for block in blocks)
+            # A server is meant to repeat its structured part as text, so that is only a fallback.
+            text = "\n".join(block["text"] for block in blocks)
+            if text.strip():
+                return text
+            structured = output.get("structuredContent")
+            return text or "(no output)" if structured is None else as_text(structured)
     return output
 
 
@@ -76,9 +82,13 @@ def _mcp_block(item: Json) -> Json:
             if kind in _IMAGE_TYPES or kind == "application/pdf":
                 return {"source": source, "type": "image" if kind in _IMAGE_TYPES else "document"}
             return _text(f"[{kind} content is in the run log, and cannot be shown]")
+        case {"blob": str()}:
+            return _text("[binary content is in the run log, and cannot be shown]")
         case {"text": str(text)}:
             return _text(text)
-    return item if _is_media(item) else _text(as_text(item))
+    if _is_media(item):
+        return item
+    return _text(as_text({key: value for key, value in item.items() if key not in _FOR_CLIENTS}))
 
 
 def _bounded(block: Json) -> Json:
