@@ -5,8 +5,7 @@ The names in `__all__` are public. Those imported as `name as name` are for the 
 
 from typing import TYPE_CHECKING
 
-from .agent import ANSWER_TOOL as ANSWER_TOOL
-from .agent import Agent
+from .agent import ANSWER_TOOL, Agent
 from .budgets import Budgets, Prices, Pricing
 from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
@@ -66,6 +65,7 @@ else:
     __getattr__ = lazy_exports(__name__, Tables="tables", TextFolder="text_folder")
 
 __all__ = [
+    "ANSWER_TOOL",
     "DEFAULT_QUEUE",
     "EFFECTS",
     "NOT_PERFORMED",

@@ -30,7 +30,7 @@ class Definition:
                 self._settings = to_json(table.settings)
             if not trusted:
                 refuse_outside_reach(table)
-            self._servers = servers_from(table.mcp_servers, base_dir)
+            self._servers = servers_from(table.given(), base_dir)
             self._prompt = self._inline_or_file("system_prompt", str)
             self._schema = self._inline_or_file("output_schema", _parse_schema)
             if self._schema is not None:
@@ -48,7 +48,7 @@ class Definition:
             "budgets": present(**self._budgets.to_dict()),
             "pricing": self._pricing and self._pricing.to_dict(),
             "tools": self._table.tools,
-            "mcp_servers": [server.target.label for server in self._servers],
+            "mcp_servers": [server.label for server in self._servers],
         }
 
     def build(
@@ -145,8 +145,8 @@ def _refuse_duplicate_names(tools: list[Tool]) -> None:
     for tool in tools:
         if tool.name in seen:
             raise InvalidValue(
-                f"two tools are named `{brief(tool.name)}`; take one out of `tools`, or choose"
-                " among a server's tools with `only`"
+                f"two tools are named `{brief(tool.name)}`; take one out of `tools`, give a server"
+                " a `prefix`, or choose among its tools with `only`"
             )
         seen.add(tool.name)
 

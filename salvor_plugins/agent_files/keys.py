@@ -59,6 +59,7 @@ class AgentTable(Table):
     budgets: BudgetsTable = BudgetsTable.model_construct()
     pricing: PricingTable = PricingTable.model_construct()
     mcp_servers: list[ServerTable] = []
+    mcpServers: dict[str, Any] = {}
 
 
 _READS, _NAMES, _CHOOSES = "reads a file", "names an environment variable", "chooses a URL"
@@ -70,6 +71,8 @@ _REACH = {
     "api_key_env": _NAMES,
     "command": "starts a command",
     "url": _CHOOSES,
+    "file": _READS,
+    "mcpServers": "starts commands or chooses URLs",
 }
 
 

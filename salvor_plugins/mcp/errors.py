@@ -2,7 +2,7 @@
 
 import re
 
-from salvor_core import SalvorError
+from salvor_core import Json, SalvorError
 from salvor_core.toolkit import printable
 
 from ..redaction import spellings_of
@@ -17,6 +17,10 @@ class McpUnavailable(SalvorError):
     code = "mcp_unavailable"
 
 
+class SignInNeeded(McpUnavailable):
+    """A server wants a person to sign in first."""
+
+
 class McpCallError(SalvorError):
     """A call failed after it was sent, so it may have had its effect."""
 
@@ -25,6 +29,10 @@ class McpCallError(SalvorError):
 
 class ErrorAnswer(McpCallError):
     """The server itself answered a call with an error."""
+
+    def __init__(self, message: str, rpc_code: int | None = None, data: Json = None) -> None:
+        super().__init__(message)
+        self.rpc_code, self.data = rpc_code, data
 
 
 class Redactor:

@@ -64,17 +64,23 @@ def _start_afresh() -> None:
 
 
 def _quiet(record: logging.LogRecord) -> bool:
-    """Drop the SDK's debug logs and tracebacks, which quote messages that may hold credentials."""
+    """Drop libraries' debug logs and tracebacks, which quote messages and URLs with credentials."""
     if record.threadName != _THREAD_NAME:
         return True
-    record.exc_info = None
     # Failing to end a session is no news when the server has gone or restarted.
-    return record.levelno >= logging.WARNING and "Session termination" not in str(record.msg)
+    if record.levelno < logging.WARNING or "Session termination" in str(record.msg):
+        return False
+    message = record.getMessage()
+    for server in list(_pool.servers.values()):
+        message = server.redactor.clean(message)
+    record.msg, record.args, record.exc_info = message, None, None
+    return True
 
 
 _inherited: list[_Pool] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
-for _name in list(logging.root.manager.loggerDict):
-    if _name == "client" or _name.startswith("mcp."):
+_HTTP_LOGGERS = ("httpx2", *(f"httpcore2.{part}" for part in ("connection", "http11", "proxy")))
+for _name in {*logging.root.manager.loggerDict, *_HTTP_LOGGERS}:
+    if _name in ("client", *_HTTP_LOGGERS) or _name.startswith("mcp."):
         logging.getLogger(_name).addFilter(_quiet)

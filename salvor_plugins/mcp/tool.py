@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-from collections.abc import Sequence
 
 import mcp_types as types
 
@@ -11,6 +10,7 @@ from salvor_core import (
     InvalidValue,
     Json,
     SchemaViolation,
+    Suspend,
     Tool,
     ToolCall,
     ToolError,
@@ -18,45 +18,44 @@ from salvor_core import (
     canonical_json,
     validate_against_schema,
 )
-from salvor_core.specs import Attempt, Effect, UnusableOutput, key_at_path
-from salvor_core.toolkit import brief, join_violations
+from salvor_core.specs import Attempt, Effect, Unconfirmed, UnusableOutput, key_at_path
+from salvor_core.toolkit import as_text, brief, join_violations, serialize
 
-from ..validation import suggest
 from . import pool
 from .errors import ErrorAnswer, McpCallError, McpUnavailable
 from .settings import ServerSettings
 
 logger = logging.getLogger("salvor.mcp")
 
-
-def connect(servers: Sequence[ServerSettings]) -> list[Tool]:
-    listings = [pool.submit(pool.server_for(each.target).list_tools, each) for each in servers]
-    tools: list[Tool] = []
-    for settings, listing in zip(servers, listings, strict=True):
-        listed = listing.result()
-        names = {tool.name for tool in listed}
-        for key, name in settings.named_tools():
-            if name not in names:
-                raise InvalidValue(
-                    f"`{key}` names `{brief(name)}`, which {settings.target} does not list;"
-                    f" {suggest(name, names)}"
-                )
-        wanted = names if settings.only is None else set(settings.only)
-        tools += [McpTool(tool, settings) for tool in listed if tool.name in wanted]
-    return tools
+_NEVER_RAN = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
 
 
 class McpTool(Tool):
-    def __init__(self, listed: types.Tool, settings: ServerSettings) -> None:
+    """`name` is ours. The server and its settings know the tool by the name that it listed."""
+
+    def __init__(self, name: str, listed: types.Tool, settings: ServerSettings) -> None:
         self._listed, self._settings = listed, settings
         self._warned = False
-        self.name = name = listed.name
-        self.effect = settings.effect_overrides.get(name) or _hinted_effect(listed.annotations)
+        self._key_path = settings.idempotency_keys.get(listed.name)
+        self.name, hints = name, listed.annotations
+        self.effect = settings.effect_overrides.get(listed.name) or _hinted_effect(hints)
         approval = settings.approval
-        self.asks_approval = approval if isinstance(approval, bool) else name in approval
+        self.asks_approval = approval if isinstance(approval, bool) else listed.name in approval
+        closed_world = hints is not None and hints.open_world_hint is False
+        self._errors_final = settings.errors_final or closed_world or self.effect == "read"
         # Connecting and calling have separate timeouts, so a slow start leaves no write in doubt.
-        # This overall timeout is only a backstop. It allows for both twice, as we reconnect once.
-        self.timeout = 2 * (settings.startup_timeout + settings.timeout)
+        # This overall timeout is only a backstop. It allows for reconnecting and asking again.
+        self.timeout = 4 * (settings.startup_timeout + (settings.max_timeout or settings.timeout))
+
+    @property
+    def identity(self) -> object:
+        """The server, what it says of the tool, and every setting that bears on a call."""
+        settings = self._settings
+        return (
+            *(settings.target, self._listed.name, serialize(self.definition())),
+            *(self.asks_approval, self._key_path, self._errors_final),
+            *(settings.timeout, settings.max_timeout, settings.startup_timeout),
+        )
 
     @property
     def description(self) -> str:
@@ -70,8 +69,12 @@ class McpTool(Tool):
     def output_schema(self) -> Json | None:
         return self._listed.output_schema
 
+    @property
+    def declares_key(self) -> bool:
+        return self._key_path is not None
+
     def declared_key(self, input: Json) -> str | None:
-        path = self._settings.idempotency_keys.get(self.name)
+        path = self._key_path
         return None if path is None else key_at_path(self.name, path, input)
 
     def check_names(self, input: Json, exact: bool) -> None:
@@ -87,9 +90,9 @@ class McpTool(Tool):
         if violations:
             raise SchemaViolation(f"the input for tool `{brief(self.name)}`", violations)
 
-        async def attempt(call: ToolCall) -> Json:
+        async def attempt(call: ToolCall) -> Json | Suspend:
             try:
-                return await self._call(input, call.idempotency_key)
+                return await self._call(input, call)
             except McpUnavailable as error:
                 raise ToolError(str(error)) from None
             except McpCallError as error:
@@ -97,14 +100,14 @@ class McpTool(Tool):
 
         return attempt
 
-    async def _call(self, arguments: Json, key: str) -> Json:
+    async def _call(self, arguments: Json, call: ToolCall) -> Json | Suspend:
         server = pool.server_for(self._settings.target)
-        pending = pool.submit(server.call, self._settings, self.name, arguments, key)
+        pending = pool.submit(server.call, self._settings, self._listed.name, arguments, call)
         result = await asyncio.wrap_future(pending)
+        if isinstance(result, Suspend):
+            return result
         if result.get("isError"):
-            text = "\n".join(item["text"] for item in result["content"] if "text" in item)
-            text = text or "the MCP tool reported an error with no message"
-            raise ErrorAnswer(server.redactor.clean(text, keep="\n\t"))
+            raise ErrorAnswer(server.redactor.clean(_error_text(result), keep="\n\t"))
         if problem := self._output_problem(result):
             problem = server.redactor.clean(problem)
             raise UnusableOutput(f"{self._settings.target} ran the tool, but {problem}")
@@ -119,16 +122,17 @@ class McpTool(Tool):
         return f"broke its output schema: {join_violations(violations)}" if violations else None
 
     def _judge(self, error: McpCallError) -> Exception:
-        answered = isinstance(error, ErrorAnswer)
-        if answered and self._settings.errors_final:
-            return ToolError(str(error), retry=False)
+        if isinstance(error, ErrorAnswer):
+            if self._errors_final or error.rpc_code in _NEVER_RAN:
+                return ToolError(str(error), retry=False)
+            return Unconfirmed(str(error))
         if self.effect != "write":
             return McpCallError(str(error))
-        override = f'effect_overrides = {{ {canonical_json(brief(self.name, 128))} = "read" }}'
-        advice = f"If the tool changes nothing, set `{override}` for its server"
-        if answered:
-            advice += "; if this server's errors mean that nothing happened, `errors_final = true`"
-        return McpCallError(f"{str(error).rstrip('.')}. The write may have happened. {advice}.")
+        name = canonical_json(brief(self._listed.name, 128))
+        return McpCallError(
+            f"{str(error).rstrip('.')}. The write may have happened. If the tool changes nothing,"
+            f' set `effect_overrides = {{ {name} = "read" }}` for its server.'
+        )
 
     def _violations(self, value: Json, schema: Json) -> list[Violation]:
         try:
@@ -141,6 +145,15 @@ class McpTool(Tool):
                 name, reason = brief(self.name), brief(str(error), 300)
                 logger.warning("a schema of MCP tool `%s` cannot be checked: %s", name, reason)
             return []
+
+
+def _error_text(result: dict[str, Json]) -> str:
+    parts = (item.get("resource", item) for item in result["content"])
+    if text := "\n".join(part["text"] for part in parts if part.get("text")):
+        return text
+    if structured := result.get("structuredContent"):
+        return as_text(structured)
+    return "the MCP tool reported an error with no message"
 
 
 def _hinted_effect(hints: types.ToolAnnotations | None) -> Effect:

@@ -10,7 +10,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp_types import ToolAnnotations
 
-server = MCPServer("desk")
+server = MCPServer("desk", instructions="Add before you refund.")
 READ = ToolAnnotations(read_only_hint=True)
 waiting = []
 
@@ -47,6 +47,19 @@ def large(size: int) -> str:
 
 
 @server.tool()
+async def busy(ctx: Context) -> str:
+    """Report progress for ever."""
+    while True:
+        await ctx.report_progress(1)
+        await anyio.sleep(0.02)
+
+
+@server.tool(annotations=READ)
+def headers(ctx: Context) -> dict[str, str]:
+    return dict(ctx.request_context.request.headers)
+
+
+@server.tool()
 def crash() -> str:
     os._exit(1)
 
@@ -66,7 +79,8 @@ def guarded(app):
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        config = uvicorn.Config(guarded(server.streamable_http_app()), log_level="error")
+        app = server.sse_app() if os.environ.get("SSE") else server.streamable_http_app()
+        config = uvicorn.Config(guarded(app), log_level="error")
         uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
     else:
         server.run()

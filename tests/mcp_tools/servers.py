@@ -1,5 +1,6 @@
 """Starts the test servers, and watches what they did."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -43,6 +44,9 @@ class Small:
     def tools(self, *quirks, **options):
         return connect(**self.options(*quirks), **options)
 
+    def add_tools(self, *entries):
+        (self.folder / "more_tools.json").write_text(json.dumps(entries))
+
     def lines(self, name):
         path = self.folder / name
         return path.read_text().split() if path.exists() else []
@@ -64,8 +68,8 @@ class Small:
 class Http:
     """The SDK server on a port that stays ours across restarts."""
 
-    def __init__(self, **env):
-        self.env = env
+    def __init__(self, script=SDK_SERVER, **env):
+        self.script, self.env = script, env
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/mcp"
 
@@ -75,7 +79,7 @@ class Http:
 
     def start(self):
         descriptor = self.socket.fileno()
-        command = [sys.executable, SDK_SERVER, str(descriptor)]
+        command = [sys.executable, self.script, str(descriptor)]
         self.process = subprocess.Popen(command, pass_fds=[descriptor], env=self.env)
 
     def kill(self):

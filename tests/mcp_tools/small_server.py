@@ -21,6 +21,8 @@ TOOLS = [
 ]
 if (folder / "tools.json").exists():
     TOOLS = json.loads((folder / "tools.json").read_text())
+if (folder / "more_tools.json").exists():
+    TOOLS += json.loads((folder / "more_tools.json").read_text())
 
 
 def note(name, line):
@@ -32,6 +34,8 @@ def call(params):
     """The arguments say how to behave."""
     arguments = params.get("arguments", {})
     note("ledger", params["name"])
+    if "first" in arguments and "requestState" not in params:
+        return arguments["first"]
     then = arguments.get("then")
     if then == "exit":
         print("out of \x1b[31mmemory", os.environ.get("API_KEY", ""), file=sys.stderr)
@@ -57,8 +61,12 @@ def answer(method, params):
         info = {"name": "small", "version": "1"}
         return {"result": {"protocolVersion": "2024-11-05", "capabilities": {}, "serverInfo": info}}
     if method == "tools/list":
-        start = 0 if "endless" in quirks else int(params.get("cursor", 0))
-        more = {"nextCursor": str(start + 2)} if start + 2 < len(TOOLS) else {}
+        cursors = [None, "" if "empty-cursor" in quirks else "2", *map(str, range(4, 99, 2))]
+        cursor = None if "endless" in quirks else params.get("cursor")
+        start = 2 * cursors.index(cursor) if cursor in cursors else 0
+        more = {"nextCursor": ""} if "empty-at-end" in quirks else {}
+        if start + 2 < len(TOOLS):
+            more = {"nextCursor": cursors[start // 2 + 1]}
         return {"result": {"tools": TOOLS[start : start + 2], **more}}
     return {"tools/call": call}[method](params)  # Any other request is the end of it.
 
@@ -72,5 +80,6 @@ for line in sys.stdin:
         continue
     if reply := answer(request["method"], request.get("params", {})):
         if "modern" in quirks and "result" in reply:
-            reply["result"] |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+            usual = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+            reply["result"] = usual | reply["result"]
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)

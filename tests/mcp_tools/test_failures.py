@@ -7,6 +7,7 @@ import pytest
 from mcp_tools.servers import call, connect, is_running, wait_until
 
 from salvor_core import ToolError
+from salvor_core.specs import Unconfirmed
 from salvor_plugins.mcp import McpCallError, McpUnavailable, stop_servers
 
 KEY = "sk-made-up-4f9a"
@@ -17,17 +18,10 @@ def failing(*texts):
     return {"cents": 1, "reply": {"result": {"content": content, "isError": True}}}
 
 
-async def test_an_error_from_a_write_is_in_doubt_and_says_what_to_declare(small):
-    with pytest.raises(McpCallError) as caught:
+async def test_an_error_gives_the_servers_own_words(small):
+    with pytest.raises(Unconfirmed, match=r"^card declined\ntry later$"):
         await call(small.tools()["pay"], failing("card declined", "try later"))
-    message = str(caught.value)
-    assert message.startswith("card declined\ntry later")
-    assert 'effect_overrides = { "pay" = "read" }' in message
-    assert "errors_final = true" in message
-
-
-async def test_an_error_from_a_read_carries_no_advice(small):
-    with pytest.raises(McpCallError, match=r"^the MCP tool reported an error with no message$"):
+    with pytest.raises(ToolError, match=r"^the MCP tool reported an error with no message$"):
         await call(small.tools()["look"], failing())
 
 
@@ -116,7 +110,7 @@ async def test_environment_values_reach_no_error_and_no_log(small, caplog, capfd
     for then in ("leak", "exit", "start"):
         if then == "start":
             (small.folder / "broken").touch()
-        with pytest.raises((McpCallError, ToolError)) as caught:
+        with pytest.raises((McpCallError, ToolError, Unconfirmed)) as caught:
             await call(pay, {"cents": 1, "then": then})
         assert caught.value.__cause__ is None
         messages.append(str(caught.value))

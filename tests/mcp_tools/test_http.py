@@ -8,6 +8,7 @@ import pytest
 from mcp_tools.servers import Http, call, connect
 
 from salvor_core import ToolError
+from salvor_core.specs import Unconfirmed
 from salvor_plugins.mcp import McpCallError, McpUnavailable, stop_servers
 
 TOKEN = "tok-made-up-77c1"
@@ -44,9 +45,35 @@ async def test_a_refused_token_is_named_not_shown_and_can_be_rotated(guarded, mo
     with pytest.raises(ToolError, match="HTTP 401; check the token in ROTATED") as caught:
         await call(tools["refund"], {"order": "A1"})
     monkeypatch.setenv("ROTATED", TOKEN)
-    with pytest.raises(McpCallError, match=r"no order \[hidden\]"):
+    with pytest.raises(Unconfirmed, match=r"no order \[hidden\]"):
         await call(tools["refund"], {"order": TOKEN})
     assert "tok-" not in str(caught.value) + caplog.text
+
+
+async def test_headers_and_the_url_take_variables_and_never_show_them(guarded, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("DESK_TOKEN", TOKEN)
+    headers = {"Authorization": "Bearer ${DESK_TOKEN}", "X-Team": "${TEAM:-billing}"}
+    entry = {"type": "http", "url": guarded.url + "?key=${DESK_TOKEN}", "headers": headers}
+    tools = connect(mcpServers={"desk": entry})
+    assert (await call(tools["headers"]))["structuredContent"]["x-team"] == "billing"
+    with pytest.raises(Unconfirmed, match=r"no order \[hidden\]"):
+        await call(tools["refund"], {"order": TOKEN})
+
+    monkeypatch.setenv("TEAM", "a\r\nX-Admin: yes")
+    with pytest.raises(ToolError, match="`X-Team` holds characters that cannot be part of a"):
+        await call(tools["refund"], {"order": "A1"})
+    assert "tok-" not in caplog.text
+
+
+async def test_the_old_transport_works_and_a_restart_costs_it_no_call():
+    with Http(SSE="1") as server:
+        tools = connect(mcpServers={"desk": {"url": server.url.replace("/mcp", "/sse")}})
+        server.kill()
+        server.start()
+        assert (await call(tools["whoami"]))["structuredContent"]["pid"] == server.process.pid
+        with pytest.raises(McpCallError, match="may have happened"):
+            await call(tools["crash"])
 
 
 async def test_a_restart_costs_no_call_and_a_crash_leaves_only_its_own_in_doubt():
@@ -95,6 +122,9 @@ async def test_a_gateway_error_is_in_doubt_even_when_the_servers_errors_are_fina
         with pytest.raises(McpCallError, match="HTTP 504") as caught:
             await call(pay, {"status": 504})
         assert "secret" not in str(caught.value)
+        for status in (400, 404):  # The SDK would make up a JSON-RPC error for these.
+            with pytest.raises(McpCallError, match=f"HTTP {status}"):
+                await call(pay, {"status": status})
         with pytest.raises(ToolError, match="HTTP 429"):
             await call(pay, {"status": 429})
         stop_servers()

@@ -9,7 +9,7 @@ from mcp_tools.servers import SDK_SERVER, call, connect
 from salvor_core import Agent
 from salvor_core.specs import UnusableOutput
 from salvor_core.values import InvalidValue
-from salvor_plugins.mcp import McpUnavailable, mcp_tools
+from salvor_plugins.mcp import McpCallError, McpUnavailable, mcp_instructions, mcp_tools
 
 
 @pytest.mark.parametrize(("mode", "protocol"), [("auto", "2025-11-25"), ("modern", "2026-07-28")])
@@ -24,6 +24,14 @@ async def test_an_sdk_server_serves_calls_side_by_side_in_either_protocol(small,
     assert (seen["protocol"], seen["meta"]["salvor/idempotencyKey"]) == (protocol, "k-1")
     met = await asyncio.gather(*(call(tools["meet"], {"count": 20}) for _ in range(20)))
     assert [each["structuredContent"]["result"] for each in met] == [20] * 20
+
+
+async def test_progress_extends_the_timeout_up_to_a_limit_and_instructions_can_be_had(small):
+    server = {"command": sys.executable, "args": [SDK_SERVER]}
+    assert mcp_instructions(**server) == "Add before you refund."
+    busy = connect(**server, timeout_seconds=1.5, max_timeout_seconds=2)["busy"]
+    with pytest.raises(McpCallError, match=r"within 2 s \(`max_timeout_seconds`"):
+        await call(busy)
 
 
 def test_every_page_is_listed_with_the_effect_that_its_hints_give(small):
@@ -164,6 +172,10 @@ def test_agents_and_event_loops_share_one_start_of_a_server(small):
         ({"command": "x", "timeout": 5}, "unknown key `timeout`"),
         ({"command": "x", "timeout_seconds": 0}, "above 0"),
         ({"url": "localhost/mcp"}, "`url` must be an http"),
+        ({"url": "http://127.0.0.1", "headers": {"A: b": "c"}}, "name that HTTP does not allow"),
+        ({"command": "x", "oauth": True}, "`oauth` goes only with `url`"),
+        ({"command": "x", "prefix": "my desk"}, "`prefix` must be up to 32 letters"),
+        ({"command": "x", "file": "mcp.json"}, "only one of `command`, `url`, `file`"),
     ],
 )
 def test_bad_options_are_named(options, message):
