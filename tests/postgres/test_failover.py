@@ -50,10 +50,10 @@ class Scene:
         before = execute(self.admin_url, query, f"%:{self.a.pid}")
         await until(lambda: execute(self.admin_url, query, f"%:{self.a.pid}") != before)
 
-    async def start_b(self):
+    async def start_b(self, poll_seconds=0.05):
         self.b = await self._start_worker(
             self.url,
-            work={"poll_seconds": 0.05},
+            work={"poll_seconds": poll_seconds},
             flows=[postgres_worker.make_flow(self.folder, "b")],
             config={"postgres": self.settings},
             clock=self.clock,
@@ -118,6 +118,16 @@ async def test_a_slow_tool_keeps_its_run_even_if_it_blocks_the_loop(scene, hold)
     await asyncio.sleep(5 * LEASE)
     assert await scene.let_a_finish() == ""
     assert ((await scene.finished()).output, scene.ledger) == (["a"] * 5, "1a 2a 3a 4a 5a")
+
+
+async def test_a_worker_sees_a_death_on_its_machine_without_a_poll_or_a_lease(scene):
+    await scene.start_a("between-3", same_machine=True)
+    scene.freeze_a()
+    execute(scene.url, "UPDATE salvor.drivers SET lease = '1 hour'")
+    await scene.start_b(poll_seconds=3600)
+    await asyncio.sleep(1)  # For the worker to settle, after the looks that it starts with.
+    scene.kill_a()
+    await until(lambda: "5b" in scene.ledger)
 
 
 async def test_a_frozen_driver_that_wakes_starts_no_further_call(scene):
