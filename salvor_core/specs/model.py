@@ -106,7 +106,7 @@ class TextDelta:
 
 @dataclass(frozen=True)
 class AttemptRestarted:
-    """The text so far for the model call at `seq` is void, because the call starts again."""
+    """The text so far for the model call at `seq` is void: it failed, or its reply differs."""
 
     run_id: str
     seq: int

@@ -79,4 +79,4 @@ def test_following_shows_the_text_of_a_run_that_another_process_drives(salvor):
                 shown += file.read(65536)
             driver.stdin.close()
             events, _ = follower.communicate()
-    assert [line.split()[0] for line in events.splitlines()] == ["0", "1", "2", "3"]
+    assert [line.split()[0] for line in events.splitlines()] == ["0", "1", "2", "3", "4"]

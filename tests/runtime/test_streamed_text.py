@@ -13,6 +13,7 @@ from world import until
 from salvor_core import (
     Agent,
     AttemptRestarted,
+    Event,
     InvalidValue,
     ModelError,
     Runtime,
@@ -21,6 +22,7 @@ from salvor_core import (
     tool,
 )
 from salvor_core.runtime import run_uuid
+from salvor_core.runtime.text.replies import Replies
 from salvor_core.specs import StoreError, TextKey, TextPiece
 from salvor_core.testing import ScriptedModel, calls
 from salvor_plugins.memory import MemoryStore
@@ -205,6 +207,20 @@ async def test_a_killed_drivers_text_is_withdrawn_and_removed(runtime, other, pu
     assert (await killed.finally_shows(), killed.restarts) == (["Whole."], 1)
     await recovering
     await until(lambda: nothing_is_kept(runtime.store))
+
+
+async def test_abandoning_removes_a_killed_drivers_text(runtime, killed):
+    await runtime.abandon("r")
+    assert await killed.finally_shows() == ["Half"]
+    await until(lambda: nothing_is_kept(runtime.store))
+
+
+@pytest.mark.parametrize(("offset", "rest"), [(0, ["Half a"]), (4, [" a"]), (6, [])])
+def test_the_text_that_an_interrupted_call_keeps_counts_as_its_reply(offset, rest):
+    replies = Replies(1, offset)
+    intent = Event("r", 1, 0, "ModelCallRequested", {})
+    stopped = Event("r", 2, 0, "ModelCallFailed", {"seq": 1, "error": "stopped", "text": "Half a"})
+    assert [item.text for event in (intent, stopped) for item in replies.on_event(event)] == rest
 
 
 async def leave_behind(store, name):
