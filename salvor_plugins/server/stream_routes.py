@@ -29,6 +29,7 @@ _STREAM = {"schema": {"type": "array", "items": _FRAME}, "itemSchema": _FRAME}
 _FRAMES: dict[int | str, Any] = {200: {"content": {"text/event-stream": _STREAM}}}
 
 _TICK_SECONDS = 0.25
+_IDLE_TICK_SECONDS = 1.0  # Well within the time that a closing server gives its requests.
 _KEEP_ALIVE_SECONDS = 15.0
 _LONGEST_HELD_PAUSE = 4.0
 _BATCH = 256
@@ -155,7 +156,8 @@ class _Tail:
         readers, sent_at = [asyncio.create_task(self._repeat(step)) for step in steps], monotonic()
         try:
             while not self._server.closing:
-                if batch := await self._next_batch():
+                idle = monotonic() - sent_at > _IDLE_TICK_SECONDS
+                if batch := await self._next_batch(_IDLE_TICK_SECONDS if idle else _TICK_SECONDS):
                     yield "".join(batch)
                     if isinstance(batch[-1], _Last):
                         return
@@ -170,9 +172,9 @@ class _Tail:
             for reader in readers:
                 reader.cancel()
 
-    async def _next_batch(self) -> list[str]:
+    async def _next_batch(self, patience: float) -> list[str]:
         try:
-            async with asyncio.timeout(_TICK_SECONDS):
+            async with asyncio.timeout(patience):
                 batch = [await self._frames.get()]
         except TimeoutError:
             return []

@@ -223,6 +223,14 @@ def test_the_text_that_an_interrupted_call_keeps_counts_as_its_reply(offset, res
     assert [item.text for event in (intent, stopped) for item in replies.on_event(event)] == rest
 
 
+def test_a_reply_that_is_recorded_only_to_be_asked_for_again_is_withdrawn():
+    replies, response = Replies(1, 3), {"content": [{"type": "text", "text": "Cut o"}]}
+    intent = Event("r", 1, 0, "ModelCallRequested", {})
+    cut = Event("r", 2, 0, "ModelCallCompleted", {"seq": 1, "response": response, "retrying": True})
+    shown = [item for event in (intent, cut) for item in replies.on_event(event)]
+    assert shown == [AttemptRestarted("r", 1, intent.lane)]
+
+
 async def leave_behind(store, name):
     async with aclosing(store.open_text()) as buffer:
         await buffer.write([TextPiece(TextKey(run_uuid(name), 1), 0, b"left by a crash")])

@@ -120,8 +120,10 @@ class Replies:
 
 
 def _recorded_text(outcome: AnyEvent) -> str:
-    """A call that was interrupted keeps its text so far. Any other that failed has none."""
-    if outcome.kind == "ModelCallCompleted":
-        return Reply(outcome.payload["response"], outcome).text
+    """A call that was interrupted keeps its text so far. One that is made again has none."""
     payload: Mapping[str, Any] = outcome.payload
+    if "retrying" in payload:
+        return ""
+    if outcome.kind == "ModelCallCompleted":
+        return Reply(payload["response"], outcome).text
     return payload.get("text") or ""
