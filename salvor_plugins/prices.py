@@ -1,5 +1,6 @@
 """What hosted models charge, from the data bundled with genai-prices. Nothing is fetched."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,7 @@ from salvor_core import Json
 from salvor_core.specs import Config, Prices, hookimpl
 
 _CACHE_WRITES = ((), ("cache_write_tokens",), ("cache_write_tokens", "cache_write_1h_tokens"))
+_HAS_REGIONS = re.compile(r"claude-[a-z]+-(4-[6-9]\b|[5-9]|preview)")
 _TIERS = ("service_tier", "speed")
 _SAME_TIER = {"priority": "fast", "fast": "priority"}  # OpenAI takes both, and reports the first.
 
@@ -62,7 +64,10 @@ class ListPrices:
         for name in _TIERS:
             if isinstance(value := usage.get(name), str):
                 served |= self._variant(name, value) or {name: value}
-        return self._price(
+        searches = (usage.get("server_tool_use") or {}).get("web_search_requests") or 0
+        fees = self._price(served, None, web_searches=searches) if searches else 0
+        region = self._in_the_us if usage.get("inference_geo") == "us" else 1
+        return fees + region * self._price(
             served,
             None,
             input_tokens=usage["input_tokens"] + read + written,
@@ -70,7 +75,6 @@ class ListPrices:
             cache_read_tokens=read,
             cache_write_tokens=written,
             cache_write_1h_tokens=min(for_an_hour, written),
-            web_searches=(usage.get("server_tool_use") or {}).get("web_search_requests") or 0,
         )
 
     def worst_case(self, input_tokens: int, output_tokens: int) -> float:
@@ -78,7 +82,8 @@ class ListPrices:
         default = self._variant("service_tier", "priority") if self.provider_id == "openai" else {}
         # A call that starts off-peak may end at the peak rate.
         times = (None, datetime.now(UTC) + timedelta(hours=1)) if self.by_the_hour else (None,)
-        return max(
+        # An Anthropic workspace can do the same with inference in the US.
+        return self._in_the_us * max(
             self._price(
                 {**default, **self.asked},
                 at,
@@ -88,6 +93,11 @@ class ListPrices:
             for written in _CACHE_WRITES
             for at in times
         )
+
+    @property
+    def _in_the_us(self) -> float:
+        """What tokens cost in the US alone, as a multiple. The price list does not have it."""
+        return 1.1 if self.provider_id == "anthropic" and _HAS_REGIONS.match(self.model) else 1
 
     def _variant(self, name: str, value: str) -> dict[str, str]:
         """A tier as the price list spells it. Empty if the list has no separate price for it."""

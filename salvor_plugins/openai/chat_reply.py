@@ -1,140 +1,154 @@
 """A Chat Completions reply, put together from the chunks of servers that all differ a little."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from itertools import groupby
 
 from salvor_core import Json
+from salvor_core.specs import ModelError
 from salvor_core.toolkit import as_text
 
-from ..providers.blocks import native, tool_input
+from ..providers.blocks import native
 from ..providers.client import Reply
 from ..providers.diagnosis import is_slip
 from ..providers.failures import cut_short, interrupted
+from .chat_calls import Calls, extra_of
+from .chat_text import Content
 from .shared import message, tool_use, usage_of
 
 _REASONING = ("reasoning_content", "reasoning")
 _STOPS = {
-    "length": "max_tokens",
-    "model_length": "model_context_window_exceeded",  # Mistral
-    "model_context_window_exceeded": "model_context_window_exceeded",
-    "content_filter": "refusal",
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), "max_tokens"),
+    **dict.fromkeys(
+        ("model_length", "model_context_window_exceeded"), "model_context_window_exceeded"
+    ),
+    **dict.fromkeys(
+        ("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive"),
+        "refusal",
+    ),
 }
-_FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token")
-_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+_FINISHED = (
+    *("stop", "stop_sequence", "end_turn", "end", "complete", "eos", "eos_token"),
+    *("tool_calls", "tool_call", "tool_use", "function_call"),
+)
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error")
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
-@dataclass
-class _Call:
-    id: str | None = None
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    extra: dict[str, Json] = field(default_factory=dict)
-
-
 class ChatReply(Reply):
-    def __init__(self, provider: str) -> None:
-        self._provider = provider
+    def __init__(self, provider: str, tools: Collection[str], max_tokens: int) -> None:
+        self._provider, self._max_tokens = provider, max_tokens
         self._head: dict[str, Json] = {}
+        self._usage: dict[str, Json] = {}
+        self._content, self._calls = Content(), Calls(tools)
         self._text: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[Json] = []
         self._extra: dict[str, Json] = {}
-        self._calls: list[_Call] = []
-        self._by_index: dict[int, _Call] = {}
-        self._by_id: dict[str, _Call] = {}
         self._finish: str | None = None
+        self._began = self._counted_last = False
 
     def add(self, event: Json) -> str:
-        if event.get("error"):
-            raise interrupted(event)
-        self._head |= {
-            k: v for k in ("id", "model", "usage", "service_tier") if (v := event.get(k))
-        }
-        if not event.get("choices"):
+        if event is None:  # Sent to keep the connection open.
             return ""
-        choice = event["choices"][0]
-        self._finish = choice.get("finish_reason") or self._finish
-        if choice.get("error"):
-            raise interrupted(choice["error"])
-        # OpenRouter keeps the reason that it was given beside its own.
-        reasons = [as_text(r) for r in (self._finish, choice.get("native_finish_reason")) if r]
-        if self._finish in _BROKEN_OFF or any(map(is_slip, reasons)):
-            raise interrupted(f"the server gave up ({', '.join(reasons)})")
-        delta = choice.get("delta") or {}
-        for name in ("content", "refusal", *_REASONING):
-            if delta.get(name) is not None:
+        _raise_if_failed(event)
+        self._head |= {k: v for k in ("id", "model", "service_tier") if (v := event.get(k))}
+        choice = (event.get("choices") or [{}])[0]
+        # A whole message stands in for deltas, unless it only repeats them.
+        delta = choice.get("delta") or (not self._began and _as_delta(choice.get("message"))) or {}
+        said = any(value for name, value in delta.items() if name != "role")
+        self._began |= said
+        usage = _usage_in(event, choice)
+        self._usage |= {name: value for name, value in usage.items() if value}
+        self._counted_last = bool(usage) or (self._counted_last and not said)
+        self._note_finish(choice)
+        for name in ("refusal", *_REASONING):
+            if isinstance(delta.get(name), str):
                 self._text[name].append(delta[name])
         self._details += delta.get("reasoning_details") or []
-        self._extra |= _extra(delta)
+        self._extra |= extra_of(delta)
         for part in delta.get("tool_calls") or ():
-            self._add_call(part)
-        return delta.get("content") or delta.get("refusal") or ""
+            self._calls.add(part)
+        if delta.get("function_call") and not delta.get("tool_calls"):  # The API's first form.
+            self._calls.add({"index": 0, "function": delta["function_call"]})
+        return self._content.add(delta.get("content")) + (delta.get("refusal") or "")
 
     def add_whole(self, body: Json) -> str:
-        if body.get("error"):
-            raise interrupted(body)
+        _raise_if_failed(body)
         choice = body["choices"][0]
-        calls = choice["message"].get("tool_calls") or ()
-        delta = choice["message"] | {"tool_calls": [c | {"index": i} for i, c in enumerate(calls)]}
-        finish = choice.get("finish_reason") or "stop"
-        return self.add(body | {"choices": [{"delta": delta, "finish_reason": finish}]})
+        ending = {"delta": None, "finish_reason": choice.get("finish_reason") or "stop"}
+        return self.add(body | {"choices": [choice | ending]})
+
+    def remaining_text(self) -> str:
+        return self._content.end()
 
     def response(self) -> dict[str, Json]:
-        if self._finish is None:
+        # Snowflake gives no finish reason. Its count and `[DONE]` show that nothing was lost.
+        if self._finish is None and not (self.ended and self._counted_last):
             raise cut_short()
-        text = {name: "".join(pieces) for name, pieces in self._text.items()}
-        reasoning: dict[str, Json] = {name: text[name] for name in _REASONING if name in text}
-        if self._details:
-            reasoning["reasoning_details"] = _join_details(self._details)
-        content = []
-        # DeepSeek wants even empty reasoning back with a call.
-        if any(reasoning.values()) or self._extra or (reasoning and self._calls):
-            content.append({"type": "reasoning", **native(self._provider, reasoning | self._extra)})
-        if said := text.get("content", "") + text.get("refusal", ""):
+        head, calls = self._head, self._calls.made()
+        usage = usage_of(self._usage, head.get("service_tier"))
+        content = self._reasoning(bool(calls))
+        refusal = "".join(self._text["refusal"])
+        if said := self._content.text + refusal:
             content.append({"type": "text", "text": said})
-        for call in self._calls:
-            block = tool_use(call.id, call.name, "".join(call.arguments))
+        for call in calls:
+            block = tool_use(call.id, call.name, call.arguments)
             content.append(block | native(self._provider, call.extra))
-        stop = "refusal" if text.get("refusal") else _STOPS.get(self._finish)
-        if not stop and not self._calls and self._finish not in _FINISHED:
-            stop = as_text(self._finish)
-        head = self._head
-        usage = usage_of(
-            head.get("usage"), "prompt_tokens", "completion_tokens", head.get("service_tier")
-        )
+        full = (usage["output_tokens"] or 0) >= self._max_tokens
+        finish = self._finish or ("length" if full else "stop")
+        stop = "refusal" if refusal else _STOPS.get(finish.partition(":")[0])
+        if not stop and not all(call.name for call in calls):
+            raise ModelError("the model made a call with no name", kind="slip")
+        if not stop and not calls and finish not in _FINISHED:
+            stop = finish
         return message(head, content, stop, usage)
 
-    def _add_call(self, part: Json) -> None:
-        function = part.get("function") or {}
-        index, id, name = part.get("index"), part.get("id"), function.get("name")
-        if index is not None:
-            call = self._by_index.get(index)
-            if call and name and id and call.id and id != call.id:  # Some give every call index 0.
-                call = None
-        else:  # Gemini sends no index, and at times no id or the same one for each whole call.
-            call = self._by_id.get(id) if id else next(reversed(self._calls), None)
-            if call and name and (name != call.name or _is_object(function.get("arguments"))):
-                call = None
-        if call is None:
-            self._calls.append(call := _Call())
-        if index is not None:
-            self._by_index[index] = call
-        if id:
-            self._by_id[id] = call
-        call.id, call.name = call.id or id, call.name or name or ""
-        if function.get("arguments") is not None:
-            call.arguments.append(as_text(function["arguments"]))
-        call.extra |= _extra(part)
+    def _note_finish(self, choice: Json) -> None:
+        if choice.get("error"):
+            raise interrupted(choice["error"])
+        if not choice.get("finish_reason"):
+            return
+        finish = as_text(choice["finish_reason"])
+        # OpenRouter keeps the reason that it was given beside its own.
+        reasons = f"{finish} {as_text(choice.get('native_finish_reason') or '')}".strip()
+        if finish.lower() in _BROKEN_OFF or is_slip(reasons):
+            raise interrupted(f"the server gave up ({reasons})")
+        if self._finish is None or self._finish in _FINISHED:  # A later `stop` undoes no `length`.
+            self._finish = finish.lower()
+
+    def _reasoning(self, with_calls: bool) -> list[Json]:
+        data: dict[str, Json] = {n: "".join(self._text[n]) for n in _REASONING if self._text[n]}
+        data |= self._content.reasoning | self._extra
+        if self._details:
+            data["reasoning_details"] = _join_details(self._details)
+        # DeepSeek wants even empty reasoning back with a call.
+        if not (any(data.values()) or (data and with_calls)):
+            return []
+        signed = (
+            self._extra
+            or "signature" in data.get("part", ())
+            or any(detail.get("signature") or detail.get("data") for detail in self._details)
+        )
+        block = {"type": "reasoning", **native(self._provider, data)}
+        return [block if signed else block | {"unsigned": True}]
 
 
-def _is_object(arguments: Json) -> bool:
-    text = as_text(arguments)
-    return text.strip() != "" and "invalid_arguments" not in tool_input(text)
+def _raise_if_failed(event: Json) -> None:
+    bare = isinstance(event.get("message"), str) and not event.get("choices")
+    if event.get("error") or (bare and event.keys() & {"code", "object", "status"}):
+        raise interrupted(event)
 
 
-def _extra(part: Json) -> dict[str, Json]:
-    return {"extra_content": part["extra_content"]} if part.get("extra_content") else {}
+def _as_delta(whole: Json) -> Json:
+    if not whole:
+        return None
+    calls = whole.get("tool_calls") or ()
+    return whole | {"tool_calls": [call | {"index": index} for index, call in enumerate(calls)]}
+
+
+def _usage_in(event: Json, choice: Json) -> dict[str, Json]:
+    """Groq and Moonshot put it elsewhere."""
+    return event.get("usage") or (event.get("x_groq") or choice).get("usage") or {}
 
 
 def _join_details(details: list[Json]) -> list[Json]:

@@ -1,9 +1,38 @@
 """What Responses and Chat Completions have in common."""
 
+import re
+from contextlib import suppress
+
 from salvor_core import Json
-from salvor_core.toolkit import as_text, ordered_json
+from salvor_core.toolkit import as_text, decode, ordered_json
 
 from ..providers.blocks import blocks_of, tool_input, wire_name
+from ..providers.client import HttpModelClient
+from ..providers.keys import Key
+from ..providers.offers import Strictness
+from ..providers.schemas import with_items
+from ..providers.strict import OPENAI
+
+_BEFORE_STRUCTURED_OUTPUT = re.compile(r"gpt-(3|4$|4-|4o-2024-05)")
+_OPENAIS_OWN = re.compile(r"(ft:)?(gpt-\d|o\d)")
+_CACHED = ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
+
+
+class OpenAIStyleClient(HttpModelClient):
+    def key_headers(self, key: Key) -> dict[str, str]:
+        """Azure takes an Entra token as others take a key, and has a header for its own keys."""
+        token = key.issued or key.source == "AZURE_OPENAI_AD_TOKEN" or key.secret.startswith("eyJ")
+        kind = self.settings.api_key_kind or ("bearer" if token else "api_key")
+        if self.provider.vendor == "azure" and kind == "api_key":
+            return {"api-key": key.secret}
+        return super().key_headers(key)
+
+    def strictness(self, model_id: str, history: list[Json]) -> Strictness:
+        if self.provider.vendor not in ("openai", "azure"):
+            return Strictness(OPENAI, format=self.provider.formats and self.provider.api == "chat")
+        able = not _BEFORE_STRUCTURED_OUTPUT.match(model_id)
+        # Another model under this prefix may be on a server where a format would stop all calls.
+        return Strictness(OPENAI, tools=able, format=able and bool(_OPENAIS_OWN.match(model_id)))
 
 
 def function(tool: Json) -> dict[str, Json]:
@@ -11,8 +40,12 @@ def function(tool: Json) -> dict[str, Json]:
         "name": wire_name(tool["name"]),
         "description": tool.get("description", ""),
         # OpenAI refuses an object schema with no `properties`.
-        "parameters": {"properties": {}} | tool["input_schema"],
-    }
+        "parameters": {"properties": {}} | with_items(tool["input_schema"]),
+    } | ({"strict": True} if tool.get("strict") else {})
+
+
+def output_format(schema: Json) -> dict[str, Json]:
+    return {"name": "answer", "schema": schema, "strict": True}
 
 
 def call_fields(call: Json) -> dict[str, str]:
@@ -22,6 +55,9 @@ def call_fields(call: Json) -> dict[str, str]:
 
 def tool_use(id: Json, name: Json, arguments: Json) -> dict[str, Json]:
     text = "" if arguments is None else as_text(arguments)  # Some servers send an object.
+    if text.startswith('"{'):  # Others encode the text twice.
+        with suppress(ValueError):
+            text = decode(text.encode())
     return {"type": "tool_use", "id": id, "name": name, **tool_input(text)}
 
 
@@ -60,23 +96,37 @@ def file_fields(block: Json) -> dict[str, str]:
     return {"filename": name, "file_data": source_url(block)}
 
 
-def usage_of(reported: Json, input_name: str, output_name: str, tier: Json) -> dict[str, Json]:
+def usage_of(reported: Json, tier: Json) -> dict[str, Json]:
     """Messages usage, whose `input_tokens` leaves out the cache. A zero means "not counted"."""
     reported = reported or {}
-    usage = {"service_tier": tier} if isinstance(tier, str) else {}
-    total_input, output = reported.get(input_name), reported.get(output_name)
+    usage: dict[str, Json] = {"service_tier": tier} if isinstance(tier, str) else {}
+    total_input = _count(reported, "prompt_tokens", "input_tokens")
+    output = _count(reported, "completion_tokens", "output_tokens")
+    spent = reported.get("completion_tokens_details") or reported.get("output_tokens_details") or {}
+    if thinking := _count(spent, "reasoning_tokens"):
+        usage["output_tokens_details"] = {"thinking_tokens": thinking}
     if not total_input:
         return usage | {"output_tokens": output or None}
-    details = reported.get(f"{input_name}_details") or {}
-    read, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
-    # Gemini counts thinking only in the total.
-    output = max(output or 0, (reported.get("total_tokens") or 0) - total_input)
+    details = reported.get("prompt_tokens_details") or reported.get("input_tokens_details") or {}
+    read = _count(details, "cached_tokens") or _count(reported, *_CACHED)
+    written = _count(details, "cache_write_tokens")
+    if read + written > total_input >= max(read, written):
+        read = max(0, read - written)  # OpenRouter counts what it has just written as read too.
+    # Gemini and xAI count thinking only in the total.
+    output = max(output, _count(reported, "total_tokens") - total_input)
     return usage | {
         "input_tokens": max(0, total_input - read - written),
         "output_tokens": output or None,
         "cache_read_input_tokens": read,
         "cache_creation_input_tokens": written,
     }
+
+
+def _count(table: Json, *names: str) -> int:
+    count = next(filter(None, map(table.get, names)), 0)
+    if not 0 <= count < 2**53:
+        raise ValueError("`usage` holds something that is not a count")
+    return int(count)
 
 
 def message(head: Json, content: list[Json], stop: str | None, usage: Json) -> dict[str, Json]:

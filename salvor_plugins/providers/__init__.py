@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from salvor_core.specs import Config, ConfigError
 from salvor_core.toolkit import brief, present
 
+from . import azure
 from .catalog import BUILT_IN
 from .catalog import provider_for as provider_for
+from .settings import KEY_SETTINGS, Settings
 
 if TYPE_CHECKING:
     from .client import HttpModelClient
@@ -40,10 +43,13 @@ def client_for(model: str, *, config: Config | None = None, **settings: Any) -> 
             f"no provider is known for model `{brief(model)}`; start it with `claude-` or one of"
             f" {prefixes}, or give a base URL"
         )
-    configured = provider.configured(config)
-    if "api_key_env" in given:
-        configured.pop("api_key", None)
-    return _client_class(provider.api)(provider, **configured | given)
+    replaced = KEY_SETTINGS if given.keys() & KEY_SETTINGS else ()
+    given = {k: v for k, v in provider.configured(config).items() if k not in replaced} | given
+    if provider.vendor == "azure" and provider.api == "responses":
+        read = Settings.read(provider, given)
+        if not azure.has_responses(read.base_url, read.api_version):
+            provider = replace(provider, api="chat")
+    return _client_class(provider.api)(provider, **given)
 
 
 def _client_class(api: str) -> type[HttpModelClient]:

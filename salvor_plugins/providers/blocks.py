@@ -12,8 +12,10 @@ from itertools import count
 from salvor_core import InvalidValue, Json
 from salvor_core.toolkit import brief, encode, parse_json
 
-OUR_KEYS = ("native", "invalid_arguments")
+OUR_KEYS = ("native", "invalid_arguments", "strict")
+THINKING = ("thinking", "redacted_thinking")
 OUR_TYPES = ("reasoning", "native")
+SAID = ("text", "commentary")  # Commentary is what a model says on the way to its answer.
 
 _UNSAFE = re.compile(r"[^a-zA-Z0-9_-]")
 _BASE64 = re.compile(rb'(?:"data":"|;base64,)([A-Za-z0-9+/=]{1000,})')
@@ -72,26 +74,6 @@ def wire_name(name: str, limit: int = 64) -> str:
     if 0 < len(name) <= limit and not _UNSAFE.search(name):
         return name
     return f"{_UNSAFE.sub('_', name)[: limit - 9]}_{sha256(encode(name)).hexdigest()[:8]}"
-
-
-def has_attachments(messages: list[Json]) -> bool:
-    return any(without_attachments(m["content"]) != m["content"] for m in messages)
-
-
-def without_attachments(content: Json) -> Json:
-    """The content with a note in place of each image and binary document."""
-    if not isinstance(content, list):
-        return content
-    return [_without_attachment(block) for block in content]
-
-
-def _without_attachment(block: Json) -> Json:
-    kind = block["type"]
-    if kind == "tool_result" and "content" in block:
-        return block | {"content": without_attachments(block["content"])}
-    if kind in ("image", "document") and block["source"]["type"] != "text":
-        return {"type": "text", "text": f"[{kind} left out: this model cannot read it]"}
-    return block
 
 
 def estimate_tokens(data: bytes) -> int:

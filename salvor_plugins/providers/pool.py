@@ -4,6 +4,7 @@ httpx's pool scans all its connections for each request, so it either gets slow 
 when a hundred streams are open. Each call here borrows a client with one connection instead.
 """
 
+import os
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,7 +21,11 @@ CONNECT_SECONDS = 10
 
 @cache
 def _tls() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+    """Trusts the system's certificates as well as certifi's, for a company's own authority."""
+    context = httpx.create_ssl_context()
+    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        context.load_default_certs()
+    return context
 
 
 class Pool:

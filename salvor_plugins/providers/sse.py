@@ -23,6 +23,8 @@ class EventSplitter:
             self._line.clear()
             if line.startswith(b"data:"):
                 self._data.append(line[5:].removeprefix(b" "))
+            elif line.startswith(b"error:"):  # As llama.cpp has reported a failure.
+                self._data.append(b'{"error":%s}' % line[6:])
             elif not line:
                 if event := b"\n".join(self._data).strip():
                     events.append(event)

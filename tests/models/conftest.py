@@ -10,8 +10,10 @@ from models.vendors import KEY, VENDORS
 
 from salvor_core.values import to_json
 from salvor_plugins.providers import client_for, pool
+from salvor_plugins.providers.catalog import BUILT_IN
 
 PREFIXES = ("ANTHROPIC_", "OPENAI_", "GEMINI_", "GOOGLE_", "OLLAMA_", "VLLM_", "LLAMA")
+PREFIXES += tuple(name.upper() for name in BUILT_IN)
 
 
 @pytest.fixture(autouse=True)

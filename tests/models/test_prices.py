@@ -7,6 +7,7 @@ from genai_prices.types import ConditionalPrice, TimeOfDateConstraint
 from models.price_list import rates
 
 from salvor_plugins.prices import salvor_prices
+from salvor_plugins.providers.catalog import BUILT_IN
 
 MODEL = "claude-sonnet-4-5"  # $3 and $15 a million; past 200,000 input tokens, twice that.
 
@@ -83,3 +84,27 @@ def test_a_provider_of_ones_own_is_priced_by_its_url():
     listed = calc_price(Usage(input_tokens=1000), "deepseek-chat", provider_id="deepseek")
     assert found.cost({"input_tokens": 1000, "output_tokens": 0}) == float(listed.total_price)
     assert priced("https://own.invalid/v1") is None
+
+
+def test_tokens_served_in_the_us_cost_a_tenth_more_and_that_is_reserved():
+    model, searches = "claude-sonnet-5-6", {"web_search_requests": 1}
+    dearer = cost(model, output_tokens=1000, inference_geo="us", server_tool_use=searches)
+    assert dearer == pytest.approx(0.011 + 0.01)
+    assert cost(model, output_tokens=1000, inference_geo="global") == pytest.approx(0.01)
+    assert salvor_prices(model, {}).worst_case(0, 1000) == pytest.approx(0.011)
+
+
+def test_every_hosted_prefix_has_prices_under_its_usual_names():
+    set_custom_snapshot(None)
+    for provider in BUILT_IN.values():
+        if not provider.self_hosted:
+            models = get_snapshot().find_provider(None, provider.vendor, None).models
+            folder = "accounts/fireworks/models/" if provider.name == "fireworks" else ""
+            assert any(salvor_prices(f"{provider.name}:{folder}{m.id}", {}) for m in models)
+    for alias, name in [
+        ("gemini:models/gemini-2.5-flash", "gemini:gemini-2.5-flash"),
+        ("mistral:mistral-large-latest", "mistral:mistral-large-4"),
+    ]:
+        assert cost(alias, input_tokens=1000) == cost(name, input_tokens=1000) > 0
+    bedrock = {"api": "messages", "base_url": "https://bedrock-mantle.us-east-1.api.aws/anthropic"}
+    assert salvor_prices("aws:anthropic.claude-opus-5-5", {"aws": bedrock})

@@ -35,6 +35,19 @@ def is_object(arguments):
         return False
 
 
+def check_strict(schema, all_required):
+    allowed = "type anyOf title description enum const format items minItems"
+    allowed += " minimum maximum pattern maxItems" if all_required else ""
+    only(schema, f"{allowed} properties required additionalProperties")
+    fields = schema.get("properties", {})
+    if schema.get("type") == "object":
+        require(schema.get("additionalProperties") is False, "an object is open")
+        require(not all_required or schema["required"] == list(fields), "a field is optional")
+    items = [schema["items"]] if schema.get("type") == "array" else []
+    for inner in [*fields.values(), *schema.get("anyOf", ()), *items]:
+        check_strict(inner, all_required)
+
+
 class Vendor:
     def __init__(self, *turns):
         self.turns = turns or ("Hello.",)
@@ -63,6 +76,8 @@ class Messages(Vendor):
         for tool in body.get("tools", ()):
             require(LONG_NAME.fullmatch(tool["name"]), "bad tool name")
             require("type" in tool or tool["input_schema"]["type"] == "object", "bad schema")
+            if tool.get("strict"):
+                check_strict(tool["input_schema"], all_required=False)
         owed, seen = [], set()
         for index, message in enumerate(body["messages"]):
             only(message, "", "role content")
@@ -151,6 +166,7 @@ class Chat(Vendor):
     def check(self, headers, body):
         self.check_key(headers.get("authorization", "")[7:])
         optional = "tools stream_options max_tokens max_completion_tokens temperature"
+        optional += " response_format"
         only(body, f"{optional} {self.settings}", "model messages stream")
         require(body.get("tools") != [], "tools must not be empty")
         for tool in body.get("tools", ()):
@@ -213,13 +229,15 @@ class Responses(Vendor):
 
     def check(self, headers, body):
         self.check_key(headers.get("authorization", "")[7:])
-        optional = "instructions tools temperature reasoning"
+        optional = "instructions tools temperature reasoning include text"
         only(body, f"{optional} {self.settings}", "model input max_output_tokens store stream")
         require(":" not in body["model"] and body["store"] is False, "bad model, or stored")
         for tool in body.get("tools", ()):
             if tool["type"] == "web_search":
                 continue
-            require(NAME.fullmatch(tool["name"]) and tool["strict"] is False, "bad tool")
+            require(NAME.fullmatch(tool["name"]) and "strict" in tool, "bad tool")
+            if tool["strict"]:
+                check_strict(tool["parameters"], all_required=True)
             require(tool["parameters"]["type"] == "object", "bad schema")
         items, owed, issued = body["input"], [], []
         for item in items:
