@@ -12,6 +12,7 @@ import anyio
 import mcp_types as types
 from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from mcp_types.methods import is_input_required, validate_server_result
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
@@ -52,6 +53,10 @@ class Request(NamedTuple):
 
 class SessionEnded(McpUnavailable):
     """The server turned a call away because it wants a new session."""
+
+
+class WantsElicitation(ErrorAnswer):
+    """The server turned a call away for want of elicitation, which a newer protocol would have."""
 
 
 class Connection:
@@ -201,10 +206,20 @@ class Connection:
         result = await send(message)
         if message.method == "tools/list":
             return self._next_listing.screen(result, message.context.protocol_version)
+        if message.method == "tools/call" and is_input_required(result):
+            try:  # Left to the SDK, this would look like a finished call with a bad result.
+                validate_server_result(message.method, message.context.protocol_version, result)
+                types.InputRequiredResult.model_validate(result, by_name=False)
+            except ValidationError:
+                raise ErrorAnswer(
+                    f"{self._target} asked a question that is not valid MCP"
+                ) from None
         return result
 
     async def _translate(self, error: Exception, limit: str) -> Exception:
         target, cause = self._target, error.__cause__
+        if isinstance(error, ErrorAnswer):
+            return error
         if isinstance(error, TimeoutError):
             return McpCallError(f"{target} did not answer within {limit}")
         if isinstance(error, ValidationError):
@@ -218,6 +233,11 @@ class Connection:
             return McpCallError(f"{target} exited during the call{self.stderr_tail()}")
         if type(error) is MCPError and self._is_answer(error):
             message = f"{self._redactor.clean(error.message)} (error {error.code})"
+            match error.code, error.data:
+                case types.MISSING_REQUIRED_CLIENT_CAPABILITY, {
+                    "requiredCapabilities": {"elicitation": _}
+                } if not self.is_modern:
+                    return WantsElicitation(message)
             return ErrorAnswer(message, error.code, error.data)
         return McpCallError(f"the call to {target} failed: {self._explain(error)}")
 

@@ -10,13 +10,14 @@ a question that comes back exactly as a person saw it gets the answer that they 
 
 import re
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import mcp_types as types
 from pydantic import ValidationError
 
-from salvor_core import InvalidValue, Json, Suspend, ToolCall, ToolError
-from salvor_core.toolkit import require_schema
+from salvor_core import InvalidValue, Json, Suspend, ToolCall, ToolError, canonical_json
+from salvor_core.toolkit import printable, require_schema
 
 from .errors import ErrorAnswer
 
@@ -60,7 +61,7 @@ class Exchange:
             if not isinstance(request, types.ElicitRequest):
                 raise ErrorAnswer(f"{self._asker} wants `{request.method}`, which Salvor lacks")
             question = _question(request.params)
-            earlier = next((e for e in self._to_repeat if e["question"] == question), None)
+            earlier = next((e for e in self._to_repeat if e["asked"] == _gist(question)), None)
             if earlier is None:
                 questions[key] = question
             else:
@@ -88,7 +89,7 @@ class Exchange:
         answers = answer if len(questions) > 1 else dict.fromkeys(questions, answer)
         responses = {key: _response(answers[key], questions[key]) for key in questions}
         if "responses" in state:
-            new = [{"question": questions[key], "response": responses[key]} for key in questions]
+            new = [{"asked": questions[key], "response": responses[key]} for key in questions]
             self._answered = state["answered"] + new
             self.round = Round(state["request_state"], state["responses"] | responses)
             self.needs_modern = True
@@ -97,7 +98,7 @@ class Exchange:
 
     def _wait(self, questions: dict[str, Json], state: dict[str, Json]) -> Suspend:
         schemas = {key: _answer_schema(question) for key, question in questions.items()}
-        texts = {key: _wording(question) for key, question in questions.items()}
+        texts = {key: self._wording(question) for key, question in questions.items()}
         if len(questions) == 1:
             [schema], [text] = schemas.values(), texts.values()
         else:
@@ -107,8 +108,15 @@ class Exchange:
             require_schema(schema, f"the form that {self._asker} sent")
         except InvalidValue as error:
             raise ErrorAnswer(self._clean(str(error))) from None
-        reason = f"{self._asker} asks: {self._clean(text)}"
-        return Suspend(reason, schema, state=state | {"questions": questions})
+        state = state | {"questions": {key: _gist(each) for key, each in questions.items()}}
+        return Suspend(f"{self._asker} asks: {printable(text)}", schema, state)
+
+    def _wording(self, question: Json) -> str:
+        if "url" in question:  # Nothing is hidden in it, since a person has to open it.
+            how = f'Open {question["url"]} and then answer "accept"'
+        else:
+            how = "Answer with the form's fields" if _has_fields(question) else 'Answer "accept"'
+        return f'{self._clean(question["message"])} ({how}, or "decline".)'
 
 
 def _question(params: types.ElicitRequestParams) -> dict[str, Any]:
@@ -117,16 +125,14 @@ def _question(params: types.ElicitRequestParams) -> dict[str, Any]:
     return {"message": params.message, "form": params.requested_schema}
 
 
+def _gist(question: Json) -> Json:
+    """What the log keeps of a question: enough to answer it, and to know it again."""
+    digest = sha256(canonical_json(question).encode()).hexdigest()
+    return {"digest": digest, "is_form": "form" in question}
+
+
 def _has_fields(question: Json) -> bool:
     return bool(question.get("form", {}).get("properties"))
-
-
-def _wording(question: Json) -> str:
-    if "url" in question:
-        how = f'Open {question["url"]} and then answer "accept"'
-    else:
-        how = "Answer with the form's fields" if _has_fields(question) else 'Answer "accept"'
-    return f'{question["message"]} ({how}, or "decline".)'
 
 
 def _answer_schema(question: Json) -> Json:
@@ -142,8 +148,14 @@ def _closed(schema: Json) -> dict[str, Json]:
     return {**schema, "additionalProperties": False}
 
 
-def _response(answer: Json, question: Json) -> Json:
-    if isinstance(answer, dict):
-        return {"action": "accept", "content": answer}
-    empty_form = answer == "accept" and "form" in question
-    return {"action": answer, "content": {}} if empty_form else {"action": answer}
+def _response(answer: Json, asked: Json) -> Json:
+    if not isinstance(answer, dict):
+        empty_form = answer == "accept" and asked["is_form"]
+        return {"action": answer, "content": {}} if empty_form else {"action": answer}
+    response = {"action": "accept", "content": answer}
+    try:
+        types.ElicitResult.model_validate(response)
+    except ValidationError:
+        problem = "a form's fields may hold only text, numbers, booleans and lists of text"
+        raise ToolError(f"the answer was not sent: {problem}", retry=False) from None
+    return response

@@ -19,7 +19,7 @@ from salvor_core.toolkit import MAX_VALUE_BYTES, brief
 
 from .errors import Redactor
 from .oauth import Authorizer, explain
-from .settings import Target
+from .settings import Target, authorizes
 
 _TURNED_AWAY = (401, 403, 413, 429)
 _CONNECT_TIMEOUT = 10
@@ -87,7 +87,9 @@ class _Client(httpx2.AsyncClient):
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         try:
-            request.headers.update(self._own_headers())
+            request.headers.update(headers := self._own_headers())
+            if authorizes(headers):
+                options["auth"] = httpx2.Auth()  # Otherwise a password in the URL would replace it.
             if self._authorizer:
                 options["auth"] = await self._authorizer.auth()
             response = await super().send(request, **options)
@@ -96,6 +98,7 @@ class _Client(httpx2.AsyncClient):
         except OAuthError as error:
             if self._authorizer and self._authorizer.needs_person(error):
                 advice = "sign in with `salvor mcp login`, or `salvor_plugins.mcp.sign_in`"
+                advice += ", or check its `headers`" if self._target.headers else ""
                 raise NotSignedIn(f"{explain(error)}; {advice}", request=request) from None
             raise TurnedAway(f"OAuth failed: {explain(error)}", request=request) from None
         self._hide_credential(request.headers.get("authorization", ""))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
 
 import anyio
 import mcp_types as types
@@ -11,7 +12,7 @@ from mcp.client.oauth import OAuthError
 from salvor_core import Json, Suspend, ToolCall
 from salvor_core.specs import ConfigError
 
-from .connection import Connection, Reply, Request, SessionEnded
+from .connection import Connection, Reply, Request, SessionEnded, WantsElicitation
 from .elicitation import Exchange
 from .errors import ErrorAnswer, McpCallError, McpUnavailable, Redactor
 from .listing import Listing
@@ -30,7 +31,9 @@ class Server:
         self._target, self._mode = target, target.mode
         self._connection: Connection | None = None
         self._turn = asyncio.Lock()
-        self._authorizer = Authorizer(target, target.oauth) if target.oauth else None
+        # Other clients' JSON has OAuth on by default, but a password in the URL comes first.
+        oauth = None if urlsplit(target.url).username else target.oauth
+        self._authorizer = Authorizer(target, oauth) if oauth else None
         self.redactor = Redactor()
         for secret in target.secrets:
             self.redactor.hide(secret)
@@ -49,7 +52,7 @@ class Server:
             raise McpUnavailable(
                 f"{self._target} asked its question in protocol 2026-07-28, and no longer speaks it"
             )
-        limits, give_up_at, moved = (settings.timeout, settings.max_timeout), None, False
+        limits, give_up_at = (settings.timeout, settings.max_timeout), None
         while True:
             request = Request(name, arguments, call.idempotency_key, exchange.round, *limits)
             try:
@@ -61,7 +64,7 @@ class Server:
             except ErrorAnswer as error:
                 if exchange.starts_over(error):
                     continue
-                if not moved and (moved := await self._moves_to_modern(settings, error)):
+                if isinstance(error, WantsElicitation) and await self._reach_modern(settings):
                     continue
                 if wait := exchange.wait_for_visits(error):
                     return wait
@@ -78,7 +81,8 @@ class Server:
                 await anyio.sleep(_POLL_SECONDS)
 
     async def sign_in(self, settings: ServerSettings) -> bool:
-        assert self._authorizer is not None
+        if self._authorizer is None:
+            return False
         # A refusal says where to sign in, and for which scopes.
         with contextlib.suppress(McpUnavailable):
             await self.list_tools(settings)
@@ -95,9 +99,9 @@ class Server:
             await self._connection.close()
 
     async def _authorize(self, step: Callable[[Authorizer], Awaitable[None]], verb: str) -> None:
-        assert self._authorizer is not None
         try:
-            await step(self._authorizer)
+            if self._authorizer:
+                await step(self._authorizer)
         except (OAuthError, ConfigError) as error:
             cause = self.redactor.clean(explain(error))
             raise McpUnavailable(f"could not {verb} {self._target}: {cause}") from None
@@ -107,15 +111,6 @@ class Server:
             return await (await self._ready(settings)).call(request)
         except SessionEnded:
             return await (await self._ready(settings)).call(request)
-
-    async def _moves_to_modern(self, settings: ServerSettings, error: ErrorAnswer) -> bool:
-        """Whether a call was refused for want of elicitation, which a new session now offers."""
-        match error.rpc_code, error.data:
-            case types.MISSING_REQUIRED_CLIENT_CAPABILITY, {
-                "requiredCapabilities": {"elicitation": _}
-            }:
-                return await self._reach_modern(settings)
-        return False
 
     async def _reach_modern(self, settings: ServerSettings) -> bool:
         if self._mode == "auto" and not (await self._ready(settings)).is_modern:

@@ -7,6 +7,12 @@ from mcp_tools.servers import Small
 from salvor_plugins.mcp import stop_servers
 
 
+@pytest.fixture(autouse=True)
+def own_config_folder(tmp_path, monkeypatch):
+    """So that no test reads its developer's tokens."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+
+
 @pytest.fixture
 def small(tmp_path):
     yield Small(tmp_path)

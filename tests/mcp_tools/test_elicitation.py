@@ -80,6 +80,17 @@ async def test_a_server_that_is_still_at_work_is_asked_again_with_no_wait(small)
     assert run.output["structuredContent"]["params"]["requestState"] == "s-1"
 
 
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [({"method": "roots/list"}, "wants `roots/list`"), ({"method": 7}, "is not valid MCP")],
+)
+async def test_a_request_that_cannot_be_answered_is_an_error_and_no_result(small, asked, message):
+    asks = {"result": {"resultType": "input_required", "inputRequests": {"q": asked}}}
+    async with Runtime.open("memory://", tools=small.tools("modern").values()) as runtime:
+        run = await runtime.start(graph("pay"), {"cents": 5, "first": asks})
+    assert run.state == "needs_reconciliation" and message in run.error
+
+
 async def test_questions_come_together_or_in_turn_and_a_changed_one_is_asked_again(small, bank):
     async with Runtime.open("memory://", tools=connect(**bank, mode="modern").values()) as runtime:
         run = await runtime.start(graph("together"), {"order": "A1"})

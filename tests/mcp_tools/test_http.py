@@ -90,6 +90,15 @@ async def test_a_restart_costs_no_call_and_a_crash_leaves_only_its_own_in_doubt(
         await call(tools["crash"])
 
 
+async def test_a_password_in_the_url_is_sent_unless_there_is_a_token(monkeypatch):
+    monkeypatch.setenv("DESK_TOKEN", TOKEN)
+    with Http() as server:
+        entry = {"url": server.url.replace("//", "//me:pw@")}
+        for more, sent in (({}, "Basic bWU6cHc="), ({"bearer_token_env": "DESK_TOKEN"}, TOKEN)):
+            seen = await call(connect(mcpServers={"desk": entry | more})["headers"])
+            assert seen["structuredContent"]["authorization"].endswith(sent)
+
+
 class Gateway(BaseHTTPRequestHandler):
     """A small server whose one tool answers with the HTTP status that it is asked for."""
 
