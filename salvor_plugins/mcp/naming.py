@@ -16,6 +16,10 @@ from .settings import ServerSettings
 logger = logging.getLogger("salvor.mcp")
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")  # What every model provider accepts.
+_KEEPS_NAME = (
+    "tool `%s` of %s keeps its name for the sake of its declared keys, but a model provider may"
+    " refuse that name; to use it in an agent, set a `prefix`"
+)
 
 
 class Offer:
@@ -32,8 +36,12 @@ class Offer:
                 )
         wanted = {*(listed if settings.only is None else settings.only)} - {*settings.without}
         self._reasons = {name: why for name, why in listing.left_out.items() if name in wanted}
+        # Declared keys belong to a name, so respelling it would let a write happen again.
+        self._fixed = () if settings.prefix else settings.idempotency_keys
         self.names = {
-            name: _joined(settings.prefix, name) for name in listing.tools if name in wanted
+            name: name if name in self._fixed else _joined(settings.prefix, name)
+            for name in listing.tools
+            if name in wanted
         }
 
     def refusal(self, asked: str) -> str | None:
@@ -57,6 +65,9 @@ class Offer:
     def leave_out_unusable(self) -> None:
         uses = Counter(self.names.values())
         for name, ours in list(self.names.items()):
+            if not _NAME.fullmatch(ours) and name in self._fixed:
+                logger.warning(_KEEPS_NAME, brief(name), self.settings.target)
+                continue
             if not _NAME.fullmatch(ours):
                 reason = f"models take up to 64 letters, digits, `_` and `-`, not `{brief(ours)}`"
             elif ours == ANSWER_TOOL:

@@ -157,6 +157,8 @@ class _Entries:
         self, name: str, own: dict[str, Any], overrides: Mapping[str, Any]
     ) -> dict[str, Any]:
         table = {**own, **overrides, "name": name}
+        if isinstance(own.get("without"), list):  # A tool that either side disables stays so.
+            table["without"] = own["without"] + overrides.get("without", [])
         if "command" in table:
             return {**self._for_commands, **table}
         # Other clients sign in whenever a server asks them to.

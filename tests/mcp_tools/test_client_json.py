@@ -67,6 +67,7 @@ def test_only_tools_that_two_servers_share_get_their_servers_names(small, tmp_pa
     assert list(connect(mcpServers={"desk": ours, "my bank": other})) == [
         *("desk_pay", "look", "my_bank_pay")
     ]
+    assert list(connect(mcpServers={"desk": ours}, without=["pay"])) == ["look"]
     with pytest.raises(InvalidValue, match="give one of the servers a `prefix`"):
         connect(mcpServers={"a": ours | {"idempotency_keys": {"pay": "cents"}}, "b": other})
 

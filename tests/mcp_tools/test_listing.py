@@ -78,6 +78,7 @@ async def test_a_prefix_keeps_two_servers_tools_apart(small, tmp_path):
 async def test_a_dotted_name_is_spelt_as_models_need_and_a_graph_may_use_either(small):
     small.add_tools(entry("files.read"), entry("a.b"), entry("a_b"))
     assert list(small.tools()) == [*USUAL, "files_read", "a_b"]
+    assert "files.read" in small.tools(idempotency_keys={"files.read": "id"})
     async with Runtime.open("memory://", config={"mcp_servers": [small.options()]}) as runtime:
         for name in ("files.read", "files_read", "a_b"):
             await runtime.start(Graph.parse(document(step("step", name))), {})

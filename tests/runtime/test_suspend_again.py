@@ -1,6 +1,7 @@
 """A tool that returns `Suspend` with a state is called again with the answer."""
 
-from salvor_core import NOT_PERFORMED, Suspend, ToolCall, ToolError, flow, tool
+from salvor_core import NOT_PERFORMED, Agent, Suspend, ToolCall, ToolError, flow, tool
+from salvor_core.testing import ScriptedModel, calls
 
 
 def bank(**options):
@@ -57,6 +58,15 @@ async def test_retrying_a_call_that_failed_asks_again(runtime):
     assert run.waits[0].reason == "How much?"
     run = await runtime.resume(run.id, 5, wait=run.waits[0].id)
     assert (run.output, ledger) == ("paid", [5])
+
+
+async def test_two_calls_of_one_turn_each_get_their_own_answer(runtime):
+    _, pay, ledger, _ = bank()
+    model = ScriptedModel([calls("pay", order="A1") + calls("pay", order="A2"), "Done."])
+    run = await runtime.start(Agent("m", tools=[pay], client=model), "Pay both.")
+    for cents in (1, 2):
+        run = await runtime.resume(run.id, cents, wait=run.waits[0].id)
+    assert (run.output, ledger) == ("Done.", [1, 2])
 
 
 async def test_of_two_runs_that_wait_under_one_key_only_one_writes(runtime):
