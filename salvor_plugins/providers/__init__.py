@@ -30,8 +30,9 @@ def client_for(model: str, *, config: Config | None = None, **settings: Any) -> 
     """The client for a model string such as `claude-sonnet-5-6` or `ollama:qwen3`.
 
     `settings` are the fields of `settings.Settings` (`base_url`, `api_key`, `api_key_env`,
-    `api_key_kind`, `max_retries`, `timeout_seconds` and more). Those that are not None win over the
-    provider's table in `config`. Given a `base_url`, a model with no known prefix means Messages.
+    `context_window`, `max_retries` and more). `api_key` may be a function, sync or async, that is
+    called for each request. Settings that are not None win over the provider's table in `config`.
+    Given a `base_url`, a model with no known prefix means Messages.
     """
     given = present(**settings)
     provider = provider_for(model, config)

@@ -212,7 +212,18 @@ class HttpModelClient(ModelClient):
             else:
                 self._lessons.learn(request, draft.mends, response["stop_reason"])
                 self._sizes.replied(self.provider.model_id(request["model"]))
+                if await self._filled_window(request, response):
+                    response["stop_reason"] = "model_context_window_exceeded"
                 return response
+
+    async def _filled_window(self, request: dict[str, Json], response: Json) -> bool:
+        """A self-hosted server has one finish reason for a full window and for the reply limit."""
+        usage = response["usage"]
+        early = usage["output_tokens"] < request["max_tokens"] and "estimated" not in usage
+        if not (self.provider.self_hosted and response["stop_reason"] == "max_tokens" and early):
+            return False
+        window = (await self.limits(request["model"])).window
+        return window is not None and sum(usage[name] or 0 for name in _COUNTS) >= window - 1
 
     async def _send(
         self, request: dict[str, Json], draft: _Draft, key: Key | None, on_text: OnText

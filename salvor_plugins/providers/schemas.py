@@ -15,6 +15,7 @@ _DEFINITIONS = ("$defs", "definitions")
 _TABLES = ("properties", "patternProperties", *_DEFINITIONS)
 _INNER = ("items", "prefixItems", "additionalProperties", "not", *_COMBINATORS)
 _MOST_REFERENCES = 500  # Inlining can double a schema's size at every level.
+_LONGEST_CHAIN = 20
 
 
 def map_inner(schema: dict[str, Json], change: Callable[[Json], Json]) -> dict[str, Json]:
@@ -49,7 +50,8 @@ def inlined(root: dict[str, Json]) -> dict[str, Json]:
         if not isinstance(schema, dict):
             return schema
         reference = schema.get("$ref")
-        if spare and reference not in inside and (target := _target(reference, root)) is not None:
+        may_follow = spare and reference not in inside and len(inside) < _LONGEST_CHAIN
+        if may_follow and (target := _target(reference, root)) is not None:
             spare -= 1
             return visit(_all_of(target, without(schema, "$ref")), (*inside, str(reference)))
         return map_inner(without(schema, *_DEFINITIONS), lambda inner: visit(inner, inside))

@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-from models.standin import Raw, whole
-from models.vendors import Chat
+from models.standin import Raw, sse, whole
+from models.vendors import Chat, chunk
 
 from salvor_core.specs import ModelLimits
 from salvor_plugins.providers import client, client_for
@@ -79,3 +79,18 @@ async def test_a_server_that_does_not_say_stops_nothing(link, page, monkeypatch)
         assert await model.client.limits(model.model) == ModelLimits()
         await model.ask()
     assert len(model.server.asked) <= 2
+
+
+@pytest.mark.parametrize(
+    ("counts", "stop"),
+    [
+        ((4000, 96), "model_context_window_exceeded"),
+        ((3596, 500), "max_tokens"),
+        ((10, 96), "max_tokens"),
+    ],
+)
+async def test_a_full_window_is_told_from_the_reply_limit(link, counts, stop):
+    model = link(Chat(), context_window=4096)
+    usage = dict(zip(("prompt_tokens", "completion_tokens"), counts, strict=True))
+    model.server.queued.append(Raw(sse([chunk({"content": "a"}, "length") | {"usage": usage}])))
+    assert (await model.ask())["stop_reason"] == stop
