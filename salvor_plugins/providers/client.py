@@ -14,6 +14,7 @@ from salvor_core.toolkit import brief, decode, describe_exception, serialize
 
 from .blocks import estimate_tokens, make_ids_unique, wire_name
 from .catalog import BUILT_IN, Provider
+from .diagnosis import is_slip
 from .failures import Refusal, refused, reworded
 from .history import has_attachments, left_out, truly_typed, with_attachments, without_signatures
 from .keys import Key, Keys, redact
@@ -199,6 +200,8 @@ class HttpModelClient(ModelClient):
             try:
                 response = await self._send(request, draft, key, text.add)
             except Refusal as refusal:
+                if draft.offer.format and is_slip(refusal.said):
+                    self._lessons.give_up_strictness(request)  # The retry offers the tool instead.
                 if text.began:
                     raise
                 if refusal.status == 401 and len(keys) == 1:

@@ -64,8 +64,8 @@ _PATTERNS: dict[ModelErrorKind, tuple[str, ...]] = {
 }
 
 
-def is_slip(finish_reason: str) -> bool:
-    return diagnose(finish_reason, 200, attached=False)[0] == "slip"
+def is_slip(said: str) -> bool:
+    return diagnose(said, 200, attached=False)[0] == "slip"
 
 
 def diagnose(said: str, status: int, attached: bool) -> tuple[ModelErrorKind | None, int | None]:

@@ -89,9 +89,12 @@ class Lessons:
             made |= {Mend.NOT_STRICT}
         return Mends(made, self._stale)
 
+    def give_up_strictness(self, request: dict[str, Json]) -> None:
+        self._not_strict.add(_tools_of(request))
+
     def learn(self, request: dict[str, Json], mends: Mends, stop_reason: str | None) -> None:
         if Mend.NOT_STRICT in mends or stop_reason == "schema_enforcement_failed":
-            self._not_strict.add(_tools_of(request))
+            self.give_up_strictness(request)
         if Mend.NO_STALE_REASONING in mends:
             self._stale = mends.stale | self._stale
             if len(self._stale) > _MOST_REMEMBERED:

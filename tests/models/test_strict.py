@@ -160,3 +160,11 @@ async def test_tools_stay_as_they_were_when_the_thinking_was_signed(link, strict
     model = link(Messages())
     await model.ask([ask, {"role": "assistant", "content": earlier["content"]}, ask], tools=tools)
     assert list(map(strict_in, model.server.requests)) == [[strict is None]]
+
+
+async def test_a_format_that_the_model_fails_to_keep_gives_way_to_the_tool():
+    slipped = failure(400, "Failed to generate JSON.", code="json_validate_failed")
+    vendor = Chat([("salvor_answer", '{"value": 3}')])
+    run, requests, _ = await run_on(vendor, "groq:m", [slipped], output_type=int)
+    assert run.output == 3
+    assert [bool(format_in(body)) for body in requests[:2]] == [True, False]
