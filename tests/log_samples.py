@@ -12,11 +12,13 @@ _SAMPLES = {
     ),
     **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), 0.5),
     **dict.fromkeys(("now", "deadline"), "2030-01-01T00:00:00Z"),
-    **dict.fromkeys(("after_events", "value"), 7),
+    **dict.fromkeys(("after_events", "value", "max_tokens", "max_response_tokens", "limit"), 7),
+    **dict.fromkeys(("room", "cleared", "excerpt", "summarised"), 7),
+    **{name: [] for name in ("messages", "kept", "places")},
     **dict.fromkeys(("claimed", "performed", "raised", "redone"), True),
-    **dict.fromkeys(("retryable", "retrying", "unpriced"), True),
+    **dict.fromkeys(("retryable", "retrying", "unpriced", "rewritten", "interrupts"), True),
     "approvals": {"pay": "always"},
-    "definitions": {},
+    **{name: {} for name in ("definitions", "pricing", "settings")},
     "effect": "write",
     "labels": {"desk": "eu"},
     "usage": {"input_tokens": 3, "output_tokens": 2},
@@ -25,7 +27,7 @@ _SAMPLES = {
     "unresolved_write": {"seq": 1, "tool": "x"},
     "forked_from": {"run_id": RUN},
 }
-_RARE = {"scope", "fails", "kind", "after", "signal", "unresolved_write"}
+_RARE = {"scope", "fails", "kind", "after", "signal", "unresolved_write", "text", "purpose"}
 
 
 def step(kind, lane="", /, **fields):

@@ -5,6 +5,7 @@ This package is internal. Import public names from `salvor_core`.
 
 from .answers import QUESTIONS, answer_schema, check_answer, edits_in
 from .budgets import budgets_of, describe_budget
+from .calls.model import find_limits, outage_pause
 from .calls.prices import prices_with
 from .calls.reconcile import Inquiry
 from .ctx import RunCtx, typed_problem
@@ -12,7 +13,8 @@ from .direct_calls import call_directly, refuse_in_flow
 from .errors import BudgetExhausted, CallFailed, ContextError, Expired, ModelFailed, ToolFailed
 from .execution import Execution
 from .lane_group import MAX_ITEMS
-from .request import ModelRequest
+from .reply_limit import DEFAULT_REPLY_TOKENS
+from .request import BYTES_PER_TOKEN, ModelRequest, size_of
 from .results import Reply, Result
 from .scheduling.scheduler import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, CallKind, Phase
 from .services import ReplayObserver, Services, random_bits

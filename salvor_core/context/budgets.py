@@ -4,7 +4,7 @@ Sums are rebuilt from events on replay, but never decide anything there: whether
 reached depends on other lanes, so the log says so.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from ..log import AnyEvent, Event, Failure, Head, kinds, present
@@ -21,7 +21,9 @@ def budgets_of(head: Head) -> Budgets | None:
     return Budgets(**head.payload["budgets"]) if "budgets" in head.payload else None
 
 
-async def await_budget(lane: Lane, worst_case: Callable[[], WorstCase] | None) -> AnyEvent | None:
+async def await_budget(
+    lane: Lane, worst_case: Callable[[], Awaitable[WorstCase]] | None
+) -> AnyEvent | None:
     """Hold the lane until its budgets allow a call. `worst_case` is given for a model call.
 
     Returns the lane's next recorded event, or None if it is live and has a slot.
@@ -37,7 +39,7 @@ async def await_budget(lane: Lane, worst_case: Callable[[], WorstCase] | None) -
                 return recorded
         elif not lane.has_slot:
             await lane.acquire_slot()
-        elif not await _hold_for_budget(lane, worst_case() if worst_case else None):
+        elif not await _hold_for_budget(lane, await worst_case() if worst_case else None):
             return None
 
 

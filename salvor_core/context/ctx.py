@@ -18,8 +18,19 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
 
-from ..log import Opening, format_time, kinds, parse_time, present, to_datetime
-from ..specs import Agent, Budgets, Clock, ModelClient, OnText, Prices, Store, Tool, ToolCall
+from ..log import AnyEvent, Opening, format_time, kinds, parse_time, present, to_datetime
+from ..specs import (
+    Agent,
+    Budgets,
+    Clock,
+    ModelChoice,
+    ModelClient,
+    OnText,
+    Prices,
+    Store,
+    Tool,
+    ToolCall,
+)
 from ..values import (
     InvalidValue,
     Json,
@@ -41,7 +52,7 @@ from .calls.dedupe import end_claim_wait, skip_claim_wait
 from .calls.model import ModelCall
 from .calls.reads import Read
 from .calls.tool import RecordedCall
-from .errors import Expired
+from .errors import CallFailed, Expired
 from .execution import drive_by_hand
 from .lane_group import MAX_ITEMS, LaneGroup, OnError
 from .meters import BudgetMeter
@@ -209,20 +220,20 @@ class RunCtx:
         *,
         pricing: Prices | None = None,
         record_prompt: bool = False,
+        purpose: str | None = None,
     ) -> Reply:
         """Ask a model, within every enclosing budget. Raises `ModelFailed` once retries are spent.
 
-        With no client, the request's `model` chooses one. `on_text` is silent on replay.
+        With no client, the request's `model` chooses one. `on_text` is silent on replay. The
+        text of a call with a `purpose`, such as "summary", is internal, as a sub-agent's is.
         """
         lane = self._lane
         with lane:
             if not lane.scope.batched:
                 await self._admit_caller()
             built = request if isinstance(request, ModelRequest) else ModelRequest(request)
-            options = pricing, on_text, record_prompt
-            return await ModelCall(
-                lane, built, client, *options, own_wording=built is request
-            ).run()
+            options = pricing, on_text, record_prompt, built is request, purpose
+            return await ModelCall(lane, built, client, *options).run()
 
     model_call_streaming = model_call
 
@@ -468,6 +479,43 @@ class RunCtx:
 
     def find_agent(self, hash_or_name: str) -> Agent[Any]:
         return self._find(self._lane.services.find_agent, hash_or_name)
+
+    def client_for(self, choice: ModelChoice) -> ModelClient:
+        """The client of a model. The drive stops if it lacks a key, or a price that it needs."""
+        services = self._lane.services
+        costed = any("cost_usd" in meter.limits for meter in self._lane.scope.meters)
+        try:
+            services.check_model(choice, costed)
+            return services.client_for(choice.model, choice.client)
+        except SalvorError as error:
+            raise self._lane.halt(error) from None
+
+    async def decide(
+        self, kind: type[Any], find: Callable[[], Awaitable[Mapping[str, Json] | None]]
+    ) -> Mapping[str, Json] | None:
+        """Record what `find` returns, unless that is None, as an event. A replay never calls it."""
+        lane = self._lane
+        with lane:
+            if recorded := await lane.peek_recorded():
+                if recorded.kind != kind.__name__:
+                    return None
+                found: Mapping[str, Json] | None = lane.take(kind, {}).payload
+            elif (found := await find()) is not None:
+                lane.emit(kind, found := to_json(found))
+            if found is not None:
+                await lane.commit_result()
+            return found
+
+    async def retried(self, error: CallFailed) -> AnyEvent | None:
+        """If the run has parked on this failure, wait there again, for what ends that wait."""
+        with self._lane:
+            return await await_retry(self._lane, error.event)
+
+    async def hand_off(
+        self, first: Agent[Any], target: Agent[Any] | str, required: bool = True
+    ) -> Agent[Any] | None:
+        """Record that an agent takes over the conversation that `first` began, and return it."""
+        return await self._lane.services.hand_off(self, first, target, required)
 
     async def begin(
         self, agent_hash: str, input: object, labels: Mapping[str, str] | None = None

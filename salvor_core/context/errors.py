@@ -34,6 +34,7 @@ class CallFailed(SalvorError):
         self.node: str | None = None  # The graph node that made the call, if one did.
         self.retry_in = retry_in  # Seconds after which a worker retries unasked.
         self.output_schema = output_schema  # What a replacement output must match.
+        self.retry_schema: Json = True  # What an answer that asks for a retry must match.
 
 
 class ToolFailed(CallFailed):

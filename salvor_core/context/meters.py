@@ -40,6 +40,10 @@ class BudgetMeter:
         self._waiters: list[Callable[[], None]] = []
         self._busy_periods: list[tuple[int, int]] = []
 
+    @property
+    def money_left(self) -> float:
+        return self.limits.get("cost_usd", math.inf) - self.spent["cost_usd"]
+
     def crossing(self, worst: WorstCase | None) -> tuple[str, float] | None:
         """The first limit that a call would cross, and the figure. None asks only about time."""
         for kind, limit in self.limits.items():
@@ -57,9 +61,8 @@ class BudgetMeter:
         if not self.reserved:
             return False
         cost, tokens = map(sum, zip(*self.reserved.values(), strict=True))
-        money_left = self.limits.get("cost_usd", math.inf) - self.spent["cost_usd"] - cost
         tokens_left = self.limits.get("tokens", math.inf) - self.spent["tokens"] - tokens
-        return bool(worst.cost_usd > money_left + _ROUNDING or tokens_left <= 0)
+        return bool(worst.cost_usd > self.money_left - cost + _ROUNDING or tokens_left <= 0)
 
     def reserve(self, intent: Intent, worst: WorstCase) -> None:
         self.spent["steps"] += 1

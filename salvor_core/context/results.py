@@ -96,6 +96,10 @@ def errors_in(value: object, depth: int = 3) -> Iterator[CallFailed]:
             yield from errors_in(part, depth - 1)
 
 
+def text_in(response: Mapping[str, Json]) -> str:
+    return "".join(b.get("text") or "" for b in response["content"] if b.get("type") == "text")
+
+
 @dataclass(frozen=True)
 class Reply:
     """A model's response, in the shape of the Messages API, as it was recorded."""
@@ -109,7 +113,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return "".join(b.get("text") or "" for b in self.content if b.get("type") == "text")
+        return text_in(self.response)
 
     @property
     def stop_reason(self) -> str | None:

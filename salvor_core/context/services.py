@@ -12,6 +12,7 @@ from ..specs import (
     Clock,
     ConfigError,
     Interceptor,
+    ModelChoice,
     ModelClient,
     Prices,
     TextDelta,
@@ -50,6 +51,7 @@ class Services:
     random: Callable[[], int]
     deps: Any = None
     client_for: Callable[[str, ModelClient | None], ModelClient] = _own_client
+    check_model: Callable[[ModelChoice, bool], None] = lambda *_: None  # And if it needs a price.
     prices_for: Callable[[str], Prices | None] = lambda _: None
     find_tool: Callable[[str], Tool] = _needs_runtime
     find_agent: Callable[[str], Agent[Any]] = _needs_runtime
@@ -58,6 +60,8 @@ class Services:
         _needs_runtime
     )
     run_child: Callable[..., Awaitable[Any]] = _needs_runtime  # Of a context, a program and input.
+    # Of a context, the conversation's first agent, the agent or name to go to, and if it must.
+    hand_off: Callable[..., Awaitable[Agent[Any] | None]] = _needs_runtime
     before_model_call: Callable[[str], Awaitable[None]] | None = None  # Of the run's id.
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
     interceptors: Sequence[Interceptor] = ()  # Outermost first.

@@ -128,7 +128,7 @@ async def park_on_failure(lane: Lane, error: CallFailed) -> NoReturn:
             failed.retry_in,
             kind="failure",
             reason=to_json(failure.message),
-            input_schema=failed.output_schema if failure.performed else True,
+            input_schema=failed.output_schema if failure.performed else failed.retry_schema,
             value=to_json(failure.to_dict()),
             node=failed.node,
             after=failed.event.seq,

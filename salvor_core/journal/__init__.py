@@ -3,7 +3,15 @@
 This package is internal. Import public names from `salvor_core`.
 """
 
-from .claims import Claim, away_key, claim_key, claim_key_of, deletion_key, follow_up_key
+from .claims import (
+    Claim,
+    away_key,
+    claim_key,
+    claim_key_of,
+    conversation_key,
+    deletion_key,
+    follow_up_key,
+)
 from .commands import NO_OUTPUT, Abandon, Answer, Command, LookAgain, Resolve, Signal, Wake
 from .committer import GroupCommitter
 from .custody import become_copy, become_ours, move_away, not_ours, require_ours, stand_still

@@ -58,6 +58,11 @@ def follow_up_key(run_id: str) -> str:
     return f"after:{run_id}"
 
 
+def conversation_key(name: str) -> str:
+    """The claim that names a conversation's latest run, or one that follow-ups lead on from."""
+    return "chat:" + hash_value(name)
+
+
 def deletion_key(run_id: str) -> str:
     """The claim that a deleted run leaves behind, so that its id is never used again."""
     return f"gone:{run_id}"

@@ -12,8 +12,19 @@ from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct, structs
 
-from ..log import TERMINALS, AnyEvent, Event, Intent, RunState, format_time, kinds, present
-from ..values import Json, decode, serialize
+from ..log import (
+    TERMINALS,
+    AnyEvent,
+    Event,
+    Intent,
+    RunState,
+    charge_for,
+    format_time,
+    kinds,
+    present,
+    worst_case_of,
+)
+from ..values import Json, decode, serialize, to_json
 
 NO_OUTPUT: Any = object()
 
@@ -32,6 +43,8 @@ class Recorder(Protocol):
     ) -> AnyEvent | None: ...
 
     def deliver(self, event: AnyEvent | None) -> None: ...
+
+    def end_text(self, intent: Intent) -> str: ...
 
 
 class Command(Struct, frozen=True, kw_only=True):
@@ -166,7 +179,7 @@ class Resolve(Command, frozen=True):
 
 
 class Abandon(Command, frozen=True):
-    """Ends the run, noting the first write that is still open."""
+    """Ends the run, keeping what a model has written so far and noting the first open write."""
 
     verb = "abandon"
 
@@ -175,8 +188,13 @@ class Abandon(Command, frozen=True):
     def apply(self, journal: Recorder) -> None:
         if journal.state.terminal is None:
             fields = present(reason=self.reason, by=self.by)
-            for call in journal.state.calls.values():
-                if call.kind == "ToolCallRequested" and call.payload["effect"] != "read":
+            for call in list(journal.state.calls.values()):
+                if call.kind == "ModelCallRequested":
+                    if (text := journal.end_text(call)).strip():
+                        stopped = {"error": "it was stopped", "text": to_json(text)}
+                        stopped |= charge_for(worst_case_of(call))
+                        journal.record_outcome(call, kinds.ModelCallFailed, stopped)
+                elif call.payload["effect"] != "read":
                     write = {"seq": call.seq, "tool": call.payload["tool"]}
                     fields.setdefault("unresolved_write", write)
             journal.record(kinds.RunAbandoned, fields, urgent=True)

@@ -104,6 +104,7 @@ class Journal:
         self._buffer: list[AnyEvent] = []
         self._claims: list[tuple[AnyEvent, ClaimChange]] = []
         self._waiters: list[asyncio.Future[None]] = []
+        self._texts: dict[int, list[str]] = {}  # What each open model call has written, by seq.
         self._mail_read = 0
         self._flight: _InFlightCommit | None = None
         self._busy = False  # A commit is queued, in flight or under repair.
@@ -194,6 +195,13 @@ class Journal:
         if may_settle and intent.kind == "ToolCallRequested":
             self._claims.append((event, claim_after(intent, name, payload)))
         return event
+
+    def begin_text(self, intent: Intent) -> list[str]:
+        """The list to add a model call's text to, so that stopping the run can keep it."""
+        return self._texts.setdefault(intent.seq, [])
+
+    def end_text(self, intent: Intent) -> str:
+        return "".join(self._texts.pop(intent.seq, ()))
 
     def watch(self, wait: Event[kinds.Suspended]) -> None:
         """Close this open wait when its deadline passes, or now if its signal has come already."""

@@ -23,6 +23,10 @@ _TEMPLATES = {
     "ModelCallRequested": "request {request_hash}",
     "ModelCallCompleted": "usage {usage}",
     "ModelCallFailed": "{error}",
+    "ModelChanged": "to {model} ({reason})",
+    "HistoryShortened": "to fit {room} tokens",
+    "AttachmentsLeftOut": "at {places}",
+    "HandedOff": "to agent {agent}",
     "ToolCallRequested": "{tool} [{effect}] input {input}",
     "ToolCallInDoubt": "write {seq} may have happened: {error}",
     "ToolCallInterrupted": "call {seq} was interrupted: {error}",
@@ -69,6 +73,12 @@ _FORMATS: dict[str, Callable[[Json], str]] = {
     "budget": lambda budget: brief(f"{as_text(budget['kind'])} limit {as_text(budget['limit'])}"),
 }
 _SUFFIXES = {
+    "purpose": " for a {purpose}",
+    "max_response_tokens": ", replies of up to {max_response_tokens} tokens",
+    "cleared": "; results cleared from {cleared} message(s)",
+    "excerpt": "; latest results cut to {excerpt} characters",
+    "summarised": "; {summarised} message(s) summarised",
+    "kept": "; by the agent's own function",
     "finding": "; {finding}",
     "scope": " in {scope}",
     "outcome": " ({outcome})",

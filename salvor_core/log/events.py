@@ -229,6 +229,10 @@ if TYPE_CHECKING:
         | Terminal
         | CustodyNote
         | Event[kinds.FormatChanged, Literal["FormatChanged"]]
+        | Event[kinds.ModelChanged, Literal["ModelChanged"]]
+        | Event[kinds.HistoryShortened, Literal["HistoryShortened"]]
+        | Event[kinds.AttachmentsLeftOut, Literal["AttachmentsLeftOut"]]
+        | Event[kinds.HandedOff, Literal["HandedOff"]]
         | Event[kinds.ToolCallInDoubt, Literal["ToolCallInDoubt"]]
         | Event[kinds.ToolCallInterrupted, Literal["ToolCallInterrupted"]]
         | Event[kinds.WriteResolved, Literal["WriteResolved"]]

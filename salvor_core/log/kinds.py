@@ -62,6 +62,9 @@ class RunStarted(TypedDict):
     lineage: NotRequired[str]
     format: NotRequired[int]
     code: NotRequired[Json]
+    messages: NotRequired[list[Json]]
+    conversation: NotRequired[str]
+    interrupts: NotRequired[bool]
 
 
 class GraphRunStarted(TypedDict):
@@ -101,6 +104,9 @@ class ModelCallRequested(TypedDict):
     model: NotRequired[str]
     reserved_usd: NotRequired[float]
     worst_case_usd: NotRequired[float]
+    max_tokens: NotRequired[int]
+    limited_by: NotRequired[str]
+    purpose: NotRequired[str]
 
 
 class ModelCallCompleted(TypedDict):
@@ -109,6 +115,8 @@ class ModelCallCompleted(TypedDict):
     usage: Usage
     cost_usd: NotRequired[float]
     redone: NotRequired[bool]
+    retrying: NotRequired[bool]
+    rewritten: NotRequired[bool]
 
 
 class ModelCallFailed(TypedDict):
@@ -119,6 +127,35 @@ class ModelCallFailed(TypedDict):
     cost_usd: NotRequired[float]
     unpriced: NotRequired[bool]
     redone: NotRequired[bool]
+    kind: NotRequired[str]
+    limit: NotRequired[int]
+    text: NotRequired[str]
+
+
+class ModelChanged(TypedDict):
+    reason: str
+    model: str
+    pricing: NotRequired[dict[str, Json]]
+    settings: NotRequired[dict[str, Json]]
+    max_response_tokens: NotRequired[int]
+
+
+class HistoryShortened(TypedDict):
+    room: int
+    cleared: NotRequired[int]
+    excerpt: NotRequired[int]
+    summarised: NotRequired[int]
+    kept: NotRequired[list[Json]]
+
+
+class AttachmentsLeftOut(TypedDict):
+    places: list[Json]
+
+
+class HandedOff(TypedDict):
+    agent: str
+    hash: str
+    definition: str
 
 
 class ToolCallRequested(TypedDict):
@@ -368,6 +405,10 @@ ALL = (
     ModelCallRequested,
     ModelCallCompleted,
     ModelCallFailed,
+    ModelChanged,
+    HistoryShortened,
+    AttachmentsLeftOut,
+    HandedOff,
     ToolCallRequested,
     ToolCallCompleted,
     ToolCallInDoubt,

@@ -82,6 +82,11 @@ def worst_case_of(intent: Event[kinds.ModelCallRequested]) -> float | None:
     return intent.payload.get("reserved_usd", intent.payload.get("worst_case_usd"))
 
 
+def charge_for(worst: float | None) -> dict[str, Json]:
+    """The fields of an attempt that may have been billed, though it has no `usage`."""
+    return {"unpriced": True} if worst is None else {"cost_usd": worst}
+
+
 def copied_count(head: Head) -> int:
     """How many events a fork copied, whose calls another run has paid for."""
     count = head.payload.get("forked_from", {}).get("copied")

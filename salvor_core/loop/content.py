@@ -7,11 +7,11 @@ _MAX_MEDIA_CHARACTERS = 6_900_000  # Base64 of the 5 MB that providers accept.
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _MCP_RESULT_KEYS = {"content", "structuredContent", "isError", "_meta", "resultType"}
 _FOR_CLIENTS = ("_meta", "annotations", "icons")
-_REASONING = ("thinking", "redacted_thinking", "reasoning")
 
 
 def user_content(input: Json) -> Json:
     """Text, unless the input is or lists an image or a document."""
+    input = _from_mcp(input)  # As when a graph's edge leads from an MCP tool to an agent.
     items = input if isinstance(input, list) else [input]
     if not any(map(_is_media, items)):
         return as_text(input)
@@ -26,7 +26,7 @@ def result_content(output: Json) -> Json:
     """A tool's output for the model: bounded text, or blocks if it holds images or documents."""
     if isinstance(output, str):
         return _excerpt(output)
-    content = user_content(_from_mcp(output))
+    content = user_content(output)
     if isinstance(content, str):
         return _excerpt(content)
     return [_bounded(block) for block in content]
@@ -35,18 +35,6 @@ def result_content(output: Json) -> Json:
 def tool_result(call: Json, content: Json, is_error: bool = False) -> Json:
     result = {"content": content, "tool_use_id": call.get("id", ""), "type": "tool_result"}
     return {**result, "is_error": True} if is_error else result
-
-
-def without_reasoning(messages: list[Json]) -> list[Json]:
-    """The history without the blocks that are signed against one prompt, tool list and model."""
-
-    def stripped(message: Json) -> Json:
-        if message["role"] != "assistant":
-            return dict(message)
-        blocks = [block for block in message["content"] if block.get("type") not in _REASONING]
-        return assistant_message(blocks)
-
-    return [stripped(message) for message in messages]
 
 
 def assistant_message(blocks: list[Json]) -> Json:

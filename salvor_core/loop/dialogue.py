@@ -1,14 +1,14 @@
 """The agent loop: ask the model, run the tools that it calls, and repeat until it answers."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
-from ..context import ModelRequest, Reply, Result, RunCtx, typed_problem
-from ..log import Failure, present
-from ..specs import ANSWER_TOOL, Agent, Budgets
+from ..context import Reply, Result, RunCtx, typed_problem
+from ..log import Failure
+from ..specs import ANSWER_TOOL, Agent, Budgets, Tool, ToolCall
 from ..values import (
     InvalidValue,
     Json,
@@ -20,10 +20,13 @@ from ..values import (
     to_json,
     validate_against_schema,
 )
-from .content import as_blocks, assistant_message, tool_result, user_content, without_reasoning
-from .failures import FailureTracker
+from .asking import FINISHED, Asker
+from .content import assistant_message, tool_result, user_content
+from .failures import AgentStopped, FailureTracker
+from .history import History
+from .imported import import_messages
 from .inputs import object_schema, unwrap_input
-from .turn import AgentStopped, Turn
+from .turn import Turn
 
 DEFAULT_MAX_STEPS = 100
 
@@ -45,18 +48,19 @@ _BAD_TEXT = (
     f" `{ANSWER_TOOL}`."
 )
 _ACCEPTED = "Your answer was delivered."
+_EMPTY = "That reply was empty. Go on with the task, or give your answer."
 
-_FINISHED = (None, "end_turn", "stop_sequence", "tool_use")
+_MOST_EMPTY = 3  # Replies in a row, after which the run parks.
 _FENCED = re.compile(r"\s*```(?:json)?\s(.*)```\s*", re.DOTALL)
 _NO_ANSWER = object()
-_SIGNED = ("model", "system", "tools")  # What a provider signs reasoning against.
 
 
 class Dialogue:
     """One conversation with an agent. `ask` may be called again to go on with it.
 
-    `output_schema` is the agent's own if left out; None asks for plain text. `after` is a
-    conversation to continue, which is left as it is. `ready` is awaited before the model is asked.
+    `output_schema` is the agent's own if left out; None asks for plain text. `after` is a history
+    to continue, which is left as it is, and `messages` is one from elsewhere. `ready` is awaited
+    before the model is asked.
     """
 
     def __init__(
@@ -64,107 +68,112 @@ class Dialogue:
         agent: Agent[Any],
         *,
         output_schema: Json | EllipsisType = ...,
-        after: "Dialogue | None" = None,
+        after: History | None = None,
+        messages: Sequence[Json] = (),
         ready: Callable[[RunCtx], Awaitable[None]] | None = None,
     ) -> None:
-        self.agent, self._ready = agent, ready
+        self.history = after.copy() if after else History()
+        if messages:
+            import_messages(self.history, messages, agent.tools)
+        self._first, self._ready, self._wanted = agent, ready, output_schema
         self._turn: Turn | None = None  # The tool calls that are under way.
-        self._schema = agent.output_schema if output_schema is ... else output_schema
-        self._typed = agent.output if output_schema is ... else None
         self._tracker = FailureTracker()
-        self._unsent: list[Json] = []  # Results that must open the next user message.
-        self._unconfirmed = set(after._unconfirmed) if after else set[str]()
-        self._settings = self._empty_request()
-        self._request = ModelRequest(self._settings)
-        if after is not None:
-            self._continue(after)
-
-    @property
-    def messages(self) -> list[Json]:
-        owed = [{"content": self._unsent, "role": "user"}] if self._unsent else []
-        return self._request.messages + owed
+        self._empty = 0
 
     async def ask(self, ctx: RunCtx, input: object) -> Json:
-        """The agent's answer, as JSON."""
-        budgets = self.agent.budgets
+        """The answer, as JSON, of the agent or of one that it hands the conversation to."""
+        first, history, budgets = self._first, self.history, self._first.budgets
         if budgets == Budgets() and not ctx.limits_steps:
             budgets = replace(budgets, max_steps=DEFAULT_MAX_STEPS)
-        if ctx.before_upgrade:
-            input = sort_keys(input)
-            self._request.sort_fields()
-        content = user_content(to_json(input))
-        self._say(self._unsent + as_blocks(content) if self._unsent else content)
-        self._unsent = []
+        old = ctx.before_upgrade
+        history.ask(user_content(to_json(sort_keys(input) if old else input)))
         if self._ready is not None:
             await self._ready(ctx)
-        with ctx.limit(budgets), ctx.telling_model(self._unconfirmed):
+        with ctx.limit(budgets), ctx.telling_model(history.unconfirmed):
             async with ctx.batch():
-                while (answer := await self._step(ctx)) is _NO_ANSWER:
-                    pass
+                agent, handed, history.handed = first, history.handed, None
+                if handed is not None and handed[0] == first.name:
+                    history.handed = handed  # It stands if the run is stopped just here.
+                    agent = await ctx.hand_off(first, handed[1], required=False) or first
+                while isinstance(answer := await self._speak(ctx, agent, old), Tool):
+                    target = answer.agent or str(answer.hands_off_to)
+                    history.handed = first.name, str(answer.hands_off_to)
+                    agent = await ctx.hand_off(first, target) or first
         return clone(answer)
 
-    def close_turn(self, unfinished: Callable[[tuple[str, int] | None], Result]) -> None:
-        """After a run that stopped in mid-turn, give every tool call exactly one result.
+    def close(self, unfinished: Callable[[tuple[str, int] | None], Result]) -> None:
+        """After a run that was stopped, keep its last text, and give each tool call one result.
 
         `unfinished` is asked about each call that has none, with the place where it began.
         """
+        self.history.keep_stopped_text()
         if turn := self._turn:
             for index in range(len(turn.calls)):
                 if index not in turn.results:
                     turn.results[index] = unfinished(turn.places.get(index))
-            self._unsent, self._turn = turn.blocks(FailureTracker()), None
+            self.history.owed, self._turn = turn.finish(FailureTracker()), None
+            if turn.handoff is not None:
+                self.history.handed = self._first.name, str(turn.handoff.hands_off_to)
 
-    def _continue(self, earlier: "Dialogue") -> None:
-        messages, self._unsent = earlier._request.messages, earlier._unsent
-        unanswered = bool(messages) and messages[-1]["role"] == "user"
-        if unanswered:  # Roles must alternate, so it opens the next user message.
-            messages, self._unsent = messages[:-1], as_blocks(messages[-1]["content"])
-        elif earlier._settings == self._settings:
-            self._request = earlier._request.copy()
-            return
-        if any(earlier._settings.get(k) != self._settings.get(k) for k in _SIGNED):
-            messages = without_reasoning(messages)
-        for message in messages:
-            self._request.append(message)
+    async def _speak(self, ctx: RunCtx, agent: Agent[Any], old: bool) -> Json | Tool:
+        """Let one agent have the conversation, until it answers or calls a handoff."""
+        first = self._first
+        if is_first := agent.name == first.name:
+            self.history.handed = None
+        # The caller expects the first agent's kind of answer, whoever gives it.
+        owner = first if first.output_schema is not None else agent
+        self._schema = owner.output_schema if self._wanted is ... else self._wanted
+        self._typed = owner.output if self._wanted is ... else None
+        self._tools = agent.tools
+        offers = self._offers(agent)
+        system = await _system_prompt(ctx, agent)
+        # The reasoning that 0.1.0 recorded is signed against the schemas as it sent them.
+        self._asker = Asker(agent, self.history, system, sort_keys(offers) if old else offers)
+        with ctx.limit(None if is_first or agent.budgets == Budgets() else agent.budgets):
+            while (answer := await self._step(ctx)) is _NO_ANSWER:
+                pass
+        return answer
 
-    async def _step(self, ctx: RunCtx) -> Json:
-        agent = self.agent
+    async def _step(self, ctx: RunCtx) -> Json | Tool:
         await ctx.now()
-        reply = await ctx.model_call(
-            agent.client, self._request, pricing=agent.pricing, record_prompt=agent.record_prompts
-        )
-        stop = reply.stop_reason
-        if stop == "schema_enforcement_failed":
+        reply = await self._asker.reply(ctx)
+        if reply.stop_reason == "schema_enforcement_failed":
             return _NO_ANSWER  # The reply is void, and the same request goes again.
-        if stop not in (*_FINISHED, "pause_turn", "compaction"):
-            raise AgentStopped(Failure("stopped", self._explain(reply)), reply.event)
         content = reply.content
-        self._request.append(assistant_message(content))
+        self.history.append(assistant_message(content))
         calls = [block for block in content if block.get("type") == "tool_use"]
         if not calls:
-            return await self._take_text(ctx, reply) if stop in _FINISHED else _NO_ANSWER
-        structured = self._schema is not None
+            finished = reply.stop_reason in FINISHED
+            return await self._take_text(ctx, reply) if finished else _NO_ANSWER
+        structured, self._empty = self._schema is not None, 0
         if structured and len(calls) == 1 and calls[0].get("name") == ANSWER_TOOL:
             return await self._take_answer(ctx, calls[0])
-        self._turn = Turn(calls, agent.tools, structured)
-        await self._turn.run(ctx)
-        self._say(self._turn.blocks(self._tracker))
+        turn = self._turn = Turn(calls, self._tools, structured, self.history)
+        await turn.run(ctx)
+        self.history.say(turn.finish(self._tracker))
         self._turn = None
-        return _NO_ANSWER
+        return turn.handoff or _NO_ANSWER
 
     async def _take_text(self, ctx: RunCtx, reply: Reply) -> Json:
         if self._schema is None:
-            return reply.text
+            if reply.text.strip() or ctx.before_upgrade:
+                return reply.text
+            if (empty := self._empty + 1) == _MOST_EMPTY:
+                message = f"{self._asker.who} gave {empty} empty replies. Resume to ask it again"
+                await self._asker.park(ctx, AgentStopped(Failure("empty", message), reply.event))
+            self._empty = empty % _MOST_EMPTY
+            self.history.say(_EMPTY)
+            return _NO_ANSWER
         fenced = _FENCED.fullmatch(reply.text)
         try:
             answer = parse_json(fenced[1] if fenced else reply.text)
         except InvalidValue:
-            self._say(_NO_CALL)
+            self.history.say(_NO_CALL)
             return _NO_ANSWER
         if ctx.before_upgrade:
             answer = sort_keys(answer)  # As the code that followed it saw it.
         if problem := await ctx.objection(ANSWER_TOOL, lambda: self._problem(answer)):
-            self._say(self._tracker.failure(ANSWER_TOOL, _BAD_TEXT.format(problem)))
+            self.history.say(self._tracker.failure(ANSWER_TOOL, _BAD_TEXT.format(problem)))
             return _NO_ANSWER
         return answer
 
@@ -174,10 +183,10 @@ class Dialogue:
             ANSWER_TOOL, lambda: self._problem(answer)
         )
         if not problem:
-            self._unsent = [tool_result(call, _ACCEPTED)]
+            self.history.owed = [tool_result(call, _ACCEPTED)]
             return answer
         text = self._tracker.failure(ANSWER_TOOL, _BAD_ANSWER.format(problem))
-        self._say([tool_result(call, text, is_error=True)])
+        self.history.say([tool_result(call, text, is_error=True)])
         return _NO_ANSWER
 
     def _problem(self, answer: Json) -> str | None:
@@ -185,36 +194,14 @@ class Dialogue:
             return typed_problem(self._typed, answer)
         return join_violations(validate_against_schema(answer, self._schema)) or None
 
-    def _say(self, content: Json) -> None:
-        self._request.append({"content": content, "role": "user"})
-
-    def _empty_request(self) -> dict[str, Json]:
-        agent = self.agent
-        tools = [
+    def _offers(self, agent: Agent[Any]) -> list[Json]:
+        offers = [
             _offer(tool["name"], tool["description"], tool["input_schema"])
             for tool in agent.definition["tools"]
         ]
         if self._schema is not None:
-            tools.append(_offer(ANSWER_TOOL, _ANSWER_DESCRIPTION, self._schema))
-        return present(
-            model=agent.model,
-            max_tokens=agent.max_response_tokens,
-            system=agent.system_prompt,
-            messages=[],
-            tools=tools or None,
-            settings=agent.settings or None,
-        )
-
-    def _explain(self, reply: Reply) -> str:
-        who = f"agent `{self.agent.name or self.agent.model}`"
-        stop = f"(stop reason {as_text(reply.stop_reason)})"
-        if reply.stop_reason == "max_tokens":
-            limit = self.agent.max_response_tokens
-            return f"the reply of {who} was cut off at max_response_tokens, which is {limit} {stop}"
-        details = reply.response.get("stop_details") or reply.text
-        return f"{who} stopped without an answer {stop}" + (
-            f": {as_text(details)}" if details else ""
-        )
+            offers.append(_offer(ANSWER_TOOL, _ANSWER_DESCRIPTION, self._schema))
+        return offers
 
 
 async def drive_loop(
@@ -237,6 +224,15 @@ async def drive_loop(
         if whole_run:
             await ctx.complete_run(answer)
     return agent.output.parse(answer) if typed and agent.output and output_schema is ... else answer
+
+
+async def _system_prompt(ctx: RunCtx, agent: Agent[Any]) -> str | None:
+    if agent.instructions is None:
+        return agent.system_prompt
+    call = ToolCall("", ctx.run_id, 1, ctx.labels, ctx.deps)
+    text = await ctx.read("salvor_instructions", agent.instructions, call)
+    parts = agent.system_prompt, None if text is None else as_text(to_json(text))
+    return "\n\n".join(filter(None, parts)) or None
 
 
 def _offer(name: str, description: str, schema: Json) -> Json:

@@ -1,6 +1,22 @@
-"""What a model is told about a failure. These texts feed request hashes, so they never change."""
+"""A model that gives no answer, and what a model is told about a tool's failure.
+
+These texts feed request hashes, so they never change.
+"""
+
+from ..context import CallFailed
 
 _LONGEST, _HEAD, _TAIL = 512, 320, 128
+
+
+class AgentStopped(CallFailed):
+    """The model stopped without an answer: it refused, or its reply was cut off or empty."""
+
+    code = "agent_stopped"
+
+    @property
+    def final(self) -> bool:
+        """Whether that is the model's last word. Otherwise the run parks, for another try."""
+        return self.failure.kind == "stopped"
 
 
 def compact_error_message(message: str) -> str:

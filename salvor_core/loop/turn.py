@@ -4,11 +4,14 @@ from collections.abc import Mapping
 
 from ..context import CallFailed, Result, RunCtx
 from ..log import Failure
-from ..specs import ANSWER_TOOL, Tool
+from ..specs import ANSWER_TOOL, FETCH_TOOL, Tool
 from ..values import Json, as_text
 from .content import as_blocks, result_content, tool_result
-from .failures import FailureTracker
+from .failures import AgentStopped, FailureTracker
+from .fetching import fetch
+from .history import History
 from .inputs import unwrap_input
+from .writes import Write
 
 _READS_AT_ONCE = 16
 
@@ -17,26 +20,33 @@ NOT_ALONE = (
     " the tool work it depends on has come back."
 )
 _EDITED = "The person who approved this call changed these arguments first: {}. Its result:"
-
-
-class AgentStopped(CallFailed):
-    """The model stopped without an answer: it refused, or its reply was cut off."""
-
-    code = "agent_stopped"
+_REPEATED = (
+    "This call was not run, because the very same call was made earlier in this conversation, in"
+    " message {}. Call it again only if it really must happen once more. Its result then:"
+)
+_HANDED_OFF = "The {} agent has taken this conversation over."
+_ONE_HANDOFF = "This call was not made, because a turn hands the conversation over only once."
 
 
 class Turn:
     """Runs the tool calls of one model reply, and turns their results into the next message."""
 
-    def __init__(self, calls: list[Json], tools: Mapping[str, Tool], structured: bool) -> None:
+    def __init__(
+        self, calls: list[Json], tools: Mapping[str, Tool], structured: bool, history: History
+    ) -> None:
         self.calls = calls
         self.results: dict[int, Result] = {}
         self.places: dict[int, tuple[str, int]] = {}  # Lane and last seq before each call.
-        self._tools = tools
-        self._structured = structured
+        self.handoff: Tool | None = None
+        self._tools, self._structured, self._history = tools, structured, history
+        self._repeated: dict[int, Write] = {}
+        self._answered: dict[int, Json] = {}  # The results of the calls that need no tool to run.
+        for index, call in enumerate(calls):
+            if (block := self._answer(index, call)) is not None:
+                self._answered[index] = block
 
     async def run(self, ctx: RunCtx) -> None:
-        wanted = [index for index, call in enumerate(self.calls) if self._mistake(call) is None]
+        wanted = [index for index in range(len(self.calls)) if index not in self._answered]
         if len(wanted) == 1:
             await self._call(ctx, wanted[0])
         elif wanted:
@@ -45,12 +55,14 @@ class Turn:
             at_once = 1 if any(tool.asks_approval for tool in tools) else _READS_AT_ONCE
             await ctx.map(self._call, wanted, concurrency=at_once, after=_order(tools))
 
-    def blocks(self, tracker: FailureTracker) -> list[Json]:
-        """One result for each call, in order."""
-        blocks = []
+    def finish(self, tracker: FailureTracker) -> list[Json]:
+        """One result for each call, in order. They must open the history's next message."""
+        blocks, writes, message = [], self._history.writes, len(self._history.messages)
         for index, call in enumerate(self.calls):
-            if mistake := self._mistake(call):
-                blocks.append(tool_result(call, mistake, is_error=True))
+            if index in self._answered:
+                blocks.append(self._answered[index])
+                if index in self._repeated:
+                    writes.repeat(self._repeated[index], message, index)
                 continue
             result = self.results[index]
             if result.failure is None:
@@ -61,6 +73,8 @@ class Turn:
             if edits := result.edits:
                 content = _after_note(_EDITED.format(as_text(edits)), content)
             blocks.append(tool_result(call, content, is_error=result.failure is not None))
+            if (tool := self._tools[call["name"]]).effect != "read" and _may_have_acted(result):
+                writes.add(Write(tool.name, call.get("input"), edits, message, index))
         return blocks
 
     async def _call(self, ctx: RunCtx, index: int) -> None:
@@ -70,10 +84,30 @@ class Turn:
         self.places[index] = ctx.place
         try:
             result = await ctx.tool_call(tool, input, exact=True)
-        except AgentStopped as error:  # A sub-agent that gives up is a result like any other.
-            result = Result(error=error)
+        except AgentStopped as error:
+            if not error.final:
+                raise
+            result = Result(error=error)  # A sub-agent that refuses is a result like any other.
         _ = result.failure  # The model is told of it, once the whole turn is over.
         self.results[index] = result
+
+    def _answer(self, index: int, call: Json) -> Json | None:
+        history = self._history
+        if call.get("name") == FETCH_TOOL and history.room and not call.get("invalid_arguments"):
+            return tool_result(call, *fetch(history, call.get("input")))
+        if mistake := self._mistake(call):
+            return tool_result(call, mistake, is_error=True)
+        tool = self._tools[call["name"]]
+        if tool.hands_off_to is not None:
+            if self.handoff is not None:
+                return tool_result(call, _ONE_HANDOFF, is_error=True)
+            self.handoff = tool
+            return tool_result(call, _HANDED_OFF.format(tool.hands_off_to))
+        if write := history.writes.forgotten(tool, call.get("input")):
+            self._repeated[index] = write
+            earlier = history.part(write.message, write.part).get("content", "")
+            return tool_result(call, _after_note(_REPEATED.format(write.message - 1), earlier))
+        return None
 
     def _mistake(self, call: Json) -> str | None:
         name = call.get("name")
@@ -84,8 +118,14 @@ class Turn:
         return None if isinstance(name, str) and name in self._tools else f"unknown tool `{name}`"
 
 
-def unfinished(message: str, edits: Json = None) -> Result:
-    return Result(error=CallFailed(Failure("handler", message)), edits=edits)
+def unfinished(message: str, edits: Json = None, *, ran: bool = True) -> Result:
+    failure = Failure("unconfirmed" if ran else "handler", message)
+    return Result(error=CallFailed(failure), edits=edits)
+
+
+def _may_have_acted(result: Result) -> bool:
+    failure = result.failure
+    return failure is None or failure.performed or failure.kind in ("unconfirmed", "stopped")
 
 
 def _after_note(note: str, content: Json) -> Json:

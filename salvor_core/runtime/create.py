@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..context import budgets_of
 from ..journal import Summary, WrongState, away_key, deletion_key, follow_up_key, head_of, not_ours
 from ..log import FORMAT, AnyEvent, Event, Head, State, present
+from ..loop import accept_messages
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery
 from ..values import (
     InvalidValue,
@@ -49,6 +50,17 @@ def run_deleted(run_id: str) -> RunDeleted:
     )
 
 
+class Options(NamedTuple):
+    """How to start a run. `send` also sets the last two."""
+
+    budgets: Budgets | None = None
+    after: str | None = None
+    messages: Iterable[object] | None = None
+    detach: bool = False
+    turn: Mapping[str, Json] = {}  # What the head says of its place in a named conversation.
+    claims: Sequence[ClaimChange] = ()
+
+
 class Starts:
     """Checks what a new run would be, and has a driver create it."""
 
@@ -62,15 +74,14 @@ class Starts:
         program: Program,
         input: object,
         labels: Mapping[str, str] | None,
-        *,
-        budgets: Budgets | None = None,
-        after: str | None = None,
-        detach: bool,
+        options: Options,
     ) -> Run[Any]:
-        run_id = _new_id(chosen_id)
+        run_id, (budgets, after, messages, detach, turn, _) = _new_id(chosen_id), options
+        if messages is not None and (after or not isinstance(program.target, Agent)):
+            raise InvalidValue("only an agent takes messages=, and not together with after=")
         if budgets is not None and not isinstance(budgets, Budgets):
             raise InvalidValue("budgets must be a Budgets")
-        previous = None if after is None else await self._check_previous(after, program)
+        previous = None if after is None else await self._check_previous(after, program, bool(turn))
         if previous is not None:
             labels = _follow_up_labels(previous, validate_labels(labels or {})) or None
         fields = {
@@ -81,7 +92,9 @@ class Starts:
             budgets=budgets and budgets.to_dict(),
             after=after,
             after_events=after
-            and await self._supervisor.follow_ups.settled_length(after, not detach),
+            and await self._supervisor.follow_ups.settled_length(after, not (detach or turn)),
+            messages=None if messages is None else accept_messages(messages) or None,
+            **turn,
         )
         program.check_input(fields["input"])
         if not detach:  # Otherwise the worker's keys are the ones that count.
@@ -90,20 +103,24 @@ class Starts:
         left_to_others = detach and not self._supervisor.on_runnable  # No work loop runs here.
         held = why_no_worker_can_have(fields.get("code")) if left_to_others else None
 
+        # `send` sees to the runs that this one waits for, before it is driven.
+        waits = bool(turn) and after is not None and "after_events" not in fields
         payload = {**fields, "format": FORMAT}
         first: Event[Any] = Event(
             run_id, 0, self._supervisor.clock.now(), program.head_kind, payload
         )
-        claims = _unless_deleted(chosen_id, after)
+        claims = [*_unless_deleted(chosen_id, after), *options.claims]
         if after is not None:
             only_follow_up = ClaimChange(follow_up_key(after), run_id.encode(), guarded=True)
             claims += [only_follow_up, _unless_away(after)]
         try:
-            if run := await self._create(program, [first], claims, detach, held):
+            if run := await self._create(program, [first], claims, detach or waits, held):
                 if held:
                     logger.warning("Run %s is held: %s", run_id, held)
                 return run
         except ClaimTaken as taken:
+            if turn:
+                raise  # `send` tries the next place.
             winner = (await self._store.claim(taken.key) or b"").decode()
             way_on = "Continue from there"
             if not await self._store.runs(RunQuery(run_id=winner)):
@@ -121,7 +138,7 @@ class Starts:
             # The code that it has stays, unless that could not go on.
             self._programs.lend(head, program.lent, replace=Summary.of(row).held is not None)
         return await (
-            self._reader.get(run_id) if detach else self._supervisor.drive_or_wait(run_id)
+            self._reader.get(run_id) if detach or turn else self._supervisor.drive_or_wait(run_id)
         )
 
     async def program_of_fork(self, head: Head, detach: bool) -> Program:
@@ -172,13 +189,13 @@ class Starts:
             raise run_deleted(subject) from None
         return run
 
-    async def _check_previous(self, after: str, program: Program) -> RunInfo:
+    async def _check_previous(self, after: str, program: Program, queues: bool) -> RunInfo:
         previous = await self._reader.info(after)
         if not isinstance(program.target, Agent) or previous.kind != "agent":
             raise InvalidValue("only an agent can continue a conversation, and only an agent's")
         if previous.custody:
             raise not_ours(after, previous.custody)
-        if not previous.state.terminal:
+        if not (previous.state.terminal or queues):
             raise WrongState(
                 f"Run {after} is {previous.state}. Let it finish, or abandon it, before following"
                 " it up."
@@ -233,6 +250,8 @@ def _difference(head: Head, fields: Mapping[str, Json], inherited: Mapping[str, 
     recorded = head.payload
     if not same_json(recorded["input"], fields["input"]):
         return "other input"
+    if not same_json(recorded.get("messages"), fields.get("messages")):
+        return "other messages"
     if recorded.get("after") != fields.get("after"):
         return "another conversation"
     if {**inherited, **recorded.get("labels", {})} != fields.get("labels", {}):

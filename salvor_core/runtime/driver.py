@@ -147,7 +147,10 @@ class RunDriver:
 
         try:
             is_agent = head.kind == "RunStarted"
-            dialogue = await shared.follow_ups.dialogue_for(head, program) if is_agent else None
+            is_new = not journal.epoch
+            dialogue = (
+                await shared.follow_ups.dialogue_for(head, program, is_new) if is_agent else None
+            )
             on_live = apply_commands if commands else None
             execution = Execution(self.run_id, events, shared.services, journal, on_live)
         except BaseException as error:
@@ -182,7 +185,7 @@ class RunDriver:
                 wake()
         state, programs = journal.state, shared.programs
         assert state.head is not None
-        if state.terminal is not None and state.terminal.kind == "RunAbandoned":
+        if state.terminal is not None:
             await shared.follow_ups.wake_after(state)
         summary = Summary.from_state(state, journal.epoch, b"", journal.release.held)
         output_type = program.output_type if program else programs.output_type(state.head)

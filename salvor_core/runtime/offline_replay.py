@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..context import Execution, ModelRequest, ReplayObserver, Result, RunCtx, Services
 from ..journal import WrongState, head_of
 from ..log import AnyEvent, Failure, Head, Intent
-from ..loop import Dialogue
+from ..loop import Dialogue, History
 from ..specs import Agent
 from ..values import Json, clone
 from .bounded_cache import BoundedCache
@@ -49,7 +49,7 @@ class Holdup(NamedTuple):
 
 
 def may_wait(head: Head) -> bool:
-    """Whether the run is a follow-up that was sent while its conversation had a write open."""
+    """Whether the run is a follow-up that was sent before its conversation had come to rest."""
     return "after" in head.payload and "after_events" not in head.payload
 
 
@@ -75,8 +75,12 @@ class Replays:
 
     def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
         self._programs, self._reader = programs, reader
-        self._services = replace(services, run_child=partial(programs.run_child, live=False))
-        self._dialogues: BoundedCache[Dialogue] = BoundedCache(256)  # By run id and length of log.
+        self._services = replace(
+            services,
+            run_child=partial(programs.run_child, live=False),
+            hand_off=partial(programs.hand_off, live=False),
+        )
+        self._histories: BoundedCache[History] = BoundedCache(256)  # By run id and length of log.
 
     async def replay(
         self,
@@ -101,45 +105,52 @@ class Replays:
         """A fresh dialogue for an agent run, holding the history that the run continues."""
         if not isinstance(program.target, Agent):
             return None
-        if (previous := _continued_by(head)) is None:
-            return Dialogue(program.target)
-        return _following(head, program.target, await self.conversation(*previous), holdup)
+        previous = None if holdup else _continued_by(head)  # One that is held up needs none yet.
+        earlier = None if previous is None else await self.conversation(*previous)
+        return _following(head, program.target, earlier, holdup)
 
-    def keep(self, run_id: str, event_count: int, dialogue: Dialogue) -> None:
-        self._dialogues.put((run_id, event_count), dialogue)
+    def keep(self, run_id: str, event_count: int, history: History) -> None:
+        self._histories.put((run_id, event_count), history)
 
-    async def conversation(self, run_id: str, event_count: int | None) -> Dialogue:
+    async def conversation(self, run_id: str, event_count: int | None) -> History:
         """The conversation up to this point of a run, rebuilt from each run that it continues."""
         logs: list[list[AnyEvent]] = []
         earlier: tuple[str, int | None] | None = run_id, event_count
-        while earlier is not None and self._dialogues.get(earlier) is None:
+        history = None
+        while earlier is not None:
+            if earlier[1] is None:
+                earlier = earlier[0], (await self._reader.info(earlier[0])).event_count
+            if (history := self._histories.get(earlier)) is not None:
+                break
             events = (await self._reader.log(earlier[0]))[1][: earlier[1]]
             if events[0].kind != "RunStarted":
                 raise WrongState(f"Run {run_id} is not an agent run, so it has no conversation.")
             logs.append(events)
             earlier = _continued_by(head_of(events))
-        dialogue = self._dialogues.get(earlier)
         for events in reversed(logs):
             program = await self._programs.load(head_of(events), with_code=False)
             assert isinstance(program.target, Agent)
-            dialogue = _following(head_of(events), program.target, dialogue, None)
+            dialogue = _following(head_of(events), program.target, history, None)
             await self.replay(events, program, dialogue=dialogue)
-            dialogue.close_turn(partial(result_of_unfinished, events))
-        assert dialogue is not None
-        # A run that has yet to ask its model may follow one whose writes are still being settled.
-        asked = logs and any(event.kind == "ModelCallRequested" for event in logs[0])
-        if asked and event_count is not None:
-            self.keep(run_id, event_count, dialogue)
-        return dialogue
+            dialogue.close(partial(result_of_unfinished, events))
+            history = dialogue.history
+        assert history is not None
+        # A run that has yet to ask its model may follow one that has not come to rest.
+        if logs and any(event.kind == "ModelCallRequested" for event in logs[0]):
+            self.keep(run_id, len(logs[0]), history)
+        return history
 
 
 def _following(
-    head: Head, agent: Agent[Any], earlier: Dialogue | None, holdup: Holdup | None
+    head: Head, agent: Agent[Any], earlier: History | None, holdup: Holdup | None
 ) -> Dialogue:
     async def ready(ctx: RunCtx) -> None:
         await ctx.await_other_run(*holdup or ("", None, 0.0))
 
-    return Dialogue(agent, after=earlier, ready=ready if may_wait(head) else None)
+    messages = head.payload.get("messages", ()) if head.kind == "RunStarted" else ()
+    return Dialogue(
+        agent, after=earlier, messages=messages, ready=ready if may_wait(head) else None
+    )
 
 
 def _continued_by(head: Head) -> tuple[str, int | None] | None:

@@ -24,7 +24,8 @@ from ..specs import Agent, Budgets, Clock, Config, Interceptor, ModelClient, Obs
 from ..values import InvalidValue, Json, SalvorError, clone, describe_exception, to_input, to_json
 from .code.agent_definitions import with_approvals
 from .code.flow import Flow
-from .create import Starts
+from .conversations import Conversation, IfBusy, answer_queued
+from .create import Options, Starts
 from .offline_replay import Item, Problem, ReplayCollector
 from .plugins.catalog import Catalog
 from .plugins.manager import Plugins, checked_interceptor
@@ -129,11 +130,13 @@ class Runtime:
                 self._random,
                 self.deps,
                 client_for=catalog.client_for,
+                check_model=catalog.check_model,
                 prices_for=catalog.prices_for,
                 find_tool=catalog.find_tool,
                 find_agent=catalog.find_agent,
                 with_approvals=with_approvals,
                 run_child=partial(programs.run_child, live=True),
+                hand_off=partial(programs.hand_off, live=True),
                 before_model_call=partial(subscriptions.before_model_call, programs.document),
                 on_text=subscriptions.on_text,
                 interceptors=(*self._interceptors, *catalog.plugins.interceptors()),
@@ -182,19 +185,43 @@ class Runtime:
         labels: Mapping[str, str] | None = None,
         budgets: Budgets | None = None,
         after: str | None = None,
+        messages: Iterable[object] | None = None,
         detach: bool = False,
     ) -> Run[T]:
         """Start an agent, a graph or a flow; or, by its name, a known flow or agent.
 
         The same `run_id` with the same input and labels gives that same run. `budgets` covers the
         whole run. `after` continues the conversation of an agent run that has ended, and inherits
-        its labels.
+        its labels. `messages` is a history from elsewhere, which an agent goes on from.
         """
         supervisor = self._supervisor
         prepared = supervisor.programs.prepare(program)
         after = None if after is None else run_uuid(after)
-        return await Starts(supervisor).start(
-            run_id, prepared, input, labels, budgets=budgets, after=after, detach=detach
+        options = Options(budgets, after, messages, detach)
+        return await Starts(supervisor).start(run_id, prepared, input, labels, options)
+
+    async def send(
+        self,
+        agent: Agent[T] | str,
+        conversation: str,
+        message: object,
+        *,
+        if_busy: IfBusy = "queue",
+        message_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        budgets: Budgets | None = None,
+        detach: bool = False,
+    ) -> Run[T]:
+        """Add a message to the conversation of this name, and return the run that answers it.
+
+        While an earlier message is being answered, this one is queued, interrupts that, or is
+        rejected. It never answers a wait: the run's `waits` begin with any that hold it up. The
+        same `message_id` with the same message gives that same run.
+        """
+        supervisor = self._supervisor
+        program = supervisor.programs.prepare(agent)
+        return await Conversation(supervisor, conversation).send(
+            program, message, if_busy, message_id, labels, Options(budgets, detach=detach)
         )
 
     async def resume(
@@ -210,8 +237,9 @@ class Runtime:
 
         With no input, failed calls are made afresh, and a run that crashed is recovered.
         """
-        request = Resume(input, wait)
-        return await self._supervisor.send(run_uuid(run_id), request, to_json(by), not detach)
+        supervisor, request = self._supervisor, Resume(input, wait)
+        run = await supervisor.send(run_uuid(run_id), request, to_json(by), not detach)
+        return run if detach else await answer_queued(supervisor, run)
 
     async def lend(self, run_id: str, program: Agent[Any] | Flow[Any] | Graph) -> None:
         """Give one run its code, as `start` did: after a restart, say. This drives nothing.
@@ -227,7 +255,7 @@ class Runtime:
         if detach:
             return await supervisor.send(run_id, Recover(), None, False)
         if (await supervisor.reader.info(run_id)).state is not State.COMPLETED:
-            return await supervisor.recover(run_id, Recover())
+            return await answer_queued(supervisor, await supervisor.recover(run_id, Recover()))
         row, events = await supervisor.reader.log(run_id)
         try:
             await supervisor.replays.replay(events, await supervisor.programs.load(head_of(events)))
@@ -482,8 +510,13 @@ class Runtime:
     async def messages(self, run_id: str) -> builtins.list[Json]:
         """An agent run's conversation, with all the runs that it continues."""
         run = await self._supervisor.reader.info(run_uuid(run_id))
-        dialogue = await self._supervisor.replays.conversation(run.id, run.event_count)
-        return builtins.list(map(clone, dialogue.messages))
+        history = await self._supervisor.replays.conversation(run.id, run.event_count)
+        return builtins.list(map(clone, history.transcript))
+
+    async def conversation(self, name: str) -> builtins.list[Json]:
+        """All the messages of the conversation that `send` knows by this name."""
+        latest = await Conversation(self._supervisor, name).latest()
+        return [] if latest is None else await self.messages(latest.id)
 
     async def items(self, run_id: str) -> builtins.list[Item]:
         """The finished items of a run's maps, even if it has not ended. A replay finds them."""

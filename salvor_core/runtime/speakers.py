@@ -1,7 +1,8 @@
 """Works out from a run's events which agent makes each model call, and whether it is internal.
 
 A chat shows its user the text of some model calls only. *Internal* text is that of a sub-agent, of
-anything that a sub-agent runs, and of the reply by which a branch node chooses its case.
+anything that a sub-agent runs, of the reply by which a branch node chooses its case, and of a
+summary.
 
 To tell them apart, each lane is given a *place*: the run's program, a child, a graph node, or one
 pass of a node's body. Places nest, and a new lane begins in the place of its parent. An agent is a
@@ -27,6 +28,8 @@ _GOES_ON = (
     *(None, "end_turn", "stop_sequence", "tool_use"),
     *("pause_turn", "compaction", "schema_enforcement_failed"),
 )
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+_REMEDIES = ("ModelChanged", "HistoryShortened")  # After a failure, these mean that it goes on.
 
 
 class Speaker(NamedTuple):
@@ -46,6 +49,7 @@ class _Place(NamedTuple):
     definitions: Mapping[str, str] = {}  # The keys of the documents of a graph's agents.
     internal: bool = False
     tool_calls: Sequence[Json] = ()  # Those of the latest reply here, until the next request.
+    handed_to: str | None = None  # The agent that has taken the conversation over.
 
     def outwards(self) -> Iterator[_Place]:
         place: _Place | None = self
@@ -61,14 +65,15 @@ class Speakers:
         self.missing: set[str] = set()  # Documents that say who speaks in a graph's nodes.
         self._documents: dict[str, Json | None] = {}
         self._places: dict[str, _Place] = {}  # By lane.
-        self._calls: dict[int, _Place] = {}  # Where each open model call was made.
+        self._calls: dict[int, tuple[_Place, kinds.ModelCallRequested]] = {}  # Open model calls.
         self._failing: set[str] = set()  # Lanes whose last event is a failure that ends an agent.
         self._plans: dict[str, Plan] = {}
 
     def apply(self, event: AnyEvent) -> None:
         if self._failing and event.lane in self._failing and event.kind not in NOTES:
             self._failing.remove(event.lane)
-            if not (event.kind == "Suspended" and "after" in event.payload):  # Or it is retried.
+            retried = event.kind == "Suspended" and "after" in event.payload
+            if not (retried or event.kind in _REMEDIES):
                 self._leave_agents(event.lane)
         if rule := _RULES.get(event.kind):
             rule(self, event)
@@ -81,16 +86,19 @@ class Speakers:
 
     def of(self, seq: int) -> Speaker | None:
         """The speaker of the model call at `seq`, while it is open."""
-        if (place := self._calls.get(seq)) is None:
+        if seq not in self._calls:
             return None
+        place, intent = self._calls[seq]
+        if "purpose" in intent:
+            place = place._replace(internal=True)
         if place.kind == "agent":
-            return Speaker(place.name or None, place.internal)
+            return Speaker(place.handed_to or place.name or None, place.internal)
         step, definitions = self._step_at(place)
         if step is None:
-            return Speaker(None, place.internal)
+            return Speaker(place.handed_to, place.internal)
         key = definitions.get(step.spec.get("agent_hash") or step.spec.get("agent", ""))
         name = ((key and self._documents.get(key)) or {}).get("name")
-        return Speaker(name, place.internal or step.kind == "branch")
+        return Speaker(place.handed_to or name, place.internal or step.kind == "branch")
 
     def _step_at(self, place: _Place) -> tuple[Step | None, Mapping[str, str]]:
         """The graph node that a place stands for, and where that graph's agents are stored."""
@@ -178,15 +186,23 @@ class Speakers:
         elif place.kind == "node" and place.outer:
             self._places[event.lane] = place.outer
 
-    def _request(self, event: Event) -> None:
-        self._calls[event.seq] = self._place(event.lane)
+    def _hand_off(self, event: Event[kinds.HandedOff]) -> None:
+        place = self._place(event.lane)
+        self._places[event.lane] = place._replace(handed_to=event.payload["agent"], tool_calls=())
+
+    def _request(self, event: Event[kinds.ModelCallRequested]) -> None:
+        self._calls[event.seq] = self._place(event.lane), event.payload
 
     def _reply(self, event: Event[kinds.ModelCallCompleted]) -> None:
-        place = self._calls.pop(event.payload["seq"])
+        place, intent = self._calls.pop(event.payload["seq"])
+        if "purpose" in intent or "retrying" in event.payload:
+            return
         reply = Reply(event.payload["response"], event)
         if reply.stop_reason in _GOES_ON:
             calls = [block for block in reply.content if block.get("type") == "tool_use"]
             place = place._replace(tool_calls=calls)
+        elif reply.stop_reason in _CUT_OFF and "max_tokens" in intent:  # Format 1 gave up.
+            self._failing.add(event.lane)
         elif place.kind == "agent" and place.outer:
             place = place.outer
         else:
@@ -212,6 +228,7 @@ _RULES: dict[str, Callable[[Speakers, Any], None]] = {
     "ChildFinished": Speakers._finish_child,
     **dict.fromkeys(("NodeEntered", "NodeExited"), Speakers._move_in_graph),
     **dict.fromkeys(("MapIterationStarted", "FoldIterationStarted"), Speakers._move_in_graph),
+    "HandedOff": Speakers._hand_off,
     "ModelCallRequested": Speakers._request,
     "ModelCallCompleted": Speakers._reply,
     "ModelCallFailed": Speakers._fail_call,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from ..context import Result, edits_in
-from ..log import CALL_NOTES, AnyEvent, Failure, decode_output, kinds
+from ..log import CALL_NOTES, AnyEvent, Failure, Suspend, decode_output, kinds
 from ..loop import unfinished
 from ..values import Json, brief_json
 
@@ -19,12 +19,12 @@ def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | No
         return _stopped_agent(events, later)
     calls = [event for event in later if event.kind in ("ToolCallRequested", *_ENDS_OF_A_CALL)]
     if not calls or _was_not_performed(last := calls[-1]):
-        return unfinished("This call was not run.")
+        return unfinished("This call was not run.", ran=False)
     edits = _edits(events, later)
     if last.kind == "WriteResolved":
         output = decode_output(last.payload.get("output"))
         if isinstance(output, Failure):
-            return unfinished(output.message, edits)
+            return unfinished(output.message, edits, ran=output.performed)
         return Result(output, edits=edits)
     if last.kind == "ToolCallCompleted":
         return unfinished("This call was made, and asked a question that was not answered.", edits)
@@ -36,11 +36,18 @@ def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | No
 
 def _stopped_agent(events: Sequence[AnyEvent], later: Sequence[AnyEvent]) -> Result:
     """Report what a sub-agent had done. It is not an error result, since errors get shortened."""
-    made, open_calls = [], {}
+    made, open_calls = [], dict[int, str]()
     for end in later:
         if end.kind == "ToolCallRequested" and end.payload["effect"] != "read":
+            if "continues" in end.payload:
+                open_calls = {k: v for k, v in open_calls.items() if v != _described(end.payload)}
             open_calls[end.seq] = _described(end.payload)
         elif end.kind in _ENDS_OF_A_CALL:
+            if (
+                isinstance(asked := decode_output(end.payload.get("output")), Suspend)
+                and asked.state
+            ):
+                continue  # The call is not over.
             open_calls.pop(end.payload["seq"], None)
             call, output = events[end.payload["seq"]], end.payload.get("output")
             failed = isinstance(failure := decode_output(output), Failure) and not failure.performed
@@ -48,7 +55,9 @@ def _stopped_agent(events: Sequence[AnyEvent], later: Sequence[AnyEvent]) -> Res
             if call.kind == "ToolCallRequested" and is_change and not failed:
                 made.append(f"{_described(call.payload)}: {brief_json(output, 300)}")
     if not (made or open_calls):
-        return unfinished("The agent was stopped before it finished. It completed no change.")
+        return unfinished(
+            "The agent was stopped before it finished. It completed no change.", ran=False
+        )
     lists = {
         "These of its calls did happen:": made,
         "These of its calls were started, and may or may not have happened:": open_calls.values(),

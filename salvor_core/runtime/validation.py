@@ -240,6 +240,8 @@ def _implied(view: View, answer: Json) -> int | None:
     for event in view.events:
         if event.kind == "Suspended" or event.kind == "BudgetExceeded":
             takes_answer = wait_kind(event) in (*QUESTIONS, "budget", "signal")
+            if event.kind == "Suspended" and wait_kind(event) == "failure":
+                takes_answer = event.payload["value"]["kind"] == "cut_off"  # A higher limit.
             if takes_answer and "fails" not in event.payload:
                 asked[event.seq] = None
         elif event.kind == "Resumed" and "signal" in event.payload:

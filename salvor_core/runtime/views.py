@@ -229,6 +229,11 @@ class Run(RunInfo, Generic[T]):
     def waits(self) -> list[Wait]:
         return [Wait.of(event) for event in self._fold.waits.values()]
 
+    @property
+    def conversation(self) -> str | None:
+        """The name by which `send` knows its conversation."""
+        return self._head.payload.get("conversation") if self._head.kind == "RunStarted" else None
+
     @cached_property
     def doubts(self) -> list[Doubt]:
         return doubts_of(self._fold, self.driven)

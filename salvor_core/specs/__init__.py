@@ -5,7 +5,7 @@ The names in `__all__` are public. Those imported as `name as name` are for the 
 
 from typing import TYPE_CHECKING
 
-from .agent import ANSWER_TOOL, Agent
+from .agent import ANSWER_TOOL, FETCH_TOOL, Agent
 from .budgets import Budgets, Prices, Pricing
 from .clock import Clock
 from .dispatch import DEFAULT_QUEUE, QUEUE_LABEL, Dispatcher, WorkLoop
@@ -16,6 +16,7 @@ from .lazy import lazy_exports
 from .model import (
     AttemptRestarted,
     ConfigError,
+    ModelChoice,
     ModelClient,
     ModelError,
     ModelErrorKind,
@@ -68,6 +69,7 @@ __all__ = [
     "ANSWER_TOOL",
     "DEFAULT_QUEUE",
     "EFFECTS",
+    "FETCH_TOOL",
     "NOT_PERFORMED",
     "QUEUE_LABEL",
     "Agent",
@@ -90,6 +92,7 @@ __all__ = [
     "LiveCall",
     "LogStore",
     "MailWaiting",
+    "ModelChoice",
     "ModelClient",
     "ModelError",
     "ModelErrorKind",

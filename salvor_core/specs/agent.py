@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 from typing_extensions import TypeVar
 
 from ..values import InvalidValue, Json, Typed, hash_value, require_schema, short_hash, to_json
 from .budgets import Budgets, Pricing
-from .model import ModelClient
-from .tool import Attempt, Tool
+from .model import ModelChoice, ModelClient
+from .tool import Attempt, Tool, ToolCall
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -20,15 +22,27 @@ if TYPE_CHECKING:
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
+Instructions: TypeAlias = Callable[[ToolCall[Any]], Awaitable[str | None] | str | None]
+Shortener: TypeAlias = Callable[[list[Json]], Awaitable[list[Json]] | list[Json]]
+
 ANSWER_TOOL = "salvor_answer"
+FETCH_TOOL = "salvor_fetch"
 MAX_NAME_LENGTH = 64
+
+_RESERVED = {ANSWER_TOOL: "structured output", FETCH_TOOL: "shortened history"}
+_LEAST_HISTORY = 500
 
 
 class Agent(Generic[Output]):
-    """The model, prompt, tools, budgets, pricing and output schema make up `hash`.
+    """The model, prompt, tools, handoffs, budgets, pricing and output schema make up `hash`.
 
     `client` replaces the provider that `model` would choose. `settings` go to the provider as they
     are, and are stored with the run, so they must hold no credentials.
+
+    What `instructions` returns for a run follows the prompt. `fallback` is a model, or an agent
+    that stands for one, to ask in an outage. `history` says how to shorten a conversation: "auto"
+    to fit the model's window, a number of tokens to stay under, a function of the messages that
+    returns those to keep, or None for never.
     """
 
     def __init__(
@@ -41,12 +55,16 @@ class Agent(Generic[Output]):
         name: str | None = None,
         pricing: Pricing | None = None,
         client: ModelClient | None = None,
-        max_response_tokens: int = 4096,
+        max_response_tokens: int | None = None,
         # With `| None` here, mypy would not read `A | B` or `Literal[...]` as a type.
         output_type: TypeForm[Output] = None,  # type: ignore[assignment]  # noqa: RUF013
         output_schema: Json | None = None,
         settings: Mapping[str, Json] | None = None,
         record_prompts: bool = False,
+        instructions: Instructions | None = None,
+        handoffs: Iterable[Agent[Any] | str] = (),
+        fallback: Agent[Any] | str | None = None,
+        history: Literal["auto"] | int | Shortener | None = "auto",
     ) -> None:
         if not isinstance(model, str) or not model.strip():
             raise InvalidValue("an agent needs a model")
@@ -54,15 +72,25 @@ class Agent(Generic[Output]):
             raise InvalidValue(f"an agent's name has 1 to {MAX_NAME_LENGTH} characters, not blank")
         if output_type is not None and output_schema is not None:
             raise InvalidValue("give an agent output_type or output_schema, not both")
-        if type(max_response_tokens) is not int or max_response_tokens < 1:
+        if max_response_tokens is not None and not _at_least(1, max_response_tokens):
             raise InvalidValue("max_response_tokens must be a positive whole number")
         if not isinstance(budgets, Budgets | None):
             raise InvalidValue("an agent's budgets are a Budgets, such as Budgets(max_steps=20)")
         if output_schema is not None:
             require_schema(output_schema, "the agent's output_schema")
+        _check_instructions(instructions)
+        _check_fallback(fallback)
+        if not (
+            history in ("auto", None) or callable(history) or _at_least(_LEAST_HISTORY, history)
+        ):
+            raise InvalidValue(
+                f'history is "auto", None for never, at least {_LEAST_HISTORY} tokens to stay'
+                " under, or a function of the messages. Pass earlier messages to start(messages=)"
+            )
+        handoffs = [handoffs] if isinstance(handoffs, Agent | str) else handoffs
         self.model = model
         self.system_prompt = system_prompt
-        self.tools = _by_name(tools)
+        self.tools = _by_name([*tools, *map(_Handoff, handoffs)])
         self.budgets = budgets or Budgets()
         self.name = name
         self.pricing = pricing
@@ -74,6 +102,29 @@ class Agent(Generic[Output]):
         )
         self.settings: dict[str, Json] = to_json(settings or {})
         self.record_prompts = record_prompts
+        self.instructions, self.fallback, self.history = instructions, fallback, history
+        # What to make a refused request again with. A stored agent has its successor's.
+        self.today: ModelChoice | None = self.choice
+
+    @property
+    def choice(self) -> ModelChoice:
+        return ModelChoice(
+            self.model, self.client, self.pricing, self.settings, self.max_response_tokens
+        )
+
+    @property
+    def fallback_choice(self) -> ModelChoice | None:
+        """The agent's own client also serves a fallback with the same prefix, such as `openai:`."""
+        if not isinstance(self.fallback, str):
+            return self.fallback.choice if self.fallback else None
+        same = _prefix(self.fallback) == _prefix(self.model)
+        client = self.client if self.client and (same or self.client.any_provider) else None
+        return ModelChoice(self.fallback, client, None, {}, self.max_response_tokens)
+
+    def handoff_targets(self) -> Iterator[Agent[Any] | str]:
+        for tool in self.tools.values():
+            if tool.hands_off_to is not None:
+                yield tool.agent or tool.hands_off_to
 
     @cached_property
     def definition(self) -> dict[str, Json]:
@@ -104,6 +155,8 @@ class Agent(Generic[Output]):
             and self.settings == other.settings
             and self.max_response_tokens == other.max_response_tokens
             and self.record_prompts == other.record_prompts
+            and (self.instructions, self.history) == (other.instructions, other.history)
+            and self.fallback_choice == other.fallback_choice
             and all(_same_tool(tool, other.tools[name]) for name, tool in self.tools.items())
         )
 
@@ -156,10 +209,69 @@ class _AgentTool(Tool):
         raise InvalidValue(f"`{self.name}` is an agent, and runs only inside a run")
 
 
+class _Handoff(Tool):
+    """How a model sees a handoff. The loop acts on its call, so it never runs."""
+
+    effect = "read"
+
+    def __init__(self, target: Agent[Any] | str) -> None:
+        name = target.name if isinstance(target, Agent) else target
+        if not isinstance(name, str) or not name.strip():
+            raise InvalidValue(f"a handoff is an agent that has a name, or a name, not {target!r}")
+        self.name = "transfer_to_" + re.sub(r"\W", "_", name)
+        self.hands_off_to, self.agent = name, target if isinstance(target, Agent) else None
+
+    @property
+    def description(self) -> str:
+        return (
+            f"Hand this conversation to the {self.hands_off_to} agent, which answers from then on."
+        )
+
+    @property
+    def input_schema(self) -> Json:
+        return {"type": "object", "properties": {}}
+
+    def bind(self, input: Json) -> Attempt:
+        raise InvalidValue(f"`{self.name}` is a handoff, which only its agent can make")
+
+
 def _same_tool(one: Tool, other: Tool) -> bool:
-    if isinstance(one, _AgentTool) and isinstance(other, _AgentTool) and one.agent and other.agent:
-        return one.asks_approval == other.asks_approval and one.agent.runs_like(other.agent)
-    return one is other
+    if type(one) is not type(other) or not isinstance(one, _AgentTool | _Handoff):
+        return one is other
+    if one.agent is None or other.agent is None:
+        return one.agent is other.agent
+    return one.asks_approval == other.asks_approval and one.agent.runs_like(other.agent)
+
+
+def _at_least(least: int, value: object) -> bool:
+    return type(value) is int and value >= least
+
+
+def _prefix(model: str) -> str:
+    return model.partition(":")[0] if ":" in model else ""
+
+
+def _check_instructions(instructions: Instructions | None) -> None:
+    if instructions is not None:
+        try:
+            inspect.signature(instructions).bind(None)
+        except TypeError:
+            raise InvalidValue(
+                "instructions is a function that takes a ToolCall and returns text. Put fixed text"
+                " in system_prompt"
+            ) from None
+
+
+def _check_fallback(fallback: object) -> None:
+    if isinstance(fallback, Agent):
+        extras = fallback.system_prompt, fallback.tools, fallback.instructions, fallback.fallback
+        if any(extras) or fallback.output_schema is not None or fallback.budgets != Budgets():
+            raise InvalidValue(
+                "a fallback agent gives only a model, with its client, pricing, settings and"
+                " max_response_tokens. The first agent's prompt, tools and budgets stay"
+            )
+    elif fallback is not None and not (isinstance(fallback, str) and fallback.strip()):
+        raise InvalidValue("fallback is the name of one model, or an Agent that stands for one")
 
 
 def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
@@ -169,7 +281,9 @@ def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
             raise InvalidValue(f"{tool!r} is not a tool; decorate the function with @tool")
         if tool.name in named:
             raise InvalidValue(f"the agent has two tools named `{tool.name}`")
-        if tool.name == ANSWER_TOOL:
-            raise InvalidValue(f"the tool name `{ANSWER_TOOL}` is reserved for structured output")
+        if tool.name in _RESERVED:
+            raise InvalidValue(
+                f"the tool name `{tool.name}` is reserved for {_RESERVED[tool.name]}"
+            )
         named[tool.name] = tool
     return dict(sorted(named.items()))

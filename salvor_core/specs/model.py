@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..values import Json, SalvorError
+from .budgets import Pricing
 
 OnText: TypeAlias = Callable[[str], None]
 SurchargeKind: TypeAlias = Literal["rate", "tokens", "fee"]
@@ -60,6 +61,7 @@ class ModelClient(ABC):
     """Makes single attempts. The core retries, so that each attempt is recorded and paid for."""
 
     max_retries: int = 2
+    any_provider = False  # Whether it also answers for a fallback with another prefix.
 
     @abstractmethod
     async def complete(self, request: dict[str, Json], on_text: OnText) -> Json:
@@ -89,6 +91,16 @@ class ModelClient(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Let go of connections. The client may be used again afterwards."""
+
+
+class ModelChoice(NamedTuple):
+    """The part of an agent that says which model is asked, and how. A run may change it."""
+
+    model: str
+    client: ModelClient | None
+    pricing: Pricing | None
+    settings: dict[str, Json]
+    max_response_tokens: int | None
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ class Tool(ABC):
     asks_approval: bool = False  # Whether `needs_approval` is consulted at all.
     editable: Sequence[str] = ()  # The arguments that an approver may change.
     agent: Agent[Any] | None = None  # Set if a call runs this agent in the caller's log.
+    hands_off_to: str | None = None  # Set if a call gives the conversation to the agent so named.
 
     @property
     def description(self) -> str:

@@ -36,6 +36,8 @@ class ScriptedModel(ModelClient):
     has none of its own.
     """
 
+    any_provider = True
+
     def __init__(
         self,
         turns: Iterable[object] | Callable[[Request], object],

@@ -51,7 +51,7 @@ class AgentTable(Table):
     system_prompt_path: _NotBlank | None = None
     output_schema: dict[str, Any] | None = None
     output_schema_path: _NotBlank | None = None
-    max_response_tokens: Annotated[int, whole(1, 2**32 - 1)] = 4096
+    max_response_tokens: Annotated[int, whole(1, 2**32 - 1)] | None = None
     record_prompts: bool | None = None
     tools: list[str] = []
     settings: dict[str, Any] | None = None

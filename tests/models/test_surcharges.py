@@ -80,9 +80,11 @@ async def test_a_listed_rate_is_reserved_and_recorded(serving, model, settings, 
 async def test_a_call_that_fits_only_at_the_standard_rate_is_not_made(serving):
     fast, limit = {"speed": "fast"}, Budgets(max_cost_usd=0.1)
     async with serving(OPUS, fast) as (runtime, server):
-        run = await runtime.start(Agent(OPUS, settings=fast), ASK, budgets=limit)
+        agent = Agent(OPUS, settings=fast, max_response_tokens=4096)
+        run = await runtime.start(agent, ASK, budgets=limit)
         assert (run.state, server.requests) == ("budget_exceeded", [])
-        assert (await runtime.start(Agent(OPUS), ASK, budgets=limit)).output == "Hello."
+        agent = Agent(OPUS, max_response_tokens=4096)
+        assert (await runtime.start(agent, ASK, budgets=limit)).output == "Hello."
 
 
 @pytest.mark.parametrize(

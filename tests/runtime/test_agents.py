@@ -153,7 +153,7 @@ async def test_values_that_are_not_objects_travel_inside_one(runtime):
     assert {t["input_schema"]["type"] for t in agent.client.requests[0]["tools"]} == {"object"}
 
 
-@pytest.mark.parametrize("stop", ["max_tokens", "refusal", "model_context_window_exceeded", "new"])
+@pytest.mark.parametrize("stop", ["refusal", "new"])
 async def test_a_reply_that_stopped_short_fails_the_run_and_runs_no_call(runtime, world, stop):
     agent = agent_with([{"content": calls("pay", n=1), "stop_reason": stop}], tools=[world.pay])
     run = await runtime.start(agent, "go")

@@ -5,17 +5,19 @@ worst case where a price is known, and that is the charge for an attempt that is
 """
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from ...log import AnyEvent, Event, Failure, kinds, present, worst_case_of
+from ...log import AnyEvent, Event, Failure, charge_for, kinds, present, worst_case_of
 from ...specs import (
     AttemptRestarted,
     ConfigError,
     LiveCall,
     ModelClient,
     ModelError,
+    ModelLimits,
     OnText,
     Prices,
     TextDelta,
@@ -25,7 +27,7 @@ from ..budgets import await_budget
 from ..errors import ModelFailed
 from ..meters import WorstCase
 from ..request import ModelRequest
-from ..results import Reply
+from ..results import Reply, text_in
 from ..scheduling.lane import Lane
 from ..scheduling.scheduler import CallKind
 from ..waits import await_retry
@@ -34,6 +36,10 @@ from .interceptors import intercept_model
 from .prices import prices_with
 
 ModelIntent: TypeAlias = Event[kinds.ModelCallRequested]
+ModelOutcome: TypeAlias = (
+    Event[kinds.ModelCallCompleted, Literal["ModelCallCompleted"]]
+    | Event[kinds.ModelCallFailed, Literal["ModelCallFailed"]]
+)
 
 _TOKEN_COUNTS = (
     *("input_tokens", "output_tokens"),
@@ -57,6 +63,7 @@ class ModelCall:
     on_text: OnText | None
     record_prompt: bool
     own_wording: bool = False  # Whether Salvor wrote the request, so that a release may change it.
+    purpose: str | None = None
     failures: int = 0
     cut_off: int = 0
     worst: WorstCase | None = None
@@ -65,9 +72,13 @@ class ModelCall:
         lane, rounds = self.lane, 0
         while True:
             outcome = await self._attempt()
-            if outcome.kind == "ModelCallFailed" and "retrying" in outcome.payload:
+            if "retrying" in outcome.payload:
                 continue
-            if await await_retry(lane, outcome):
+            if outcome.kind == "ModelCallFailed" and "text" in outcome.payload:
+                self.request.stopped_text = outcome.payload["text"]
+                await lane.peek_recorded()  # The run was stopped here, so its log has no more.
+            # The agent loop takes its own retries, since it may change the request first.
+            if not self.own_wording and await await_retry(lane, outcome):
                 rounds, self.failures, self.cut_off = rounds + 1, 0, 0
                 continue
             await lane.commit_result()
@@ -75,15 +86,17 @@ class ModelCall:
                 return Reply(clone(outcome.payload["response"]), outcome)
             error = outcome.payload.get("error")
             message = f"the call to model `{self.request.model}` failed: {error}"
-            outage = "retryable" in outcome.payload and rounds < _OUTAGE_ROUNDS
-            retry_in = backoff(rounds + 1, 30.0, 900.0) if outage else None
+            retry_in = outage_pause(rounds) if "retryable" in outcome.payload else None
             raise ModelFailed(Failure("model", message, self.failures), outcome, retry_in=retry_in)
 
-    async def _attempt(self) -> AnyEvent:
-        lane, pause = self.lane, 0.0
-        if await await_budget(lane, self._worst_case):
+    async def _attempt(self) -> ModelOutcome:
+        lane, pause, reply_limit = self.lane, 0.0, self.request.reply_limit
+        if recorded := await await_budget(lane, self._worst_case):
+            fields: Json = recorded.payload if recorded.kind == "ModelCallRequested" else {}
+            reply_limit.replay(fields)
             stands = self.own_wording and lane.before_upgrade
-            compared = {} if stands else {"request_hash": self.request.hash}
+            limit = fields.get("max_tokens", reply_limit.given)  # Format 1 hashed no default.
+            compared = {} if stands else {"request_hash": self.request.hash_with(limit)}
             intent = lane.take(kinds.ModelCallRequested, compared)
             self._reserve(intent, intent.payload.get("reserved_usd", 0.0), 0)
             if observer := lane.services.replay_observer:
@@ -94,9 +107,10 @@ class ModelCall:
                     raise lane.halt()  # So Salvor (Rust) ends a run whose call failed.
             outcome = await lane.recorded_outcome(intent) or self._give_up_on(intent)
         else:
-            client = self._client()
-            intent = lane.emit(kinds.ModelCallRequested, self._intent())
-            self._reserve(intent, *self._worst_case())
+            client, worst = self._client(), self.worst
+            assert worst is not None
+            intent = lane.emit(kinds.ModelCallRequested, self._intent(worst))
+            self._reserve(intent, *worst)
             outcome, pause = await self._send(client, intent)
         assert outcome.kind == "ModelCallCompleted" or outcome.kind == "ModelCallFailed"
         response: Json = outcome.payload.get("response", {})
@@ -107,10 +121,14 @@ class ModelCall:
             meter.charge(intent, failed, tokens, cost)
             meter.add_time(intent, outcome)
         if usage.get("input_tokens"):
-            self.request.measured(tokens)
+            self.request.measured(tokens - usage["output_tokens"], usage["output_tokens"])
         if outcome.kind == "ModelCallFailed":
+            kind, limit = outcome.payload.get("kind"), outcome.payload.get("limit")
+            reply_limit.learn(kind, limit, self.request.tokens)
             self.failures += "redone" not in outcome.payload
             self.cut_off += "redone" in outcome.payload
+        elif "retrying" in outcome.payload:
+            reply_limit.need_more()
         if pause:
             with lane.in_call(CallKind.OTHER):
                 lane.yield_turn()
@@ -130,16 +148,16 @@ class ModelCall:
         fields = {"error": "it was cut off", "retrying": True}
         if self.cut_off + 1 >= _MOST_CUT_OFF:
             fields = {"error": f"it was cut off {self.cut_off + 1} times in a row"}
-        cost = _charge(self._most_it_costs() if worst is None else worst)
+        cost = charge_for(self._most_it_costs() if worst is None else worst)
         return lane.close_call(intent, kinds.ModelCallFailed, {**fields, **cost, "redone": True})
 
     async def _send(self, client: ModelClient, intent: ModelIntent) -> tuple[AnyEvent, float]:
-        lane, services = self.lane, self.lane.services
+        lane, services, request = self.lane, self.lane.services, self.request
         await lane.confirm_ownership(CallKind.MODEL)
         try:
             if services.before_model_call is not None:
                 await services.before_model_call(lane.run_id)
-            body = self.request.body()
+            body = request.body()
             complete, show = partial(client.complete, body), self._relay(intent)
             if services.interceptors:
                 call = LiveCall("model", body["model"], body, lane.run_id, intent.seq, lane.labels)
@@ -153,26 +171,38 @@ class ModelCall:
             pause = error.retry_after or backoff(self.failures + 1, 0.5, 8.0)
             again = error.retryable and self.failures < client.max_retries
             again = again and pause <= _LONGEST_PAUSE
+            if request.reply_limit.could_help(error.kind, error.limit, request.tokens):
+                again, pause = True, 0.0
             fields = present(
                 error=to_json(str(error) or describe_exception(raised)),
                 retryable=error.retryable or None,
                 retrying=again or None,
-            ) | (_charge(worst_case_of(intent)) if error.billed else {})
+                kind=error.kind,
+                limit=error.limit,
+            ) | (charge_for(worst_case_of(intent)) if error.billed else {})
             services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
             return lane.close_call(intent, kinds.ModelCallFailed, fields), pause * again
+        finally:
+            written = lane.journal.end_text(intent)
         usage = {name: response["usage"][name] for name in _TOKEN_COUNTS[:2]}
         if cached := sum(response["usage"].get(name) or 0 for name in _TOKEN_COUNTS[2:]):
             usage["cache_tokens"] = cached
         fields = {"response": response, "usage": usage, **cost}
+        if written and not text_in(response).startswith(written):
+            fields["rewritten"] = True  # A reader that resumes by offset could not tell.
+        if request.reply_limit.limited_by == "cost" and response.get("stop_reason") == "max_tokens":
+            fields["retrying"] = True
+            services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
         return lane.close_call(intent, kinds.ModelCallCompleted, fields), 0.0
 
     def _relay(self, intent: ModelIntent) -> OnText:
-        offset = 0
+        offset, written = 0, self.lane.journal.begin_text(intent)
 
         def relay(text: str) -> None:
             nonlocal offset
             delta = TextDelta(intent.run_id, intent.seq, intent.lane, text, offset=offset)
             offset += len(text)
+            written.append(text)
             self.lane.services.on_text(delta)
             try:
                 if self.on_text is not None:
@@ -182,14 +212,17 @@ class ModelCall:
 
         return relay
 
-    def _intent(self) -> dict[str, Json]:
-        reserved = self._worst_case().cost_usd or None
+    def _intent(self, worst: WorstCase) -> dict[str, Json]:
+        reserved = worst.cost_usd or None
         return present(
-            request_hash=self.request.hash,
+            request_hash=self.request.hash_with(self.request.reply_limit.tokens),
             request_body=self.request.body() if self.record_prompt else None,
             model=self.request.model,
             reserved_usd=reserved,
             worst_case_usd=None if reserved else self._most_it_costs(),
+            max_tokens=self.request.reply_limit.tokens,
+            limited_by=self.request.reply_limit.limited_by,
+            purpose=self.purpose,
         )
 
     def _most_it_costs(self) -> float | None:
@@ -197,22 +230,29 @@ class ModelCall:
         try:
             if (prices := self._prices(limit=False)) is None:
                 return None
-            return prices.worst_case(self.request.token_bound, self.request.max_tokens)
+            return prices.worst_case(self.request.token_bound, self.request.reply_limit.tokens)
         except Exception:
             return None
 
-    def _worst_case(self) -> WorstCase:
-        request = self.request
-        tokens, cost = request.token_bound + request.max_tokens, 0.0
-        if self.worst is None or self.worst.tokens != tokens:  # A price list can be slow to ask.
-            if any("cost_usd" in account.limits for account in self.lane.scope.meters):
-                try:
-                    prices = self._prices(limit=True)
-                except ConfigError as error:
-                    raise self.lane.halt(error) from None
-                assert prices is not None
-                cost = prices.worst_case(request.token_bound, request.max_tokens)
-            self.worst = WorstCase(cost, tokens)
+    async def _worst_case(self) -> WorstCase:
+        """Choose the reply limit of the next attempt, and say what that could spend.
+
+        Other lanes' reservations do not lower the limit. The lane waits for those instead.
+        """
+        request, reply_limit, cost = self.request, self.request.reply_limit, 0.0
+        if reply_limit.known is None:
+            await find_limits(self._client(), request)
+        reply_limit.fit_window(request.tokens)
+        if money := [m.money_left for m in self.lane.scope.meters if "cost_usd" in m.limits]:
+            try:
+                prices = self._prices(limit=True)
+            except ConfigError as error:
+                raise self.lane.halt(error) from None
+            assert prices is not None
+            cost_of = partial(prices.worst_case, request.token_bound)
+            reply_limit.fit_cost(min(money), cost_of)
+            cost = cost_of(reply_limit.tokens)
+        self.worst = WorstCase(cost, request.token_bound + reply_limit.tokens)
         return self.worst
 
     def _prices(self, limit: bool) -> Prices | None:
@@ -228,9 +268,16 @@ class ModelCall:
             raise self.lane.halt(error) from None
 
 
-def _charge(worst: float | None) -> dict[str, Json]:
-    """The fields of an attempt that may have been billed, though it has no `usage`."""
-    return {"unpriced": True} if worst is None else {"cost_usd": worst}
+async def find_limits(client: ModelClient, request: ModelRequest) -> None:
+    """Ask the client how large its model is. A refusal teaches the same, so this may fail."""
+    request.reply_limit.known = ModelLimits()
+    with suppress(Exception):
+        request.reply_limit.known = await client.limits(request.model)
+
+
+def outage_pause(rounds: int) -> float | None:
+    """Seconds until a worker comes back to an outage, after this many returns. None for never."""
+    return backoff(rounds + 1, 30.0, 900.0) if rounds < _OUTAGE_ROUNDS else None
 
 
 def _checked(response: Json) -> dict[str, Json]:

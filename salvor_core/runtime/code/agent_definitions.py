@@ -15,6 +15,7 @@ from ...specs import Agent, Attempt, Budgets, Pricing, Tool, ToolCall
 from ...values import InvalidValue, Json, SalvorError, hash_value
 
 _ALWAYS, _CONDITIONAL = "always", "conditional"
+_NEVER, _OWN = "never", "function"
 
 _described: WeakKeyDictionary[Agent[Any], tuple[str, Json]] = WeakKeyDictionary()
 
@@ -37,9 +38,30 @@ def describe_agent(agent: Agent[Any]) -> tuple[str, Json]:
             "own_client": agent.client is not None,
             "agents": {n: describe_agent(t.agent)[1] for n, t in agent.tools.items() if t.agent},
             **present(approvals=approvals_of(agent.tools)),
+            **_options_of(agent),
         }
         _described[agent] = f"agent:{agent.hash}:{hash_value(document)[-16:]}", document
     return _described[agent]
+
+
+def _options_of(agent: Agent[Any]) -> dict[str, Json]:
+    """Those that are left at their defaults are left out, so that such a document keeps its key."""
+    fallback, history = agent.fallback, agent.history
+    handoffs = {n: tool.hands_off_to for n, tool in agent.tools.items() if tool.hands_off_to}
+    return present(
+        instructions=agent.instructions and True,
+        handoffs=handoffs or None,
+        fallback=describe_agent(fallback)[1] if isinstance(fallback, Agent) else fallback,
+        history=None if history == "auto" else _OWN if callable(history) else history or _NEVER,
+    )
+
+
+def unstored_part(document: Json) -> str | None:
+    """What a stored agent cannot do without, and cannot get from anywhere but a successor."""
+    fallback = document.get("fallback")
+    if document["own_client"] or (isinstance(fallback, dict) and fallback["own_client"]):
+        return "client"
+    return "instructions" if "instructions" in document else None
 
 
 def approvals_of(tools: Mapping[str, Tool]) -> dict[str, str] | None:
@@ -93,6 +115,12 @@ def restore_agent(
     tools = []
     for stored in definition["tools"]:
         name = stored["name"]
+        hands_off_to = document.get("handoffs", {}).get(name)
+        if (
+            find_tool and hands_off_to and name not in lent
+        ):  # Its agent is looked up if it is called.
+            tools.append(_StoredTool(stored, None, None, None, hands_off_to))
+            continue
         code = (lent.get(name) or find_tool(name)) if find_tool else None
         if code is not None and (misfit := _misfit(stored, code)):
             raise AgentUnavailable(
@@ -105,7 +133,8 @@ def restore_agent(
         elif sub_document is not None and code is None:
             newer = lent[name].agent if name in lent else None
             sub_agent = restore_agent(sub_document, newer, None)
-        tools.append(_StoredTool(stored, code, sub_agent, document.get("approvals", {}).get(name)))
+        rule = document.get("approvals", {}).get(name)
+        tools.append(_StoredTool(stored, code, sub_agent, rule, hands_off_to))
     agent: Agent[Any] = Agent(
         definition["model"],
         definition["system_prompt"],
@@ -118,10 +147,33 @@ def restore_agent(
         output_schema=definition.get("output_schema"),
         settings=document["settings"],
         record_prompts=document["record_prompts"],
+        **_restore_options(document, successor if find_tool else None),
     )
+    agent.today = successor.today if successor and find_tool else None
     if successor is not None and successor.output_schema == agent.output_schema:
         agent.output = successor.output
     return agent
+
+
+def _restore_options(document: Json, successor: Agent[Any] | None) -> dict[str, Any]:
+    fallback, history = document.get("fallback"), document.get("history", "auto")
+    if isinstance(fallback, dict):
+        today = successor.fallback if successor and isinstance(successor.fallback, Agent) else None
+        fallback = restore_agent(fallback, today, today.tools.__getitem__ if today else None)
+        if successor and document["fallback"]["own_client"] and fallback.client is None:
+            fallback = None  # Its client is gone, and a default provider must not stand in.
+    if history == _OWN:
+        history = successor.history if successor and callable(successor.history) else "auto"
+    instructions = (successor and successor.instructions) or (lambda _: None)
+    return {
+        "instructions": instructions if "instructions" in document else None,
+        "fallback": fallback,
+        "history": None if history == _NEVER else history,
+    }
+
+
+def is_stored(tool: Tool) -> bool:
+    return isinstance(tool, _StoredTool)
 
 
 def rule_of(tool: Tool) -> str | None:
@@ -191,8 +243,14 @@ class _StoredTool(Tool):
     """Shows the model the stored definition, keeps its approval rule, and runs today's code."""
 
     def __init__(
-        self, stored: Json, code: Tool | None, agent: Agent[Any] | None, rule: str | None
+        self,
+        stored: Json,
+        code: Tool | None,
+        agent: Agent[Any] | None,
+        rule: str | None,
+        hands_off_to: str | None = None,
     ) -> None:
+        self.hands_off_to = hands_off_to
         self.name, self.effect = stored["name"], stored["effect"]
         self._stored, self.code = stored, code
         if code is not None:

@@ -75,6 +75,11 @@ def pieces_of(name: str, part: object, owners: tuple[object, ...] = ()) -> Itera
     if isinstance(part, Agent):
         if part.client is not None:
             yield Piece(f"{name} client", part.client, inside)
+        if isinstance(part.fallback, Agent):
+            yield from pieces_of(f"{name} fallback", part.fallback, inside)
+        for role, function in (("instructions", part.instructions), ("history", part.history)):
+            if callable(function):
+                yield Piece(f"{name} {role}", function, inside)
         for tool_name, tool in part.tools.items():
             yield from pieces_of(f"{name} tool {tool_name}", tool, inside)
     elif isinstance(part, Graph):
@@ -85,6 +90,8 @@ def pieces_of(name: str, part: object, owners: tuple[object, ...] = ()) -> Itera
     elif isinstance(part, Tool) and (tool := code_of(part)).agent is not None:
         yield from pieces_of(name, tool.agent, inside)
     elif isinstance(part, Tool):
+        if part.hands_off_to is not None:  # It is only a name.
+            return
         yield Piece(name, getattr(tool, "__wrapped__", tool), (*owners, tool))
         # A `@tool` also has its approval rule, its key function and `reconcile`.
         for role, companion in getattr(tool, "_companions", {}).items():

@@ -24,7 +24,7 @@ def holder_of(key: str, value: bytes) -> str:
     kind, _, subject = key.partition(":")
     if kind == "call":
         return Claim.read(value).run_id
-    return value.decode() if kind == "after" else subject
+    return value.decode() if kind in ("after", "chat") else subject
 
 
 def _closed_calls(run: SoundRun) -> Iterator[tuple[Event[kinds.ToolCallRequested], AnyEvent]]:
@@ -112,6 +112,8 @@ class Incoming:
         elif key.startswith("call:"):
             ours = None if here is None or here == self._outdated.get(key) else Claim.read(here)
             take = await self._replaces(Claim.read(value), ours)
+        elif key.startswith("chat:"):  # Follow-ups lead on from the run that this store names.
+            take = here is None or not await row_of(self._store, here.decode())
         else:
             take = await self._adds(key, holder_of(key, value), here)
         return ClaimChange(key, value, True, here) if take else None

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from ...context import prices_with
 from ...engine import AgentHashMismatch, UnknownAgent, UnknownTool
-from ...specs import Agent, ConfigError, ModelClient, Prices, Store, Tool
+from ...specs import Agent, ConfigError, ModelChoice, ModelClient, Prices, Store, Tool
 from ...values import InvalidValue, Json, SalvorError, brief, brief_json
 from ..code.agent_definitions import could_succeed
 from ..code.flow import Flow
@@ -137,6 +137,14 @@ class Catalog:
             return None  # Only their tools are needed, and those are looked up one by one.
         return one_agent(alike, agent_hash)
 
+    def is_ambiguous(self, name: str) -> bool:
+        """Whether agents that differ are offered under this name."""
+        try:
+            self._named_agent(name)
+        except PluginClash:
+            return True
+        return False
+
     def known_successors(self, agent_hash: str, document: Json) -> list[Agent[Any]]:
         """The candidates of `successor`. Hooks are called only if the stored agent has a name."""
         name = document["name"]
@@ -212,14 +220,14 @@ class Catalog:
             offers = [o for o in self._installed_tools.get(tool.name, []) if o[1] is tool]
             only(offers, f"Tool {brief_json(tool.name)}")
 
-    def check_model(self, agent: Agent[Any], costed: bool) -> None:
-        """Refuse an agent whose model cannot be called or, if `costed`, held to a cost limit."""
-        model, client = agent.model, self.client_for(agent.model, agent.client)
-        surcharges = list(client.surcharges(agent.settings)) if agent.settings else []
+    def check_model(self, choice: ModelChoice, costed: bool) -> None:
+        """Refuse a model that cannot be called or, if `costed`, held to a cost limit."""
+        model, client = choice.model, self.client_for(choice.model, choice.client)
+        surcharges = list(client.surcharges(choice.settings)) if choice.settings else []
         if not (costed or surcharges):
             return
-        usual = agent.pricing or self.prices_for(model)
-        prices = prices_with(surcharges, model, usual, agent.pricing is not None, costed)
+        usual = choice.pricing or self.prices_for(model)
+        prices = prices_with(surcharges, model, usual, choice.pricing is not None, costed)
         if usual and not prices:
             names = ", ".join(sorted({f"`{brief(name)}`" for _, name, _ in surcharges}))
             if (model, names) not in self._warned:

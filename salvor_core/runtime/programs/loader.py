@@ -18,8 +18,8 @@ from ...engine import UnknownTool
 from ...engine.resolve import agents_by_hash, graph_agents, graph_tools
 from ...graph import Graph
 from ...journal import program_of
-from ...log import Head, pack, present, unpack
-from ...specs import Agent, Budgets, Store, StoreError, Tool
+from ...log import Head, kinds, pack, present, unpack
+from ...specs import Agent, Budgets, ConfigError, Store, StoreError, Tool
 from ...values import InvalidValue, Json, SalvorError, Typed, clone, masked, to_json
 from ..bounded_cache import BoundedCache
 from ..code.agent_definitions import (
@@ -27,13 +27,16 @@ from ..code.agent_definitions import (
     approvals_of,
     could_succeed,
     describe_agent,
+    is_stored,
     restore_agent,
+    unstored_part,
     with_approvals,
 )
 from ..code.flow import Flow
 from ..code.namesakes import distinguish, other_values, require_same_code
 from ..plugins.catalog import Catalog, one_agent
 from ..plugins.manager import Plugin
+from .handoffs import agents_in_reach
 from .inputs import accept_input
 from .loans import Loans
 from .program import AgentProgram, FlowProgram, GraphProgram, Program, Target, output_type_of
@@ -53,7 +56,6 @@ class Programs:
         # These caches hold no tool and no client, so they keep nobody's credentials alive.
         self._stored = BoundedCache[Json](1024)  # Documents that are known to be in the store.
         self._graphs = BoundedCache[Graph](256)  # By hash, and by what they were pinned from.
-        self._outlines = BoundedCache[Agent[Any]](256)
 
     def prepare(self, target: object) -> Program:
         """The program for a new run: of a registered name, or of code that need not be."""
@@ -129,7 +131,7 @@ class Programs:
     def preflight(self, program: Program, budgets: Budgets | None = None) -> None:
         """Refuse now what would otherwise stop the run half way: a missing key, price or pool."""
         costed = budgets is not None and budgets.max_cost_usd is not None
-        self._check(program.agents.values(), program.tools.values(), costed)
+        self._check(program.agents.values(), program.tools.values(), costed, set())
 
     async def save(self, documents: Mapping[str, Json]) -> None:
         """Put these documents in the store, unless they are known to be there."""
@@ -181,12 +183,6 @@ class Programs:
             return output_type_of(self._catalog.known_flow(head.payload["flow"]))
         return None
 
-    def outline(self, agent: Agent[Any]) -> Agent[Any]:
-        """A copy of the agent without its client or its tools' code, safe to keep in a cache."""
-        key, document = describe_agent(agent)
-        cache = self._outlines
-        return cache.get(key) or cache.put(key, restore_agent(document, None, None))
-
     async def run_child(self, ctx: RunCtx, target: object, input: object, live: bool) -> Any:
         """`ctx.run`. A child that has started goes on with the definition that was recorded."""
         try:
@@ -219,6 +215,37 @@ class Programs:
         await ctx.child_finished(label)
         return output
 
+    async def hand_off(
+        self, ctx: RunCtx, first: Agent[Any], target: Agent[Any] | str, required: bool, live: bool
+    ) -> Agent[Any] | None:
+        """`ctx.hand_off`. Once it is recorded, the agent keeps the definition that it had then."""
+
+        async def find() -> dict[str, Json] | None:
+            if today is None and not required:
+                return None
+            program = AgentProgram.of(today or self._catalog.find_agent(str(target)))
+            await self.save(program.documents)
+            fields = program.fields
+            return {
+                "agent": fields["name"],
+                "hash": program.target.hash,
+                "definition": fields["definition"],
+            }
+
+        try:
+            today = target if isinstance(target, Agent) else self.in_reach(first, live).get(target)
+            if (handed := await ctx.decide(kinds.HandedOff, find)) is None:
+                return None
+            program = await self._load_agent(handed["hash"], handed["definition"], today, live)
+        except SalvorError as error:  # What is installed is not recorded, so it cannot be caught.
+            raise ctx.stop(error) from None
+        assert isinstance(program.target, Agent)
+        return program.target
+
+    def in_reach(self, first: Agent[Any], look_up: bool = True) -> dict[str | None, Agent[Any]]:
+        """The agents that a conversation may be handed to, by name."""
+        return agents_in_reach(first, self._catalog.lookup_agent if look_up else lambda _: None)
+
     async def _load_agent(
         self, digest: str, key: str | None, own: Target | None, with_code: bool
     ) -> Program:
@@ -227,8 +254,10 @@ class Programs:
         if not key:  # The run was begun by hand, so no definition was stored.
             agent = agent if agent and agent.hash == digest else self._catalog.find_agent(digest)
             return AgentProgram.of(agent)
-        agent = self._restore_agent(digest, await self._require(key), agent, with_code)
-        return AgentProgram(agent, agents={digest: agent})
+        restored = self._restore_agent(digest, await self._require(key), agent, with_code)
+        if agent is not None and with_code:
+            restored.today = agent.today  # It was passed for this very run, so it needs no name.
+        return AgentProgram(restored, agents={digest: restored})
 
     async def _load_graph(
         self,
@@ -264,18 +293,28 @@ class Programs:
             "Give the runtime that agent, or a newer one of the same name; on the command line,"
             " with --agent. For this run alone, pass it to runtime.lend."
         )
-        if successor is None and document["own_client"] and catalog.client is None:
-            # Its own client may point anywhere, so its prompts must not go to a default provider.
+        # Its own client may point anywhere, so its prompts must not go to a default provider.
+        lacks = None if successor else unstored_part(document)
+        if lacks == "client" and catalog.client is not None:
+            lacks = "instructions" if "instructions" in document else None
+        if lacks is not None:
+            what = (
+                "a client of its own, or an [llm] table"
+                if lacks == "client"
+                else "an instructions function"
+            )
             raise AgentUnavailable(
-                f"{agent} has a client of its own, or an [llm] table, which is not stored."
-                f" {remedy}{catalog.plugins.failure_note()}"
+                f"{agent} has {what}, which is not stored. {remedy}{catalog.plugins.failure_note()}"
             )
         try:
-            return restore_agent(document, successor, partial(catalog.find_tool_for, name))
+            restored = restore_agent(document, successor, partial(catalog.find_tool_for, name))
         except UnknownTool as error:
             if successor is None:
                 error.args = (f"{agent} is not known here. {remedy} {error}",)
             raise
+        if restored is not successor and (name is None or (not own and catalog.is_ambiguous(name))):
+            restored.today = None
+        return restored
 
     def _rivals(self, code: object) -> list[object]:
         """The registered code that a run would get in place of this, once its loan was gone."""
@@ -328,15 +367,39 @@ class Programs:
             pinned.attached = ()
         return pinned
 
-    def _check(self, agents: Iterable[Agent[Any]], tools: Iterable[Tool], costed: bool) -> None:
-        for agent in agents:
-            needs_price = costed or agent.budgets.max_cost_usd is not None
-            self._catalog.check_model(agent, needs_price)
-            self._check((), agent.tools.values(), needs_price)
+    def _check(
+        self, agents: Iterable[Agent[Any]], tools: Iterable[Tool], costed: bool, seen: set[object]
+    ) -> None:
+        for first in agents:
+            if (id(first), costed) in seen:  # Names can make a circle.
+                continue
+            seen.add((id(first), costed))
+            needs_price, reach = (
+                costed or first.budgets.max_cost_usd is not None,
+                self.in_reach(first),
+            )
+            for agent in reach.values():
+                priced = needs_price or agent.budgets.max_cost_usd is not None
+                self._check_models(agent, priced)
+                for tool in agent.tools.values():
+                    if tool.hands_off_to is None:
+                        self._check((), [tool], priced, seen)
+                    elif tool.hands_off_to not in reach and not is_stored(tool):
+                        self._catalog.find_agent(tool.hands_off_to)
         for tool in tools:
             self._catalog.check_tool(tool)
             if tool.agent is not None:
-                self._check([tool.agent], (), costed)
+                self._check([tool.agent], (), costed, seen)
+
+    def _check_models(self, agent: Agent[Any], costed: bool) -> None:
+        try:
+            self._catalog.check_model(agent.choice, costed)
+        except ConfigError:
+            if agent.today is None or agent.today == agent.choice:
+                raise
+            self._catalog.check_model(agent.today, costed)  # The run may have taken that up.
+        if agent.fallback is not None and (fallback := agent.fallback_choice):
+            self._catalog.check_model(fallback, costed)
 
 
 def _attached_successor(graph: Graph, agent_hash: str, document: Json) -> Agent[Any] | None:

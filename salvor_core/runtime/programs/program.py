@@ -99,7 +99,8 @@ class AgentProgram(Program):
                 input = await ctx.begin(self.target.hash, input)
                 await ctx.complete_run(await (dialogue or Dialogue(self.target)).ask(ctx, input))
         except (EngineError, LimitExceeded, CallFailed) as error:
-            if not isinstance(error, AgentStopped) and _can_go_on_after(error, ctx):
+            final = isinstance(error, AgentStopped) and error.final
+            if not final and _can_go_on_after(error, ctx):
                 raise
             await ctx.fail_run(str(error))
 

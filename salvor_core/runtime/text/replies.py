@@ -36,8 +36,8 @@ class _Shown:
         self.streamed_length = delta.offset + len(delta.text)
         yield from self._beyond(delta)
 
-    def finish(self, whole: str) -> Iterator[Live]:
-        if len(whole) < self.length or not whole.startswith("".join(self.streamed)):
+    def finish(self, whole: str, rewritten: bool) -> Iterator[Live]:
+        if rewritten or len(whole) < self.length or not whole.startswith("".join(self.streamed)):
             yield from self.withdraw()
         yield from self._beyond(
             TextDelta(self.intent.run_id, self.intent.seq, self.intent.lane, whole)
@@ -105,7 +105,7 @@ class Replies:
         elif event.kind == "ModelCallCompleted" or event.kind == "ModelCallFailed":
             shown = self._open.pop(event.payload["seq"], None)
             if shown is not None and (event.seq >= self._from_seq or shown.streamed):
-                yield from shown.finish(_recorded_text(event))
+                yield from shown.finish(_recorded_text(event), "rewritten" in event.payload)
 
     def _begin(self, intent: AnyEvent) -> None:
         seq, start, offset = intent.seq, self._from_seq, self._offset

@@ -10,7 +10,7 @@ from ...graph import Graph
 from ...log import SECOND, format_time
 from ...specs import Config, ConfigError, StoreError
 from ...values import Json, SalvorError, brief_json, describe_exception, printable, validate_labels
-from ..create import RunIdTaken, Starts
+from ..create import Options, RunIdTaken, Starts
 from ..programs.program import Program
 from ..supervisor import Supervisor
 from ..views import run_uuid
@@ -65,7 +65,7 @@ class Schedules:
         labels = _labels(name, labels, at)
         run_id = run_uuid(f"schedule:{name}:{labels['scheduled_for']}")
         try:
-            await self._starts.start(run_id, program, input, labels, detach=True)
+            await self._starts.start(run_id, program, input, labels, Options(detach=True))
         except RunIdTaken:
             pass  # A worker with older or newer settings has started this tick.
         except StoreError:
