@@ -44,12 +44,11 @@ def salvor_tools(config: Config) -> list[Tool]:
 
 
 @hookimpl
-def salvor_resolve_tool(name: str, config: Config) -> Tool | None:
-    if not _has_servers(config):
-        return None
-    from .connecting import unlisted_tool
+def salvor_resolve_tool(name: str, config: Config) -> None:
+    if _has_servers(config):
+        from .connecting import refuse_left_out
 
-    return unlisted_tool(config, name)
+        refuse_left_out(config, name)
 
 
 @hookimpl

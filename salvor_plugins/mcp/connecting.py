@@ -64,15 +64,11 @@ def configured_tools(config: Config) -> list[Tool]:
     return _offered(offers)
 
 
-def unlisted_tool(config: Config, name: str) -> Tool | None:
-    """A tool by a name that models cannot take, such as `a.b`. One that is left out raises why."""
+def refuse_left_out(config: Config, name: str) -> None:
+    """Raise the reason, if a server of the settings lists this tool and it is left out."""
     offers = _configured.get(_key_of(config), ())
-    found = [offer for offer in offers if name in offer.names and not offer.settings.prefix]
-    if len(found) == 1:
-        return _tool(found[0], name, name)
     for refusal in filter(None, (offer.refusal(name) for offer in offers)):
         raise ConfigError(refusal)
-    return None
 
 
 def sign_in_to(settings: ServerSettings) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from salvor_core import InvalidValue
-from salvor_core.specs import ANSWER_TOOL
+from salvor_core.specs import ANSWER_TOOL, FETCH_TOOL
 from salvor_core.toolkit import brief
 
 from ..validation import suggest
@@ -15,11 +15,7 @@ from .settings import ServerSettings
 
 logger = logging.getLogger("salvor.mcp")
 
-_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")  # What every model provider accepts.
-_KEEPS_NAME = (
-    "tool `%s` of %s keeps its name for the sake of its declared keys, but a model provider may"
-    " refuse that name; to use it in an agent, set a `prefix`"
-)
+_LONGEST_NAME = 128  # MCP's own limit. Model clients respell a name that their provider refuses.
 
 
 class Offer:
@@ -36,13 +32,7 @@ class Offer:
                 )
         wanted = {*(listed if settings.only is None else settings.only)} - {*settings.without}
         self._reasons = {name: why for name, why in listing.left_out.items() if name in wanted}
-        # Declared keys belong to a name, so respelling it would let a write happen again.
-        self._fixed = () if settings.prefix else settings.idempotency_keys
-        self.names = {
-            name: name if name in self._fixed else _joined(settings.prefix, name)
-            for name in listing.tools
-            if name in wanted
-        }
+        self.names = {n: _joined(settings.prefix, n) for n in listing.tools if n in wanted}
 
     def refusal(self, asked: str) -> str | None:
         """Why there is no tool of this name, if the server does list it."""
@@ -65,14 +55,11 @@ class Offer:
     def leave_out_unusable(self) -> None:
         uses = Counter(self.names.values())
         for name, ours in list(self.names.items()):
-            if not _NAME.fullmatch(ours) and name in self._fixed:
-                logger.warning(_KEEPS_NAME, brief(name), self.settings.target)
-                continue
-            if not _NAME.fullmatch(ours):
-                reason = f"models take up to 64 letters, digits, `_` and `-`, not `{brief(ours)}`"
-            elif ours == ANSWER_TOOL:
-                reason = "Salvor uses that name for structured output; set a `prefix`"
-            elif uses[ours] > 1 and not ours.endswith(name):
+            if not (name.strip() and name.isprintable() and len(name) <= _LONGEST_NAME):
+                reason = f"a name has 1 to {_LONGEST_NAME} characters that can be printed"
+            elif ours in (ANSWER_TOOL, FETCH_TOOL):
+                reason = "Salvor uses that name itself; set a `prefix`"
+            elif uses[ours] > 1 and ours != name:
                 reason = f"it would be called `{ours}`, and so is another tool"
             else:
                 continue
@@ -96,6 +83,5 @@ def offers_of(servers: Sequence[ServerSettings], listings: Sequence[Listing]) ->
 
 
 def _joined(prefix: str, name: str) -> str:
-    """MCP allows `.` in a name, and some servers use `/`. Model providers take neither."""
     joint = "_" if prefix and not prefix.endswith(("_", "-")) else ""
-    return prefix + joint + re.sub("[./]", "_", name)
+    return prefix + joint + name

@@ -15,8 +15,7 @@ BAD = {
     "typo": ({"inputSchema": OBJECT | {"properties": {"a": {"type": "int"}}}}, "not valid JSON"),
     "dangling": ({"inputSchema": OBJECT | {"properties": {"a": {"$ref": "#/no"}}}}, "$ref"),
     "task": ({"execution": {"taskSupport": "required"}}, "only as an MCP task"),
-    "two words": ({}, "models take up to 64"),
-    "x" * 65: ({}, "models take up to 64"),
+    "x" * 129: ({}, "1 to 128 characters"),
     "twice": ({}, "two different tools"),
 }
 
@@ -75,11 +74,11 @@ async def test_a_prefix_keeps_two_servers_tools_apart(small, tmp_path):
     assert (small.ledger, other.ledger) == ([], ["pay"])
 
 
-async def test_a_dotted_name_is_spelt_as_models_need_and_a_graph_may_use_either(small):
-    small.add_tools(entry("files.read"), entry("a.b"), entry("a_b"))
-    assert list(small.tools()) == [*USUAL, "files_read", "a_b"]
-    assert "files.read" in small.tools(idempotency_keys={"files.read": "id"})
+async def test_a_name_that_providers_refuse_is_kept_for_their_clients_to_respell(small):
+    names = ["files.read", "a/b", "a_b", "größe"]
+    small.add_tools(*map(entry, names))
+    assert list(small.tools()) == [*USUAL, *names]
     async with Runtime.open("memory://", config={"mcp_servers": [small.options()]}) as runtime:
-        for name in ("files.read", "files_read", "a_b"):
+        for name in names:
             await runtime.start(Graph.parse(document(step("step", name))), {})
-    assert small.ledger == ["files.read", "files.read", "a_b"]
+    assert small.ledger == names
