@@ -23,8 +23,8 @@ _MAX_BYTES = MAX_VALUE_BYTES * 3 // 4  # What fits in one value as base64.
 def image(source: Source, media_type: str | None = None) -> dict[str, Json]:
     """A GIF, JPEG, PNG or WebP picture from a path, from bytes, or from an http(s) URL.
 
-    A file is read now and stored with the run. Its bytes give its type, whatever its name or
-    `media_type` says. A URL is fetched by the provider, never by Salvor.
+    A file is read now and stored with the run. Its bytes give its type, whatever its name says.
+    `media_type` is for bytes that show none. A URL is fetched by the provider, never by Salvor.
     """
     if _is_url(source):
         return {"type": "image", "source": {"type": "url", "url": source}}
@@ -32,6 +32,8 @@ def image(source: Source, media_type: str | None = None) -> dict[str, Json]:
     for found, beginning in _IMAGES.items():
         if re.match(beginning, data, re.DOTALL):
             return {"type": "image", "source": _base64(data, found)}
+    if media_type in _IMAGES:
+        return {"type": "image", "source": _base64(data, media_type)}
     claim = f" is said to be {brief(str(media_type), 40)}, but" if media_type else ""
     raise InvalidValue(f"{subject}{claim} is not a GIF, JPEG, PNG or WebP file; convert it to one")
 
@@ -39,7 +41,7 @@ def image(source: Source, media_type: str | None = None) -> dict[str, Json]:
 def document(
     source: Source, media_type: str | None = None, *, title: str | None = None
 ) -> dict[str, Json]:
-    """A PDF or UTF-8 text, given as for `image`. With `application/pdf`, text is refused."""
+    """A PDF or UTF-8 text, given as for `image`."""
     if _is_url(source):
         found: Json = {"type": "url", "url": source}
     else:
@@ -54,14 +56,9 @@ def _pdf_or_text(data: bytes, subject: str, media_type: str | None) -> Json:
     except UnicodeDecodeError:
         text = None
     # Other bytes may come before a PDF's header, but a text that only mentions one is no PDF.
-    if text is None or media_type == _PDF:
-        is_pdf = b"%PDF-" in data[:1024]
-    else:
-        is_pdf = text.lstrip().startswith("%PDF-")
-    if is_pdf:
+    is_pdf = b"%PDF-" in data[:1024] if text is None else text.lstrip().startswith("%PDF-")
+    if is_pdf or media_type == _PDF:
         return _base64(data, _PDF)
-    if media_type == _PDF:
-        raise InvalidValue(f"{subject} is said to be a PDF, but does not begin like one")
     if text is None:
         raise InvalidValue(f"{subject} is not UTF-8 text or a PDF; save it as one of those")
     return {"type": "text", "media_type": _TEXT, "data": text}

@@ -54,13 +54,17 @@ def test_the_bytes_give_the_type(tmp_path, make, name, data, media_type):
     ) == data
 
 
+def test_a_declared_type_stands_for_bytes_that_show_none():
+    assert image(b"stand-in", "image/png")["source"]["media_type"] == "image/png"
+    assert document(b"stand-in", "application/pdf")["source"]["media_type"] == "application/pdf"
+
+
 @pytest.mark.parametrize(
     ("make", "arguments", "message"),
     [
         (image, ["missing.png"], "cannot read the image missing.png"),
         (image, [b"<svg/>"], "not a GIF, JPEG, PNG or WebP"),
-        (image, [b"RIFF....WAVE", "image/webp"], "said to be image/webp, but is not"),
-        (document, [b"<h1>404</h1>", "application/pdf"], "does not begin like one"),
+        (image, [b"RIFF....WAVE", "audio/wav"], "said to be audio/wav, but is not"),
         (document, [PNG], "not UTF-8 text or a PDF"),
         (document, ["a".encode("utf-16-le")], "not UTF-8"),
         (image, [b"", "image/png"], "from 1 to"),
