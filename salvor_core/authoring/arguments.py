@@ -174,9 +174,9 @@ class Arguments:
         parameters = self.function.parameters
         return {n: parameters[n].default for n in named if not self.function.is_required(n)}
 
-    def schema(self, descriptions: dict[str, str]) -> Json:
+    def schema(self, descriptions: dict[str, str], notes: bool) -> Json:
         self._refuse_secrets()
-        schema = self._typed.schema_with_notes()
+        schema = self._typed.schema_with_notes() if notes else to_json(self._typed.schema)
         defaults = self.defaults()
         for name, part in [(self.whole, schema)] if self.whole else schema["properties"].items():
             if descriptions.get(name) and not self._has_own_description(name):

@@ -160,7 +160,15 @@ class FunctionTool(Tool, Generic[P, R]):
 
     @cached_property
     def input_schema(self) -> Json:
-        return self._arguments.schema(self._docstring[1])
+        return self._arguments.schema(self._docstring[1], notes=True)
+
+    def definition(self) -> dict[str, Json]:
+        """`Annotated` text is left out, since hashes that were recorded without it must hold."""
+        return super().definition() | {"input_schema": self._hashed_schema}
+
+    @cached_property
+    def _hashed_schema(self) -> Json:
+        return self._arguments.schema(self._docstring[1], notes=False)
 
     @property
     def output_schema(self) -> Json | None:

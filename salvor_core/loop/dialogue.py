@@ -195,8 +195,9 @@ class Dialogue:
         return join_violations(validate_against_schema(answer, self._schema)) or None
 
     def _offers(self, agent: Agent[Any]) -> list[Json]:
+        shown = agent.shown_schemas
         offers = [
-            _offer(tool["name"], tool["description"], tool["input_schema"])
+            _offer(tool["name"], tool["description"], shown.get(tool["name"], tool["input_schema"]))
             for tool in agent.definition["tools"]
         ]
         if self._schema is not None:

@@ -141,6 +141,13 @@ class Agent(Generic[Output]):
         return dict(to_json(definition))
 
     @cached_property
+    def shown_schemas(self) -> dict[str, Json]:
+        """The input schemas that the model is shown, of the tools whose `definition` has less."""
+        shown = {name: to_json(tool.input_schema) for name, tool in self.tools.items()}
+        hashed = {tool["name"]: tool["input_schema"] for tool in self.definition["tools"]}
+        return {name: schema for name, schema in shown.items() if schema != hashed[name]}
+
+    @cached_property
     def hash(self) -> str:
         return hash_value(self.definition)
 

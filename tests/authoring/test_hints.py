@@ -301,3 +301,24 @@ def test_annotated_text_describes_what_has_no_other_description():
         "label": {"text": "As printed."},
         "options": {"copies": "How many.", "size": None, "bank": None},
     }
+
+
+async def test_annotated_text_reaches_the_model_and_leaves_the_hash_alone():
+    def desk(hint):
+        def refund(cents):
+            return "done"
+
+        refund.__annotations__ = {"cents": hint}
+        model = ScriptedModel([calls("refund", cents=1), "ok"])
+        return Agent("m", name="desk", tools=[tool(refund, approval=True)], client=model)
+
+    first, newer = desk(Annotated[int, "In cents."]), desk(Annotated[int, "Reworded."])
+    assert first.hash == newer.hash == desk(int).hash
+    async with Runtime.open("memory://") as runtime:
+        run = await runtime.start(first, "go")
+        await runtime.lend(run.id, newer)
+        assert (await runtime.resume(run.id, {"approved": True})).output == "ok"
+    for request in (*first.client.requests, *newer.client.requests):
+        assert (
+            request["tools"][0]["input_schema"]["properties"]["cents"]["description"] == "In cents."
+        )

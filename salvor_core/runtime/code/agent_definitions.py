@@ -49,6 +49,7 @@ def _options_of(agent: Agent[Any]) -> dict[str, Json]:
     fallback, history = agent.fallback, agent.history
     handoffs = {n: tool.hands_off_to for n, tool in agent.tools.items() if tool.hands_off_to}
     return present(
+        schemas=agent.shown_schemas or None,
         instructions=agent.instructions and True,
         handoffs=handoffs or None,
         fallback=describe_agent(fallback)[1] if isinstance(fallback, Agent) else fallback,
@@ -150,6 +151,7 @@ def restore_agent(
         **_restore_options(document, successor if find_tool else None),
     )
     agent.today = successor.today if successor and find_tool else None
+    agent.shown_schemas = document.get("schemas", {})
     if successor is not None and successor.output_schema == agent.output_schema:
         agent.output = successor.output
     return agent
