@@ -126,6 +126,8 @@ class Conversation:
                 self._check_labels(latest, labels)
             if message_id and (sent := await self._sent(new_id, program, message, message_id)):
                 return sent
+            if options.messages is not None and latest is not None:
+                raise WrongState(f"{self._subject} has begun already, so leave out messages=.")
             if if_busy == "reject" and latest is not None:
                 await self._reject_if_busy(latest, new_id)
             claim = ClaimChange(self._key, new_id.encode(), True, self._named)

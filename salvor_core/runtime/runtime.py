@@ -210,18 +210,20 @@ class Runtime:
         message_id: str | None = None,
         labels: Mapping[str, str] | None = None,
         budgets: Budgets | None = None,
+        messages: Iterable[object] | None = None,
         detach: bool = False,
     ) -> Run[T]:
         """Add a message to the conversation of this name, and return the run that answers it.
 
         While an earlier message is being answered, this one is queued, interrupts that, or is
         rejected. It never answers a wait: the run's `waits` begin with any that hold it up. The
-        same `message_id` with the same message gives that same run.
+        same `message_id` with the same message gives that same run. `messages` is a history from
+        elsewhere, for a conversation's first message.
         """
         supervisor = self._supervisor
         program = supervisor.programs.prepare(agent)
         return await Conversation(supervisor, conversation).send(
-            program, message, if_busy, message_id, labels, Options(budgets, detach=detach)
+            program, message, if_busy, message_id, labels, Options(budgets, None, messages, detach)
         )
 
     async def resume(

@@ -249,3 +249,12 @@ async def test_bad_arguments_make_no_run(runtime, agent, bad):
     with pytest.raises(InvalidValue):
         await runtime.send(agent, **{"conversation": "c", "message": "hi", **bad})
     assert await runtime.list() == []
+
+
+async def test_only_the_first_message_brings_a_history(runtime, agent):
+    earlier = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    for _ in range(2):
+        await runtime.send(agent, "c", "hi", messages=earlier, message_id="1")
+    with pytest.raises(WrongState, match="has begun already"):
+        await runtime.send(agent, "c", "again", messages=earlier)
+    assert texts(await runtime.conversation("c")) == ["a", "b", "hi", "re: hi"]
