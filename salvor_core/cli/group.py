@@ -20,8 +20,10 @@ from .output import complain, note, show_traceback
 VERBS = {
     "abandon": "run_actions:abandon",
     "agent": "installed:agent",
+    "chat": "conversing:chat",
     "check": "workers:check",
     "completions": "completions:completions",
+    "conversation": "conversing:conversation",
     "delete": "maintaining:delete",
     "export": "maintaining:export",
     "fork": "forking:fork",
@@ -37,6 +39,7 @@ VERBS = {
     "resolve": "run_actions:resolve",
     "resume": "run_actions:resume",
     "run": "starting:run",
+    "send": "conversing:send",
     "signal": "run_actions:signal",
     "sweep": "sweeping:sweep",
     "take-over": "maintaining:take_over",

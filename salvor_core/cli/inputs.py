@@ -16,6 +16,7 @@ from ..values import (
     parse_toml,
     validate_labels,
 )
+from ..values.text import check_size, not_utf8
 
 # Shells complete it as a path. The code that reads the file reports any problem.
 FILE = click.Path(readable=False)
@@ -33,6 +34,14 @@ def read_file(path: str, limit: int = MAX_VALUE_BYTES + 1) -> bytes:
             return file.read(limit)
     except OSError as error:
         raise InvalidValue(f"{path or repr(path)} cannot be read: {error.strerror}") from None
+
+
+def read_text(path: str) -> str:
+    check_size(data := read_file(path), _file_name(path))
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise not_utf8(error, _file_name(path)) from None
 
 
 def names_file(argument: str) -> bool:
@@ -61,6 +70,17 @@ def read_json(argument: str, flag: str) -> Json:
 
 def read_graph(path: str) -> Graph:
     return Graph.parse(read_file(path), _file_name(path))
+
+
+def read_messages(path: str) -> list[Json]:
+    """A history from elsewhere: a list of messages, or an object that has them as `messages`."""
+    from ..loop.imported import accept_messages
+
+    given = parse_json(read_file(path), _file_name(path))
+    try:
+        return accept_messages(given.get("messages") if isinstance(given, dict) else given)
+    except InvalidValue as error:
+        raise InvalidValue(f"{_file_name(path)}: {error}") from None
 
 
 def read_toml(path: str) -> dict[str, Any]:

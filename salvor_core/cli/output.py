@@ -19,6 +19,11 @@ def echo(text: str = "") -> None:
     _write_result(printable(text, keep="\n") + "\n")
 
 
+def echo_piece(text: str) -> None:
+    """Part of a result, with no line end added."""
+    _write_result(printable(text.replace("\r\n", "\n"), keep="\n\t"))
+
+
 def echo_json(value: Json) -> None:
     # `echo` writes control characters as `\uXXXX`, so the result is still JSON.
     echo(msgspec.json.format(serialize(value), indent=2).decode())

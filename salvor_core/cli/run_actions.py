@@ -21,7 +21,7 @@ from .inputs import (
 )
 from .options import Options, global_options
 from .output import echo, note
-from .reports import exit_for, report
+from .reports import exit_for, report, run_ahead
 from .runtimes import open_runtime
 from .shell_hints import Invocation
 
@@ -86,10 +86,11 @@ async def resume(
                 run_id,
                 lambda: runtime.resume(run_id, answer, wait=wait, by=by, detach=detach),
             )
+            ahead = await run_ahead(runtime, run)
     if run.state is State.COMPLETED and run.event_count == before and not as_json:
         echo(f"Run {run_id} had already completed, with this output:")
-    report(run, invocation, as_json)
-    exit_for(run)
+    report(run, invocation, as_json, ahead)
+    exit_for(run, ahead)
 
 
 @click.command()

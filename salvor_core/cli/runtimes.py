@@ -72,6 +72,11 @@ def is_agent_file(key: str) -> bool:
     return key.lower().endswith((".toml", ".json")) or os.path.isfile(key) or os.sep in key
 
 
+def files_of(agent: str | None) -> list[str]:
+    """The `--agent` that a later command needs again. An installed agent is found without."""
+    return [agent] if agent is not None and is_agent_file(agent) else []
+
+
 def find_agent(catalog: Catalog, key: str) -> Agent[Any]:
     """An agent by its file, its name or its hash."""
     return catalog.load_agent(key) if is_agent_file(key) else catalog.find_agent(key)
