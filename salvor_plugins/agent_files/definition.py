@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from salvor_core import Agent, Budgets, InvalidValue, Json, Pricing, Tool
 from salvor_core.specs import Config, ConfigError, ModelClient, ModelError, OnText
@@ -11,10 +11,12 @@ from salvor_core.toolkit import brief, parse_json, present, require_schema, to_j
 
 from ..mcp import servers_from, tools_of
 from ..urls import is_http_url
-from .keys import check_keys, refuse_outside_reach
+from .keys import check_keys, is_path, refuse_outside_reach
 from .reading import decode, located, parse_table, read_text
 
 FindTool: TypeAlias = Callable[[str], Tool]
+
+_SUMMARISED_IF_SET = ("fallback", "history", "handoffs")
 
 
 class Definition:
@@ -24,6 +26,7 @@ class Definition:
         self, text: str | bytes, format: str, source: str, base_dir: Path, *, trusted: bool
     ) -> None:
         self._source, self._base_dir = source, base_dir
+        self._handoffs: list[Definition | str] = []
         with located(source):
             self._table = table = check_keys(parse_table(decode(text), format, source))
             with located("`settings`"):
@@ -39,6 +42,34 @@ class Definition:
             prices = table.pricing.given()
             self._pricing = Pricing(**prices) if prices else None
 
+    @classmethod
+    def read(cls, path: Path, seen: dict[str, str | None] | None = None) -> Self:
+        with located(str(path)):
+            text = read_text(path)
+        format = "json" if path.suffix.lower() == ".json" else "toml"
+        definition = cls(text, format, str(path), path.parent, trusted=True)
+        seen = {} if seen is None else seen
+        seen[os.path.realpath(path)] = definition._table.name
+        return definition.with_handoffs(seen)
+
+    def with_handoffs(self, seen: dict[str, str | None]) -> Self:
+        """Read the files that it hands off to. `seen` has the agent's name for each one so far.
+
+        A file is read once, and after that stands for its name. So files may hand back and forth.
+        """
+        for target in self._table.handoffs:
+            if not is_path(target):
+                self._handoffs.append(target)
+                continue
+            path = self._base_dir / target
+            with located(f"{self._source}: `handoffs`"):
+                is_new = "\0" in target or os.path.realpath(path) not in seen
+                definition = self.read(path, seen) if is_new else None
+                if (name := seen[os.path.realpath(path)]) is None:
+                    raise InvalidValue(f"{path} needs a `name`, to be handed a conversation")
+                self._handoffs.append(definition or name)
+        return self
+
     def summary(self) -> dict[str, Json]:
         return {
             "name": self._table.name,
@@ -49,6 +80,7 @@ class Definition:
             "pricing": self._pricing and self._pricing.to_dict(),
             "tools": self._table.tools,
             "mcp_servers": [server.label for server in self._servers],
+            **{k: v for k, v in self._table.given().items() if k in _SUMMARISED_IF_SET},
         }
 
     def build(
@@ -61,7 +93,12 @@ class Definition:
     ) -> Agent[Any]:
         table = self._table
         with located(self._source):
-            client = client or self._client(config)
+            handoffs = [
+                to
+                if isinstance(to, str)
+                else to.build(find_tool, config, connect=connect, client=client)
+                for to in self._handoffs
+            ]
             tools = [_find(name, find_tool) for name in table.tools]
             tools += tools_of(self._servers if connect else ())
             _refuse_duplicate_names(tools)
@@ -72,7 +109,10 @@ class Definition:
                 budgets=self._budgets,
                 name=table.name,
                 pricing=self._pricing,
-                client=client,
+                client=client or self._client(config),
+                handoffs=handoffs,
+                fallback=None if client else table.fallback,  # A script stands for every model.
+                history=None if table.history == "never" else table.history,
                 max_response_tokens=table.max_response_tokens,
                 output_schema=self._schema,
                 settings=self._settings,

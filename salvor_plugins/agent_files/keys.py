@@ -4,7 +4,7 @@
 # ruff: noqa: RUF012
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from salvor_core import InvalidValue
 from salvor_core.toolkit import brief
@@ -16,6 +16,10 @@ _Count = Annotated[int, whole(0, 2**64 - 1)]
 _NotBlank = Annotated[str, must_be("text that is not blank", str.strip)]
 _Name = Annotated[
     str, must_be("text of 1 to 64 characters, not blank", lambda v: v.strip() and len(v) <= 64)
+]
+_History = Annotated[
+    Literal["auto", "never"] | int,
+    must_be('"auto", "never" or a number of tokens from 500', lambda v: type(v) is str or v >= 500),
 ]
 
 
@@ -53,7 +57,10 @@ class AgentTable(Table):
     output_schema_path: _NotBlank | None = None
     max_response_tokens: Annotated[int, whole(1, 2**32 - 1)] | None = None
     record_prompts: bool | None = None
+    fallback: _NotBlank | None = None
+    history: _History = "auto"
     tools: list[str] = []
+    handoffs: list[_NotBlank] = []
     settings: dict[str, Any] | None = None
     llm: LlmTable = LlmTable.model_construct()
     budgets: BudgetsTable = BudgetsTable.model_construct()
@@ -74,6 +81,10 @@ _REACH = {
     "file": _READS,
     "mcpServers": "starts commands or chooses URLs",
 }
+
+
+def is_path(handoff: str) -> bool:
+    return handoff.lower().endswith((".toml", ".json"))
 
 
 def check_keys(document: object) -> AgentTable:
@@ -122,6 +133,7 @@ def _outside_reach(table: AgentTable) -> Iterator[tuple[str, str]]:
     servers = {f"mcp_servers[{i}].": each for i, each in enumerate(table.mcp_servers)}
     for prefix, part in {"": table, "llm.": table.llm, **servers}.items():
         yield from ((prefix + key, _REACH[key]) for key in part.given() if key in _REACH)
+    yield from ((f"handoffs[{i}]", _READS) for i, to in enumerate(table.handoffs) if is_path(to))
     # Providers have settings of their own that make them call out, as to a remote MCP server.
     pending: list[tuple[str, Any]] = [("settings", table.settings)]
     for key, value in pending:

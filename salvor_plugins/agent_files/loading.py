@@ -26,7 +26,7 @@ def load_agent(
     With `connect=False` no MCP server is started, so an agent that has servers lacks their tools
     and does not have its real hash.
     """
-    return _read(Path(path)).build(find_tool, config, connect=connect)
+    return Definition.read(Path(path)).build(find_tool, config, connect=connect)
 
 
 def parse_agent(
@@ -44,12 +44,12 @@ def parse_agent(
     or choose a URL.
     """
     definition = Definition(text, format, "the agent definition", Path(base_dir), trusted=trusted)
-    return definition.build(find_tool, config)
+    return definition.with_handoffs({}).build(find_tool, config)
 
 
 def describe_agent(path: str | os.PathLike[str]) -> dict[str, Json]:
     """Check a file and those it refers to, and summarise it. Starts nothing, finds no tools."""
-    return _read(Path(path)).summary()
+    return Definition.read(Path(path)).summary()
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def open_fixture(
     from ..mock_model import load_script, serve
 
     folder = Path(directory)
-    definition = _read(folder / "agent.toml")
+    definition = Definition.read(folder / "agent.toml")
     with located(str(folder / "input.json")):
         input = parse_json(read_text(folder / "input.json"), str(folder / "input.json"))
     script = load_script(folder / "model.json", fixture=True)
@@ -72,13 +72,3 @@ def open_fixture(
         # Scripts speak Messages whatever the model is, and have no use for the user's real key.
         client = AnthropicClient(base_url=url, api_key="scripted", max_retries=0)
         yield definition.build(find_tool, config, client=client), input
-
-
-def _format_of(path: Path) -> str:
-    return "json" if path.suffix.lower() == ".json" else "toml"
-
-
-def _read(path: Path) -> Definition:
-    with located(str(path)):
-        text = read_text(path)
-    return Definition(text, _format_of(path), str(path), path.parent, trusted=True)

@@ -251,3 +251,32 @@ def test_a_refused_value_is_in_no_part_of_the_traceback(write):
     while error:
         assert "hunter2" not in str(error)
         error = error.__context__
+
+
+def test_fallback_and_history_are_read_and_leave_the_hash_alone():
+    for text, history in [('"auto"', "auto"), ('"never"', None), ("9000", 9000)]:
+        agent = parse_agent(f'model = "m"\nfallback = "openai:x"\nhistory = {text}', "toml")
+        assert (agent.fallback, agent.history, agent.hash) == ("openai:x", history, Agent("m").hash)
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        *((f"history = {bad}", "`history` must be") for bad in ('"off"', 20, "false", '"900"')),
+        ('fallback = ["a"]', "`fallback` must be"),
+        ('handoffs = "billing"', "`handoffs` must be a list"),
+        ('handoffs = ["gone.toml"]', "`handoffs`: .*gone.toml: cannot be read"),
+        ('handoffs = ["a.toml"]', "a.toml needs a `name`"),
+    ],
+)
+def test_a_bad_fallback_history_or_handoff_is_named(tmp_path, line, problem):
+    (tmp_path / "a.toml").write_text(f'model = "m"\n{line}')
+    with pytest.raises(AgentFileError, match=problem):
+        describe_agent(tmp_path / "a.toml")
+
+
+def test_an_untrusted_definition_hands_off_by_name_only():
+    agent = parse_agent('{"model": "m", "handoffs": ["billing"]}', "json")
+    assert agent.hash == Agent("m", handoffs=["billing"]).hash
+    with pytest.raises(AgentFileError, match=r"`handoffs\[0\]` reads a file"):
+        parse_agent('{"model": "m", "handoffs": ["billing.toml"]}', "json")

@@ -120,3 +120,23 @@ async def test_the_tools_of_a_loaded_file_serve_a_graph(folder):
         runtime.catalog.load_agent(folder / "a.json")
         run = await runtime.start(graph, {"cents": 5})
     assert (run.state, small.ledger) == ("completed", ["pay"])
+
+
+async def test_files_hand_a_conversation_back_and_forth_across_restarts(folder):
+    names = ("desk", "billing", "legal")
+    for name in names:
+        others = json.dumps([f"{other}.toml" for other in names if other != name])
+        (folder / f"{name}.toml").write_text(
+            f'model = "m"\nname = "{name}"\nsystem_prompt = "{name}"\nhandoffs = {others}'
+        )
+
+    def answer(request):
+        said = request["messages"][-1]["content"]
+        return calls(f"transfer_to_{said}") if said in names else request["system"]
+
+    speakers = []
+    for message in ("legal", "Hello?", "billing", "desk"):
+        async with Runtime.open(folder / "runs.db", client=ScriptedModel(answer)) as runtime:
+            run = await runtime.send(load_agent(folder / "desk.toml"), "c", message)
+            speakers.append(run.output)
+    assert speakers == ["legal", "legal", "billing", "desk"]
