@@ -44,6 +44,7 @@ _FINISH_REASONS = {
     "tool_use": "tool_call",
 }
 _CACHED = ("cache_creation", "cache_read")
+_FAILURES = ("ModelCallFailed", "BudgetExceeded", "LaneFailed")
 
 
 @dataclass
@@ -71,10 +72,18 @@ def describe(span: Span, conversation: str) -> Description:
         about = _run(opening, closing)
     elif opening.kind == "ChildStarted":
         about = _child(opening, closes(closing, opening))
+    elif opening.kind == "HandedOff":
+        about = _program("agent", opening.payload["agent"], opening.payload["hash"])
+        about.error = "unfinished" if closing.kind in _FAILURES else None
     elif opening.kind == "NodeEntered":
         about = _node(opening, closing if closes(closing, opening) else None)
     elif opening.kind == "ToolCallRequested":
         about = _tool(opening, closing)
+        if opening.payload["tool"] == "salvor_instructions":  # Recorded like a tool, but not one.
+            text = about.content.get("gen_ai.tool.call.result")
+            about = Description(
+                "instructions", {}, {"salvor.output": text}, about.error, about.message
+            )
     elif opening.kind == "ModelCallRequested":
         about = _model(opening, closing)
     else:
@@ -215,11 +224,14 @@ def _model(intent: Event[kinds.ModelCallRequested], end: AnyEvent) -> Descriptio
         "gen_ai.usage.reasoning.output_tokens": _reasoning_tokens(usage),
         **cached,
         "salvor.cost_usd": cost,
+        "salvor.purpose": intent.payload.get("purpose"),
         "salvor.redone": redone,
     }
     about = Description(f"chat {model}".strip(), attributes, client=True)
     if end.kind == "ModelCallFailed":
         about.error, about.message = "model", end.payload["error"]
+        if text := end.payload.get("text"):  # What it had written when it was stopped.
+            response, reason = {"content": text}, "stopped"
     if response:
         finish = _FINISH_REASONS.get(reason, "error")
         reply = {"role": "assistant", "parts": _parts(response["content"]), "finish_reason": finish}

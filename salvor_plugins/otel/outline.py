@@ -13,6 +13,7 @@ from salvor_core import AnyEvent, Event, Json, kinds
 from salvor_core.toolkit import HEADS, INTENTS, OUTCOMES, TERMINALS, Head, copied_count, parent_lane
 
 _NOTES = ("SignalReceived", "WriteResolved", "FormatChanged")
+_REMEDIES = ("ModelChanged", "HistoryShortened")  # After a failure, these mean that it goes on.
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Span:
     closing: AnyEvent
     parent: int | None
     settles: AnyEvent | None = None  # For a span that settles a write in doubt, the write's intent.
-    model: str | None = None  # The first that was called directly under this span.
+    model: str | None = None  # The last that replied directly under it, or else the first asked.
     call_id: str | None = None  # What the model called this tool call.
 
     @property
@@ -44,7 +45,9 @@ class _Open:
     def note_request(self, intent: Event[kinds.ModelCallRequested]) -> None:
         self.model = self.model or intent.payload.get("model")
 
-    def note_reply(self, reply: Event[kinds.ModelCallCompleted]) -> None:
+    def note_reply(self, intent: AnyEvent, reply: Event[kinds.ModelCallCompleted]) -> None:
+        if intent.kind == "ModelCallRequested" and "purpose" not in intent.payload:
+            self.model = intent.payload.get("model", self.model)
         content = reply.payload["response"].get("content")
         blocks = content if isinstance(content, list) else ()
         self.asked, self.begun = [each for each in blocks if each.get("type") == "tool_use"], {}
@@ -90,10 +93,13 @@ class Outline:
         if event.kind == "ModelCallRequested":
             self._scope_of(lane).note_request(event)
         elif event.kind == "ModelCallCompleted":
-            self._scope_of(lane).note_reply(event)
+            call = self._calls.get(lane)
+            self._scope_of(lane).note_reply(call.opening if call else event, event)
+        elif event.kind in ("HandedOff", "MapIterationStarted", "FoldIterationStarted"):
+            yield from self._close_handoff(lane, event)
         if event.kind in HEADS:
             self._scopes[lane] = [_Open(event, None)]
-        elif event.kind in ("NodeEntered", "ChildStarted"):
+        elif event.kind in ("NodeEntered", "ChildStarted", "HandedOff"):
             self._scopes.setdefault(lane, []).append(self._open(event))
         elif event.kind == "ModelCallRequested" and event.seq < copied_count(self.head):
             pass  # Even if it was left open, its span and its cost are the origin's.
@@ -143,6 +149,11 @@ class Outline:
             if closes(event, span.opening):
                 return
 
+    def _close_handoff(self, lane: str, event: AnyEvent) -> Iterator[Span]:
+        """An agent that was handed the conversation has it until the next takes it, or it ends."""
+        if (scopes := self._scopes.get(lane)) and scopes[-1].opening.kind == "HandedOff":
+            yield scopes.pop().close(event)
+
     def _close_all(self, event: AnyEvent) -> Iterator[Span]:
         self._doubts |= {call.opening.seq: call for call in self._calls.values()}
         scopes = (scope for stack in self._scopes.values() for scope in stack)
@@ -154,14 +165,19 @@ class Outline:
     def _leave_failed_agent(self, event: AnyEvent) -> Iterator[Span]:
         """Close the span of a sub-agent that failed, since it records no end of its own.
 
-        The lane's next event shows that its caller has gone on, unless that event parks the run.
+        The lane's next event shows that its caller has gone on, unless that event parks the run
+        or makes another try.
         """
         failure, scopes = self._failures.pop(event.lane, None), self._scopes.get(event.lane)
         parked = event.kind == "Suspended" and "after" in event.payload
-        if not failure or not scopes or parked:
+        if not failure or not scopes or parked or event.kind in _REMEDIES:
             return
-        opening = scopes[-1].opening
-        if opening.kind == "ChildStarted" and opening.payload["program"].startswith("agent "):
+        if event.kind == "ModelCallRequested" and "purpose" in event.payload:
+            return  # A summary that was too long is asked for in smaller parts.
+        yield from self._close_handoff(event.lane, failure)
+        if not scopes or (opening := scopes[-1].opening).kind != "ChildStarted":
+            return
+        if opening.payload["program"].startswith("agent "):
             yield scopes.pop().close(failure)
 
 

@@ -397,3 +397,56 @@ agent.run_sync("hi", store="memory://")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.count('"invoke_agent hello"') == 1 and not done.stderr
+
+
+async def test_spans_name_the_agent_that_spoke_and_the_model_that_answered(traced):
+    def answer(request):
+        if request["model"] == "down":
+            raise ModelError("overloaded", retryable=True, billed=False)
+        tools = [offer["name"] for offer in request.get("tools", ())]
+        return calls(tools[0], input="x") if tools and len(request["messages"]) == 1 else "Done."
+
+    model = ScriptedModel(answer)
+    billing = Agent("down", name="billing", fallback="spare", client=model)
+    desk = Agent("m", name="desk", handoffs=[billing], client=model, instructions=lambda _: "Hi.")
+    async with traced.open() as runtime:
+        run = await runtime.start(
+            Agent("m", name="boss", tools=[desk.as_tool()], client=model), "?"
+        )
+    assert run.output == "Done."
+    paths = {path.replace("invoke_agent ", "") for path in traced.paths() if "chat" in path}
+    assert paths == {
+        "boss > chat m",
+        "boss > desk > chat m",
+        "boss > desk > billing > chat down",
+        "boss > desk > billing > chat spare",
+    }
+    [span] = traced.named("invoke_agent billing")
+    assert (span.attributes["gen_ai.request.model"], span.status.is_ok) == ("spare", True)
+    assert "invoke_agent boss > invoke_agent desk > instructions" in traced.paths()
+
+
+async def test_a_summary_is_marked_and_a_stopped_reply_keeps_its_text(traced):
+    class Talker(ScriptedModel):
+        async def complete(self, request, on_text):
+            if request["messages"][-1]["content"] == "Slowly.":
+                on_text("So far")
+                self.began = True
+                await asyncio.Event().wait()
+            return await super().complete(request, on_text)
+
+    model = Talker(lambda request: "word " * (200 if request.get("system") == "Talk." else 1))
+    talker = Agent("m", "Talk.", name="desk", history=1000, client=model)
+    async with traced.open(content=True) as runtime:
+        for _ in range(6):
+            await runtime.send(talker, "c", "More.")
+        slow = asyncio.create_task(runtime.send(talker, "d", "Slowly."))
+        await until(lambda: hasattr(model, "began"))
+        await runtime.abandon((await runtime.list())[-1].id)
+        await slow
+    said = [
+        (span.attributes.get("salvor.purpose"), span.attributes["gen_ai.output.messages"])
+        for span in traced.named("chat m")
+    ]
+    texts = {(purpose, json.loads(out)[0]["parts"][0]["content"]) for purpose, out in said}
+    assert texts == {(None, "word " * 200), ("summary", "word "), (None, "So far")}
