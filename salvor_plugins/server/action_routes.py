@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
-from salvor_core import UNSET, Budgets, InvalidValue, Json, State, validate_labels
+from salvor_core import UNSET, InvalidValue, State
 
 from . import bodies, replies
 from .catalog_routes import find_graph
@@ -29,14 +29,14 @@ def _post(
 @_post("/runs", bodies.StartAgent, 201, replies.Receipt)
 async def start_agent_run(server: Server, request: Request) -> Response:
     body = await read(request, bodies.StartAgent)
-    options = _options(body) | {"after": body.after}
+    options = body.options() | {"after": body.after, "messages": body.messages}
     return await _start(server, await server.registry.find(body.agent), body, options)
 
 
 @_post("/graph-runs", bodies.StartGraph, 201, replies.Receipt)
 async def start_graph_run(server: Server, request: Request) -> Response:
     body = await read(request, bodies.StartGraph)
-    options, graph = _options(body), await find_graph(server.runtime, body.graph_hash)
+    options, graph = body.options(), await find_graph(server.runtime, body.graph_hash)
     if graph.agent_hashes or graph.agent_names:
         await server.registry.refresh()
     return await _start(server, graph, body, options)
@@ -45,7 +45,7 @@ async def start_graph_run(server: Server, request: Request) -> Response:
 @_post("/flow-runs", bodies.StartFlow, 201, replies.Receipt)
 async def start_flow_run(server: Server, request: Request) -> Response:
     body = await read(request, bodies.StartFlow)
-    options = _options(body)
+    options = body.options()
     return await _start(server, server.runtime.catalog.find_flow(body.flow), body, options)
 
 
@@ -147,20 +147,11 @@ async def fork_run(server: Server, info: ThisRun, user: User, request: Request) 
     return reply({"run": child.id, "status": "running", "forked_from": origin}, 201)
 
 
-def _options(body: bodies.Start) -> dict[str, Any]:
-    limits: dict[Any, Json] = body.budgets or {}
-    return {
-        "labels": body.labels and validate_labels(body.labels),
-        "budgets": Budgets(**limits) if limits else None,
-    }
-
-
 async def _start(
     server: Control, program: Any, body: bodies.Start, options: dict[str, Any]
 ) -> Response:
     runtime = server.runtime
-    if server.work:  # Otherwise the workers' keys are the ones that count.
-        runtime.preflight(program, options["budgets"])
+    server.preflight(program, options["budgets"])
     run = await runtime.start(program, body.input, run_id=body.run_id, detach=True, **options)
     return reply({"run": run.id, "status": "running"}, 201)
 

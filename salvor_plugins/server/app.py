@@ -19,6 +19,7 @@ from salvor_core.toolkit import present
 from . import (
     action_routes,
     catalog_routes,
+    conversation_routes,
     inbox_routes,
     list_routes,
     read_routes,
@@ -34,7 +35,15 @@ from .wire import Refused, reply
 _STATIC = Path(__file__).with_name("static")
 _VERSION = version("salvor-core")
 _ERROR = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
-_API = (catalog_routes, list_routes, inbox_routes, action_routes, read_routes, stream_routes)
+_API = (
+    catalog_routes,
+    list_routes,
+    inbox_routes,
+    action_routes,
+    conversation_routes,
+    read_routes,
+    stream_routes,
+)
 _HEALTH_SECONDS = 5.0  # A store may wait out an outage for longer than any probe would.
 
 router = APIRouter(tags=["server"])

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool
 
-from salvor_core import UNSET
+from salvor_core import UNSET, Budgets, validate_labels
 
 Seq = Annotated[int, Field(ge=0)]
 Limit = Literal["max_steps", "max_tokens", "max_cost_usd", "max_wall_time_seconds"]
@@ -18,16 +18,37 @@ class _Body(BaseModel):
         return getattr(self, name) if name in self.model_fields_set else UNSET
 
 
-class Start(_Body):
-    input: Any = None
-    run_id: str | None = Field(None, min_length=1, description="A UUID, or any other text.")
+class NewRun(_Body):
     labels: Labels | None = None
     budgets: dict[Limit, Amount] | None = Field(None, description="For the whole run.")
+
+    def options(self) -> dict[str, Any]:
+        limits: dict[Any, Any] = self.budgets or {}
+        return {
+            "labels": self.labels and validate_labels(self.labels),
+            "budgets": Budgets(**limits) if limits else None,
+        }
+
+
+class Send(NewRun):
+    agent: str = Field(description="A hash or a name.")
+    conversation: str = Field(description="Its name: any text of up to 256 bytes.")
+    message: Any
+    if_busy: Literal["queue", "interrupt", "reject"] | None = Field(
+        None, description="Or else queue."
+    )
+    message_id: str | None = Field(None, min_length=1, description="Makes it safe to send twice.")
+
+
+class Start(NewRun):
+    input: Any = None
+    run_id: str | None = Field(None, min_length=1, description="A UUID, or any other text.")
 
 
 class StartAgent(Start):
     agent: str = Field(description="A hash or a name.")
     after: str | None = Field(None, min_length=1, description="An ended run to go on from.")
+    messages: list[Any] | None = Field(None, description="Or a history from elsewhere.")
 
 
 class StartGraph(Start):

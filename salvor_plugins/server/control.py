@@ -7,7 +7,16 @@ from typing import Annotated, Any
 from fastapi import Depends, Path, Query, Request
 from pydantic import Field
 
-from salvor_core import InvalidValue, Run, RunInfo, Runtime, UnknownRun, run_uuid, validate_labels
+from salvor_core import (
+    Budgets,
+    InvalidValue,
+    Run,
+    RunInfo,
+    Runtime,
+    UnknownRun,
+    run_uuid,
+    validate_labels,
+)
 from salvor_core.specs import ConfigError
 from salvor_core.toolkit import brief, brief_json
 
@@ -36,6 +45,10 @@ class Control:
             self._loaded = True
         if self.work:
             self.runtime.work_in_background(self.work)
+
+    def preflight(self, program: object, budgets: Budgets | None) -> None:
+        if self.work:  # Otherwise the workers' keys are the ones that count.
+            self.runtime.preflight(program, budgets)
 
     async def read(self, info: RunInfo) -> Run[Any]:
         """The full run for a summary. Long runs are cached, because pages poll unchanged runs."""

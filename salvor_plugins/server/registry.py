@@ -66,7 +66,8 @@ class Registry:
         return text if posted is agent else None
 
     async def find(self, hash_or_name: str) -> Agent[Any]:
-        if self._runtime.catalog.lookup_agent(hash_or_name) is None:
+        known = self._runtime.catalog.lookup_agent(hash_or_name)
+        if known is None or any(known.handoff_targets()):  # Another server may have a target.
             await self.refresh()
         return self._runtime.catalog.find_agent(hash_or_name)
 

@@ -135,6 +135,17 @@ class Messages(TypedDict):
     messages: list[Object]
 
 
+class Sent(Recorded):
+    waits: list[Wait]
+    doubts: list[Doubt]
+
+
+class Conversation(Messages):
+    run: str | None
+    waits: list[Wait]
+    doubts: list[Doubt]
+
+
 class ForkPlan(TypedDict):
     dry_run: bool
     origin: str

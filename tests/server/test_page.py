@@ -7,8 +7,8 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from salvor_core import Agent, Budgets, GraphBuilder
-from salvor_core.testing import ScriptedModel
+from salvor_core import Agent, Budgets, GraphBuilder, ModelError
+from salvor_core.testing import ScriptedModel, calls
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 CHANGE_PLACE = """hash => hash === location.hash || new Promise(shown => {
@@ -283,3 +283,40 @@ async def test_a_run_is_abandoned_only_after_asking(page, site):
     await press(page.get_by_role("dialog"), "Abandon")
     await expect(page.locator(".run-head")).to_contain_text("a duplicate")
     await expect(page.get_by_role("article")).to_have_count(0)
+
+
+async def test_a_cut_off_reply_is_asked_for_again_and_names_who_took_over(page, site):
+    def answer(request):
+        if "tools" in request:
+            return calls("transfer_to_billing")
+        cut = {"content": "It beg", "stop_reason": "max_tokens"}
+        return cut if request["max_tokens"] == 50 else f"Room for {request['max_tokens']}."
+
+    site.runtime.catalog.client = ScriptedModel(answer)
+    billing = Agent("m", name="billing", max_response_tokens=50)
+    run = site.start(Agent("m", name="desk", handoffs=[billing], instructions=lambda _: "Hi."), "?")
+    await visit(page, site, "inbox")
+    await shows(page, "A reply was cut off")
+    await press(page, "Ask again")
+    await shows(page, "Asking again")
+    await page.evaluate(CHANGE_PLACE, f"#/runs/{run.id}")
+    await page.get_by_role("tab", name="Conversation").click()
+    await expect(page.locator(".message").last).to_have_text("billingRoom for 100.")
+
+
+async def test_a_summary_is_not_shown_as_the_agents_reply(page, site):
+    def answer(request):
+        if request.get("system") != "Talk.":
+            raise ModelError("no summary today", billed=False)
+        return "word " * 200
+
+    site.runtime.catalog.client = ScriptedModel(answer)
+    agent = Agent("m", "Talk.", name="desk", history=1000)
+    for _ in range(10):
+        if (run := site.call(site.runtime.send(agent, "c", "More."))).waits:
+            break
+    await visit(page, site, f"runs/{run.id}")
+    await page.get_by_role("tab", name="Timeline").click()
+    await shows(page, "m (summary)")
+    await page.get_by_role("tab", name="Conversation").click()
+    await shows(page, "No conversation")

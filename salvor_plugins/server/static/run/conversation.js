@@ -57,15 +57,16 @@ export function conversationPanel({ runId, record, signal }) {
 }
 
 function replyView(call) {
-  if (call.response) return messageView({ role: "assistant", content: call.response.content });
+  if (call.response) return messageView({ role: "assistant", content: call.response.content }, call.agent);
   const isOpen = call.status === "open";
   const text = isOpen ? (call.draft ?? "") : (call.error ?? "The run ended before this reply.");
-  return message("Model", "assistant", h("p", { class: isOpen ? "prose writing" : "error-text" }, text));
+  const kept = call.text ? [textView(call.text)] : [];
+  return message(call.agent ?? "Model", "assistant", [...kept, h("p", { class: isOpen ? "prose writing" : "error-text" }, text)]);
 }
 
-function messageView({ role, content }) {
+function messageView({ role, content }, speaker = "Model") {
   const blocks = typeof content === "string" ? [{ type: "text", text: content }] : content;
-  if (role === "assistant") return message("Model", role, blocks.map((block) => blockView(block)));
+  if (role === "assistant") return message(speaker, role, blocks.map((block) => blockView(block)));
   const isResults = blocks.every((block) => block.type === "tool_result");
   return message(isResults ? "Tools" : "User", isResults ? "results" : "user", blocks.map((block) => blockView(block, true)));
 }

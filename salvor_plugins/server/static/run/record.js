@@ -3,7 +3,8 @@
 import { isObject } from "../lib/json.js";
 
 const parentOf = (lane) => lane.slice(0, Math.max(0, lane.lastIndexOf("/")));
-const WAIT_NAMES = { timer: "Sleep", failure: "Wait for retry", approval: "Approval", claim: "Wait for key" };
+const WAIT_NAMES = { timer: "Sleep", failure: "Wait for retry", approval: "Approval", claim: "Wait for another run" };
+const READ_NAMES = new Map([["salvor_instructions", "Instructions"]]);
 
 export class Record {
   events = [];
@@ -58,6 +59,7 @@ export class Record {
     const { places } = lane;
     if (kind === "ChildStarted") places.push({ label: payload.program });
     else if (kind === "ChildFinished" && places.length > 1) places.pop();
+    else if (kind === "HandedOff") places.at(-1).agent = payload.agent;
     else if (kind === "NodeEntered") places.splice(-1, 1, { label: scoped(payload.node) });
     else if (kind.endsWith("IterationStarted")) places.splice(-1, 1, { label: scoped(`${payload.node}[${payload.index}]`) });
   }
@@ -83,14 +85,17 @@ export class Record {
       this.#open.delete(seq);
     };
     switch (kind) {
-      case "ModelCallRequested":
-        return this.#joinTalk(at.lane.places.at(-1), this.#begin(at, { type: "model", name: payload.model ?? "model" }));
+      case "ModelCallRequested": {
+        const [place, { model = "model", purpose }] = [at.lane.places.at(-1), payload];
+        const span = this.#begin(at, { type: "model", name: purpose ? `${model} (${purpose})` : model, purpose, agent: place.agent });
+        return purpose || this.#joinTalk(place, span); // A summary is no part of the conversation.
+      }
       case "ModelCallCompleted":
         return close(payload.seq, { response: payload.response, usage: payload.usage, cost: payload.cost_usd });
       case "ModelCallFailed":
-        return close(payload.seq, { status: "failed", error: payload.error, cost: payload.cost_usd });
+        return close(payload.seq, { status: "failed", error: payload.error, text: payload.text, cost: payload.cost_usd });
       case "ToolCallRequested":
-        return this.#begin(at, { type: "tool", name: payload.tool, effect: payload.effect, input: payload.input, key: payload.idempotency_key });
+        return this.#begin(at, { type: "tool", name: READ_NAMES.get(payload.tool) ?? payload.tool, effect: payload.effect, input: payload.input, key: payload.idempotency_key });
       case "ToolCallCompleted":
         return close(payload.seq, { ...outcomeOf(payload.output), settledBy: payload.settled_by });
       case "ToolCallInDoubt":

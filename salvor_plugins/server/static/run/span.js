@@ -17,7 +17,8 @@ export function spanParts(span) {
     span.reason && section("Reason", h("p", {}, longText(span.reason))),
     span.input != null && section(input, valueView(span.input)),
     span.output !== undefined && section(span.by ? `${output}, from ${span.by}` : output, valueView(span.output)),
-    span.response && section("Reply", span.response.content.map((block) => blockView(block))),
+    span.response && section(span.purpose === "summary" ? "Summary of earlier turns" : "Reply", span.response.content.map((block) => blockView(block))),
+    span.text && section("Text so far", h("p", { class: "prose" }, longText(span.text))),
     error && section("Error", h("p", { class: "error-text" }, longText(error))),
   ];
 }
@@ -31,6 +32,7 @@ export function spanDetail(runId, span) {
     ),
     facts([
       ["Kind", span.effect ? `${span.effect} tool` : span.type === "wait" ? `${span.kind ?? "ask"} wait` : "model call"],
+      ["Agent", span.agent ?? null],
       ["Place", span.place || null],
       ["Lane", span.lane || null],
       ["Event", count(span.seq)],

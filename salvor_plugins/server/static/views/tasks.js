@@ -153,11 +153,18 @@ function failed(wait, send) {
     const form = actionForm(field.element, [{ label: "Record and go on", style: "primary", run }]);
     return { kind: "Failure", tone: "bad", title: "A write happened, but its output is unusable", evidence, form };
   }
+  if (wait.value?.kind === "cut_off") {
+    const limit = wait.input_schema.properties.max_response_tokens;
+    const field = schemaField({ ...limit, default: 2 * (limit.minimum - 1) }, { label: "Most tokens in the reply" });
+    const run = () => send(`waits/${wait.id}`, { input: { max_response_tokens: field.read() } }, "Asking again");
+    const form = actionForm(field.element, [{ label: "Ask again", style: "primary", run }]);
+    return { kind: "Failure", tone: "bad", title: "A reply was cut off", evidence, form };
+  }
   const retry = { label: "Retry", style: "primary", run: () => send(`waits/${wait.id}`, {}, "Retrying") };
   return {
     kind: "Failure",
     tone: "bad",
-    title: wait.value?.kind === "model" ? "A model call failed" : "A step failed",
+    title: { model: "A model call failed", empty: "The model gave no answer" }[wait.value?.kind] ?? "A step failed",
     evidence,
     form: actionForm(advice("Only the failed call is made again. What has finished is kept."), [retry]),
   };
