@@ -8,24 +8,15 @@ from contextlib import asynccontextmanager
 from typing import Annotated
 
 import stand_in
-from fastapi import Body, Depends, FastAPI, Request
+from fastapi import Body, Depends, FastAPI, Header, Request
 from fastapi.responses import JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import PositiveInt
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from salvor_core import (
-    NOT_PERFORMED,
-    Agent,
-    Runtime,
-    SalvorError,
-    TextDelta,
-    ToolCall,
-    ToolError,
-    Wait,
-    tool,
-)
+import salvor_core as salvor
+from salvor_core import Agent, Runtime, SalvorError, TextDelta, ToolCall, ToolError, Wait, tool
 
 
 @tool(effect="read")
@@ -55,7 +46,7 @@ async def refund(order_id: str, cents: PositiveInt, call: ToolCall[AsyncEngine])
 async def find_refund(call: ToolCall[AsyncEngine]) -> object:
     query = text("SELECT 'refunded' FROM refunds WHERE key = :key")
     async with call.deps.connect() as db:
-        return await db.scalar(query, {"key": call.idempotency_key}) or NOT_PERFORMED
+        return await db.scalar(query, {"key": call.idempotency_key}) or salvor.NOT_PERFORMED
 
 
 agent = Agent(
@@ -64,14 +55,15 @@ agent = Agent(
     name="support",
     tools=[list_orders, refund],
 )
+pool = create_async_engine(stand_in.shop_database())
+runtime = Runtime.open(agents=[agent], deps=pool, client=stand_in.support())
 
 
 @asynccontextmanager
 async def open_runtime() -> AsyncIterator[Runtime]:
     """Also serves the command line: `salvor --app support_chat:open_runtime waits`."""
-    pool = create_async_engine(stand_in.shop_database())
     try:
-        async with Runtime.open(agents=[agent], deps=pool, client=stand_in.support()) as runtime:
+        async with runtime:
             yield runtime
     finally:
         await pool.dispose()
@@ -79,51 +71,50 @@ async def open_runtime() -> AsyncIterator[Runtime]:
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with open_runtime() as runtime:
+    async with open_runtime():
         runtime.work_in_background()  # Runs `work()`, which also picks up what a crash left.
-        app.state.runtime = runtime
         yield
 
 
 app = FastAPI(lifespan=lifespan)
-Salvor = Annotated[Runtime, Depends(lambda: app.state.runtime)]
 
 
-@app.post("/chats/{customer}")
-async def say(customer: str, message: Annotated[str, Body(embed=True)], runtime: Salvor) -> str:
-    """Add a message to the customer's conversation, and return the id of the run that answers."""
+@app.put("/chats/{customer}/{id}")
+async def say(customer: str, id: str, message: Annotated[str, Body(embed=True)]) -> str:
+    """Return the run that answers. The page gives each message an id, so a double click is safe."""
     labels = {"customer": customer}
-    latest = await runtime.list(labels=labels, newest_first=True, limit=1)
-    after = latest[0].id if latest else None
-    return (await runtime.start(agent, message, labels=labels, after=after, detach=True)).id
+    run = await runtime.send(agent, customer, message, message_id=id, labels=labels, detach=True)
+    return run.id
 
 
-async def exists(run_id: str, runtime: Salvor) -> None:
-    await runtime.info(run_id)  # Once a stream has begun, it is too late for a 404.
-
-
-@app.get("/replies/{run_id}", response_class=EventSourceResponse, dependencies=[Depends(exists)])
-async def reply(run_id: str, runtime: Salvor) -> AsyncIterator[ServerSentEvent]:
-    """Stream a reply from its start, however late or often the browser connects."""
-    async for item in runtime.stream_text(run_id):
+@app.get("/replies/{run_id}", response_class=EventSourceResponse)
+async def reply(
+    run: Annotated[
+        salvor.RunInfo, Depends(runtime.info)
+    ],  # For a 404, before the stream has begun.
+    last_event_id: Annotated[str, Header(pattern=r"^\d+:\d+$")] = "0:0",
+) -> AsyncIterator[ServerSentEvent]:
+    """Stream a reply. A browser that loses the connection goes on where it was."""
+    seq, offset = map(int, last_event_id.split(":"))
+    async for item in runtime.stream_text(run.id, from_seq=seq, offset=offset, until_ended=True):
         if isinstance(item, TextDelta):
-            yield ServerSentEvent(event="text", id=str(item.seq), data=item.text)
+            yield ServerSentEvent(data=item.text, id=f"{item.seq}:{item.offset + len(item.text)}")
         else:
-            yield ServerSentEvent(event="restart", id=str(item.seq), data="")
-    yield ServerSentEvent(event="state", data=(await runtime.get(run_id)).state)
+            yield ServerSentEvent(event="restart", data="", id=f"{item.seq}:0")
+    yield ServerSentEvent(event="end", data=(await runtime.info(run.id)).state)
 
 
 @app.get("/approvals")
-async def approvals(runtime: Salvor) -> list[Wait]:
+async def approvals() -> list[Wait]:
     return [wait for wait in await runtime.waits() if wait.kind == "approval"]
 
 
 @app.post("/approvals/{run_id}/{wait}")
-async def decide(run_id: str, wait: int, approved: bool, manager: str, runtime: Salvor) -> None:
+async def decide(run_id: str, wait: int, approved: bool, manager: str) -> None:
     await runtime.resume(run_id, {"approved": approved}, wait=wait, by=manager, detach=True)
 
 
 @app.exception_handler(SalvorError)
 async def refuse(request: Request, error: SalvorError) -> JSONResponse:
-    status = {"unknown_run": 404, "wrong_state": 409}.get(error.code, 500)
-    return JSONResponse({"code": error.code, "detail": str(error)}, status)
+    status = {"bad_request": 400, "unknown_run": 404, "run_exists": 409, "wrong_state": 409}
+    return JSONResponse({"code": error.code, "detail": str(error)}, status.get(error.code, 500))

@@ -1,8 +1,10 @@
+import asyncio
 import json
 import signal
 import socket
 import sqlite3
-from contextlib import aclosing, closing, suppress
+from contextlib import closing, suppress
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -77,8 +79,8 @@ def refunds(tmp_path):
     return read
 
 
-async def say(http, message, customer="c1"):
-    response = await http.post(f"/chats/{customer}", json={"message": message})
+async def say(http, message, customer="c1", id=None):
+    response = await http.put(f"/chats/{customer}/{id or uuid4()}", json={"message": message})
     return response.raise_for_status().json()
 
 
@@ -88,8 +90,9 @@ async def pieces(response):
             yield json.loads(line.removeprefix("data: "))
 
 
-async def reply(http, run_id):
-    *text, state = [piece async for piece in pieces(await http.get(f"/replies/{run_id}"))]
+async def reply(http, run_id, **headers):
+    response = await http.get(f"/replies/{run_id}", headers=headers)
+    *text, state = [piece async for piece in pieces(response)]
     return "".join(text), state
 
 
@@ -100,9 +103,10 @@ async def test_an_approved_refund_is_paid_once_though_the_server_is_killed(
     orders = await reply(http, await say(http, "What did I order?"))
     assert orders == ('Done: {"A1":1900,"B2":24000}', "completed")
     large = await say(http, "Refund B2.")
-    assert await reply(http, large) == ("I will refund B2. ", "suspended")
-    assert (await http.post("/chats/c1", json={"message": "Well?"})).status_code == 409
-    [wait] = (await http.get("/approvals")).json()
+    small = await say(http, "And A1.")  # It waits its turn.
+    while not (waits := (await http.get("/approvals")).json()):
+        await asyncio.sleep(0.01)
+    [wait] = waits
     assert (wait["value"]["input"], refunds()) == ({"order_id": "B2", "cents": 24000}, [])
     decision = f"/approvals/{wait['run_id']}/{wait['id']}?approved=true&manager=m1"
     # The answer is recorded first, but the response is in a race with the kill.
@@ -113,12 +117,11 @@ async def test_an_approved_refund_is_paid_once_though_the_server_is_killed(
     serve()
     assert await reply(http, large) == ("I will refund B2. Done: refunded", "completed")
     assert (await http.post(decision)).status_code == 409
-    small = await say(http, "And A1.")
     assert await reply(http, small) == ("I will refund A1. Done: refunded", "completed")
     assert "Sorry" in (await reply(http, await say(http, "Refund A1.", customer="c2")))[0]
     assert refunds() == [("B2", 24000), ("A1", 1900)]
     async with Runtime.open(tmp_path / "salvor.db") as runtime:
-        said = [message["content"] for message in await runtime.messages(small)]
+        said = [message["content"] for message in await runtime.conversation("c1")]
         [answer] = [event for event in await runtime.history(large) if event.kind == "Resumed"]
     assert (said[::4], answer.payload["by"]) == (
         ["What did I order?", "Refund B2.", "And A1."],
@@ -131,13 +134,29 @@ async def test_a_client_that_hangs_up_harms_no_run(serve, http, refunds, tmp_pat
     assert (await http.get("/replies/unknown")).status_code == 404
     run_id = await say(http, "Refund A1.")
     for _ in range(2):  # The second reader comes in the middle of the reply.
-        async with (
-            http.stream("GET", f"/replies/{run_id}") as response,
-            aclosing(pieces(response)) as text,
-        ):
-            assert await anext(text) == "I will"
+        async with http.stream("GET", f"/replies/{run_id}") as response:
+            lines = response.aiter_lines()
+            frame = dict([(await anext(lines)).split(": ") for _ in range(2)])
+            assert frame["data"] == '"I will"'
     (tmp_path / "go-on").touch()
+    rest = await reply(http, run_id, **{"Last-Event-ID": frame["id"]})
+    assert rest == (" refund A1. Done: refunded", "completed")
     assert await reply(http, run_id) == ("I will refund A1. Done: refunded", "completed")
+    assert refunds() == [("A1", 1900)]
+
+
+async def test_a_double_click_is_one_message_and_two_quick_ones_get_an_answer_each(
+    serve, http, refunds, tmp_path
+):
+    serve(HOLD_THE_MODEL)
+    first, again = await asyncio.gather(*(say(http, "Refund A1.", id="m1") for _ in range(2)))
+    second = await say(http, "What did I order?")
+    assert first == again != second
+    for id, message, status in [("m1", "Refund B2.", 409), ("m3", " ", 400)]:
+        assert (await http.put(f"/chats/c1/{id}", json={"message": message})).status_code == status
+    (tmp_path / "go-on").touch()
+    assert await reply(http, second) == ('Done: {"A1":1900,"B2":24000}', "completed")
+    assert await reply(http, first) == ("I will refund A1. Done: refunded", "completed")
     assert refunds() == [("A1", 1900)]
 
 
