@@ -96,15 +96,16 @@ class Turns:
         return None if work.cancelled() else work.result()
 
     async def _obey(self) -> None:
-        await self._stop.wait()
-        self._stop.clear()
-        while not (runs := [each for each in await self._unfinished() if not each.state.terminal]):
-            await asyncio.sleep(_POLL_SECONDS)  # The message is not recorded yet.
-        with suppress(WrongState):  # It has just ended by itself.
-            stopped = await self.abandon(runs[0].id)
-            if "unresolved_write" in stopped.status:
+        """Stop one reply at each request. Returns if asked again while a write is finishing."""
+        writing = False
+        while await self._stop.wait() and not writing:
+            self._stop.clear()
+            while not (runs := [r for r in await self._unfinished() if not r.state.terminal]):
+                await asyncio.sleep(_POLL_SECONDS)  # The message is not recorded yet.
+            with suppress(WrongState):  # It has just ended by itself.
+                writing = "unresolved_write" in (await self.abandon(runs[0].id)).status
+            if writing:
                 note("  [waiting for the write under way; Ctrl-C again goes back to the prompt]")
-        await self._stop.wait()
 
     async def _follow(self) -> None:
         while True:
