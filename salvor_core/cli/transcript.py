@@ -35,8 +35,8 @@ def _call(tool: str, input: Json) -> str:
 class RunView:
     """Shows one run's stream, and knows where to go on with it."""
 
-    def __init__(self, next_seq: int = 0, typed: Json = None) -> None:
-        self.next_seq = next_seq
+    def __init__(self, typed: Json = None) -> None:
+        self.next_seq = 0
         self._typed = typed  # A message that the person has in front of them already.
         self.offsets: dict[int, int] = {}  # The characters shown of each reply.
         self._writing: int | None = None  # The reply that the cursor is in.

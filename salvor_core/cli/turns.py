@@ -40,7 +40,7 @@ class Turns:
         self._sent: Json = None
 
     async def recap(self) -> None:
-        """Show how the conversation stands. Only what happens from now on is streamed."""
+        """Show the last messages before the open runs, which are then shown from their start."""
         messages = await self.runtime.conversation(self._name)
         for info in await self._unfinished():
             if wrong := self._labels.items() - info.labels.items():
@@ -51,7 +51,9 @@ class Turns:
             if info.state.terminal and not self._views:
                 self._done = info.id
             else:
-                self._views[info.id] = RunView(info.event_count)
+                self._views[info.id] = RunView()
+        if self._views:  # The transcript would say that their open calls were not run.
+            messages = await self.runtime.messages(self._done) if self._done else []
         if len(messages) > _RECAP:
             note(f"  [{len(messages) - _RECAP:,} earlier messages]")
         show_messages(messages[-_RECAP:])

@@ -151,7 +151,8 @@ def test_a_restart_shows_the_last_messages_and_the_open_wait(salvor, chat):
     salvor("send", "c", "and then?", *DESK)
     assert "somebody else's" in salvor(*CHAT, "--label", "who=bo", code=1).stderr
     second = chat(until="[y/n] ")
-    assert b"you> hi\r\nagent> re: hi #1\r\nyou> refund" in second.shown
+    assert b"you> hi\r\nagent> re: hi #1\r\n" in second.shown
+    assert b"you> refund" in second.shown and b"not run" not in second.shown
     second.type("y\r", "desk> re: result refunded", "desk> re: and then?", "you> ")
     salvor.write("hold", "")
     second.type("slowly\r", "One moment")
