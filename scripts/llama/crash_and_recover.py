@@ -1,5 +1,7 @@
 """Run an agent against a real llama.cpp server, kill it during its second model call, recover it.
 
+Then hold a conversation that is several times as long as the server's window.
+
 This tests the wire and the recovery, not the answers, so a tiny model will do. CONTRIBUTING.md says
 how to get one. The exit status is 0 only if every API passed.
 """
@@ -25,6 +27,7 @@ from salvor_plugins.providers import client_for
 MODELS = {"chat": "llamacpp:local", "messages": "anthropic:local", "responses": "openai:local"}
 RUN = "weather"
 PATIENCE_SECONDS = 300
+WINDOW, MESSAGES = 2048, 20
 
 
 def make_agent(model: str, url: str, folder: Path) -> Agent:
@@ -88,6 +91,35 @@ async def trial(model: str, url: str, folder: Path) -> bool:
         and len(writes) == after.count("ToolCallCompleted"),
         f"the run rests as {run.state}": run.state in ("completed", "budget_exceeded"),
     }
+    return report(checks)
+
+
+async def outgrow_window(model: str, url: str) -> bool:
+    client = client_for(model, base_url=url, api_key="unused")
+    agent = Agent(model, client=client, max_response_tokens=40, settings={"temperature": 0})
+    events, states = [], []
+    async with Runtime.open("memory://") as runtime:
+        for day in range(MESSAGES):
+            diary = " ".join(f"On day {day} at {hour}:00 it rained." for hour in range(20))
+            run = await runtime.send(agent, "diary", f"{diary} Say OK.", if_busy="interrupt")
+            states.append(run.state == "completed" or "cut off at" in str(run.error))
+            events += await runtime.history(run.id)
+    replies = [event.payload for event in events if event.kind == "ModelCallCompleted"]
+    sizes = [sum(reply["usage"].values()) for reply in replies]
+    shortenings = sum(event.kind == "HistoryShortened" for event in events)
+    summaries = sum("purpose" in event.payload for event in events)
+    refusals = sum(event.kind == "ModelCallFailed" for event in events)
+    print(f"      {shortenings} shortenings, {summaries} summaries, {refusals} refusals")
+    return report(
+        {
+            f"the model replied to all {MESSAGES} messages": all(states),
+            "the history was summarised": summaries > 0,
+            f"the largest call had {max(sizes)} of {WINDOW} tokens": max(sizes) <= WINDOW,
+        }
+    )
+
+
+def report(checks: dict[str, bool]) -> bool:
     for check, passed in checks.items():
         print(f"  {'ok  ' if passed else 'FAIL'} {check}")
     return all(checks.values())
@@ -98,7 +130,7 @@ def llama_server(options: argparse.Namespace, log: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [options.server, "-m", options.gguf, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-t", str(options.threads), "-c", "2048", "-np", "1", "--offline", "--jinja"]
+    command += ["-t", str(options.threads), "-c", str(WINDOW), "-np", "1", "--offline", "--jinja"]
     command += ["--chat-template-file", options.template] if options.template else []
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
@@ -132,6 +164,7 @@ def main() -> None:
             print(f"{api} ({MODELS[api]})")
             (folder := Path(root, api)).mkdir()
             passed.append(asyncio.run(trial(MODELS[api], url, folder)))
+            passed.append(asyncio.run(outgrow_window(MODELS[api], url)))
     sys.exit(not all(passed))
 
 
