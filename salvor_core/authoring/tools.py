@@ -160,7 +160,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
     @cached_property
     def input_schema(self) -> Json:
-        return self._arguments.schema(self._docstring[1], notes=True)
+        schema = self._arguments.schema(self._docstring[1], notes=True)
+        if self._key_path is not None:
+            check_key_path(self._key_path, schema)
+        return schema
 
     def definition(self) -> dict[str, Json]:
         """`Annotated` text is left out, since hashes that were recorded without it must hold."""

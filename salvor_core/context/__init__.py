@@ -13,6 +13,7 @@ from .direct_calls import call_directly, refuse_in_flow
 from .errors import BudgetExhausted, CallFailed, ContextError, Expired, ModelFailed, ToolFailed
 from .execution import Execution
 from .lane_group import MAX_ITEMS
+from .repeats import UnconfirmedWrites, call_identity
 from .reply_limit import DEFAULT_REPLY_TOKENS
 from .request import BYTES_PER_TOKEN, ModelRequest, size_of
 from .results import Reply, Result

@@ -56,6 +56,7 @@ from .errors import CallFailed, Expired
 from .execution import drive_by_hand
 from .lane_group import MAX_ITEMS, LaneGroup, OnError
 from .meters import BudgetMeter
+from .repeats import UnconfirmedWrites
 from .request import ModelRequest
 from .results import Reply, Result, false_if_refused
 from .scheduling.lane import Lane
@@ -411,14 +412,23 @@ class RunCtx:
         await self._end(kinds.RunFailed, {"error": to_json(str(error))})
 
     @contextmanager
-    def limit(self, budgets: Budgets | None, *, on_budget: OnBudget = "park") -> Iterator[None]:
-        """Put this block under a budget. With `"fail"`, any budget opened in it raises instead."""
+    def limit(
+        self,
+        budgets: Budgets | None,
+        *,
+        on_budget: OnBudget = "park",
+        again: BudgetMeter | None = None,
+    ) -> Iterator[BudgetMeter | None]:
+        """Put this block under a budget. With `"fail"`, any budget opened in it raises instead.
+
+        To go on spending from an earlier block's budget, pass what that one gave as `again`.
+        """
         lane = self._lane
         meters, fails = lane.scope.meters, lane.scope.budgets_fail or on_budget == "fail"
-        meters += () if budgets is None else (BudgetMeter(budgets, fails),)
-        before = lane.rescope(meters=meters, budgets_fail=fails)
+        meter = again or (None if budgets is None else BudgetMeter(budgets, fails))
+        before = lane.rescope(meters=(*meters, meter) if meter else meters, budgets_fail=fails)
         try:
-            yield
+            yield meter
         finally:
             lane.rescope(**before)
 
@@ -436,11 +446,11 @@ class RunCtx:
     # For writing a loop or an engine of your own. Flows seldom need these.
 
     @contextmanager
-    def telling_model(self, unconfirmed: set[str]) -> Iterator[None]:
+    def telling_model(self, unconfirmed: UnconfirmedWrites) -> Iterator[None]:
         """In this block an `Unconfirmed` write with no declared key fails, and is not in doubt.
 
-        Its tool is kept in `unconfirmed` until a person approves a further call. An inner block
-        uses the outer one's set, so that a sub-agent is no way around that person.
+        It is kept in `unconfirmed`, which has further calls wait for a person. An inner block
+        uses the outer one's, so that a sub-agent is no way around that person.
         """
         lane, outer = self._lane, self._lane.scope.unconfirmed
         before = lane.rescope(unconfirmed=unconfirmed if outer is None else outer)

@@ -26,7 +26,8 @@ class ReplyLimit:
     given: int | None
     least: int  # Money may not lower it below this.
     known: ModelLimits | None = None  # What the client says, once it has been asked.
-    learnt: ModelLimits = _UNKNOWN  # What the provider's refusals have shown.
+    learnt: ModelLimits = _UNKNOWN  # What refusals have shown, guesses included.
+    stated: ModelLimits = _UNKNOWN  # The figures that they gave, which hold for later runs too.
     tokens: int = 0  # That of the latest attempt.
     limited_by: str | None = None  # `window` or `cost`, if that made it lower.
 
@@ -42,13 +43,15 @@ class ReplyLimit:
 
     @property
     def window(self) -> int | None:
-        return self.learnt.window or (self.known or _UNKNOWN).window
+        return self.learnt.window or (self.known or _UNKNOWN).window or self.stated.window
 
     @property
     def wanted(self) -> int:
         """The limit if neither the window nor money were short."""
         usual = max(DEFAULT_REPLY_TOKENS, 2 * self.least)
-        most = self.given or min(usual, (self.known or _UNKNOWN).reply or usual)
+        most = self.given or min(
+            usual, (self.known or _UNKNOWN).reply or self.stated.reply or usual
+        )
         return min(most, self.learnt.reply or most)
 
     def fit_window(self, input_tokens: int) -> None:
@@ -73,24 +76,36 @@ class ReplyLimit:
         """Money cut the reply off, so the next attempt waits until there is twice as much."""
         self.least = 2 * self.tokens
 
-    def learn(self, kind: str | None, limit: int | None, input_tokens: int) -> None:
-        """Take note of a refusal. If the provider gave no figure, halve what it refused."""
+    def succeed(self, earlier: "ReplyLimit") -> None:
+        self.known, self.learnt, self.stated = earlier.known, earlier.learnt, earlier.stated
+
+    def forget_guesses(self) -> None:
+        self.learnt = _UNKNOWN
+
+    def learn(self, refusal: Mapping[str, Json], input_tokens: int, shortens: bool) -> None:
+        """Take note of a refusal. If the provider gave no figure, halve what it refused.
+
+        With `shortens`, the input can be made smaller, so the reply keeps a quarter of the window.
+        """
+        kind, limit = refusal.get("kind"), refusal.get("limit")
         if kind == "reply_limit":
-            most = limit if limit and limit < self.tokens else self.tokens // 2
-            self.learnt = replace(self.learnt, reply=max(most, 1))
+            limit = limit if limit and limit < self.tokens else None
+            self.stated = replace(self.stated, reply=limit or self.stated.reply)
+            self.learnt = replace(self.learnt, reply=limit or max(self.tokens // 2, 1))
         elif kind == "too_long":
             window = limit or max(input_tokens, (input_tokens + self.tokens) // 2)
             reply = self.learnt.reply
             if input_tokens + self.tokens <= window:  # So the guess at the input is too low.
-                reply = max(self.tokens // 2, window // 4)
+                reply = max(self.tokens // 2, window // 4 if shortens else self.least)
+            self.stated = replace(self.stated, window=limit or self.stated.window)
             self.learnt = ModelLimits(window, reply)
 
-    def could_help(self, kind: str | None, limit: int | None, input_tokens: int) -> bool:
+    def could_help(self, refusal: Mapping[str, Json], input_tokens: int, shortens: bool) -> bool:
         """Whether a lower limit that is still of use may get past this refusal."""
-        if kind not in ("reply_limit", "too_long"):
+        if (kind := refusal.get("kind")) not in ("reply_limit", "too_long"):
             return False
         after = replace(self)
-        after.learn(kind, limit, input_tokens)
+        after.learn(refusal, input_tokens, shortens)
         after.fit_window(input_tokens)
-        useful = (after.window or 0) // 4 if kind == "too_long" else 0
-        return max(useful, self.least + 1) <= after.tokens < self.tokens
+        useful = (after.window or 0) // 4 if kind == "too_long" and shortens else 0
+        return max(useful, self.least) <= after.tokens < self.tokens

@@ -10,14 +10,12 @@ from hashlib import sha256
 
 from ..log import present
 from ..values import InvalidValue, Json, encode, to_json
+from .attachments import tokens_of
 from .reply_limit import ReplyLimit
 
 BYTES_PER_TOKEN = 3  # Prose has about four, and JSON fewer.
 
 _TOOL_PREAMBLE_TOKENS = 800  # Providers add their own instructions for using tools.
-_MOST_IMAGE_TOKENS = 6_000  # Providers scale images down to less than this.
-_MOST_LINKED_DOCUMENT_TOKENS = 200_000
-_USUAL_ATTACHMENT_TOKENS = 1_600
 _DENSITIES = 0.5, 4.0  # A count outside these is not of the request alone.
 
 
@@ -58,13 +56,13 @@ class ModelRequest:
         twin = copy.copy(self)
         twin.messages, twin._digest = self.messages.copy(), self._digest.copy()
         twin.reply_limit, twin.stopped_text = ReplyLimit.of(self._fields), None
+        twin.reply_limit.stated = self.reply_limit.stated
         return twin
 
     def succeed(self, earlier: "ModelRequest", added: Json) -> None:
         """Keep what is known of an earlier request to this model, which lacked only `added`."""
         self.density, self._counted = earlier.density, min(earlier._counted, self.size)
-        self.reply_limit.known = earlier.reply_limit.known
-        self.reply_limit.learnt = earlier.reply_limit.learnt
+        self.reply_limit.succeed(earlier.reply_limit)
         # What the provider has counted needs no bound by its bytes.
         new = len(encode(added)) + _TOOL_PREAMBLE_TOKENS
         new += 0 if self._closing == earlier._closing else len(self._closing)
@@ -108,16 +106,10 @@ def size_of(message: Json) -> int:
 
 def _attachment_corrections(block: Json) -> tuple[int, int]:
     """What to add to the bound and to the guess, since attachments are not charged by the byte."""
+    if (tokens := tokens_of(block)) is not None:
+        length = len(encode(block["source"]))
+        return tokens.most - length, tokens.usual - length // BYTES_PER_TOKEN
     match block:
-        case {"type": "image", "source": source}:
-            length = len(encode(source))
-            usual = _USUAL_ATTACHMENT_TOKENS - length // BYTES_PER_TOKEN
-            return _MOST_IMAGE_TOKENS - length, usual
-        case {"type": "document", "source": {"type": "url" | "file"}}:
-            return _MOST_LINKED_DOCUMENT_TOKENS, _USUAL_ATTACHMENT_TOKENS
-        case {"type": "document", "source": {"type": "base64", "data": str(data)}}:
-            usual = max(_USUAL_ATTACHMENT_TOKENS, len(data) // 100)
-            return 0, usual - len(data) // BYTES_PER_TOKEN
         case {"content": list(blocks)} if blocks:
             most, usual = map(sum, zip(*map(_attachment_corrections, blocks), strict=True))
             return most, usual

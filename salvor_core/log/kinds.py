@@ -145,6 +145,7 @@ class HistoryShortened(TypedDict):
     cleared: NotRequired[int]
     excerpt: NotRequired[int]
     summarised: NotRequired[int]
+    portion: NotRequired[int]
     kept: NotRequired[list[Json]]
 
 

@@ -39,6 +39,7 @@ FINISHED = (None, "end_turn", "stop_sequence", "tool_use")
 _USABLE = (*FINISHED, "pause_turn", "compaction", "schema_enforcement_failed")
 _WINDOW_FULL = "model_context_window_exceeded"
 _CUT_OFF = ("max_tokens", _WINDOW_FULL)
+_OUTAGE_HINT = 'To go on with another model, give it to the agent and resume with {"take_up": true}'
 _HINTS = {
     "too_long": "It cannot be shortened enough. Give the agent a larger model, and resume",
     "attachment": "Resume to go on without the attachment",
@@ -73,13 +74,16 @@ class Asker:
         if (answer := await ctx.retried(error)) is None:
             raise error
         self._rounds += 1
-        if answer.kind != "Resumed" or _detail(error, "retryable"):
+        given = answer.payload["input"] if answer.kind == "Resumed" else None
+        given = given if isinstance(given, dict) else {}
+        # An outage says nothing against the request, so the run changes only if it is told to.
+        if answer.kind != "Resumed" or (_detail(error, "retryable") and not given.get("take_up")):
             return
-        given = answer.payload["input"] if isinstance(answer.payload["input"], dict) else {}
         change = await ctx.decide(kinds.ModelChanged, partial(self._take_up, ctx, error, given))
         if change is not None:
             self._own, self._ceiling = _chosen(change, self._own), math.inf
             self._history.refused_attachment = False
+            self._request().reply_limit.forget_guesses()
         if self._history.refused_attachment or given.get("attachments") is False:
             await self._leave_out(ctx)
 
@@ -170,6 +174,8 @@ class Asker:
             message = f"{outage.failure.message}. Then, as its fallback, {message}"
         if hint := _HINTS.get(_detail(error, "kind")):
             message += f". {hint}"
+        elif _detail(error, "retryable") and self._rounds and not ctx.before_upgrade:
+            message += f". {_OUTAGE_HINT}"
         passing = any(each and _detail(each, "retryable") for each in (error, outage))
         retry_in = outage_pause(self._rounds) if passing else None
         failure = Failure("model", message, error.failure.attempts)
@@ -235,38 +241,35 @@ class Asker:
         if plan is not None:
             shortening.clear(history, plan)
             if count := plan.get("summarised"):
-                summary = await self._summarise(ctx, count)
+                summary = await self._summarise(ctx, count, plan["portion"])
                 shortening.replace_with_summary(history, count, summary)
         return True
 
     async def _plan(self, ctx: RunCtx, refused: bool, own: bool) -> dict[str, Json] | None:
         history, request, policy = self._history, self._request(), self._agent.history
-        limit, tokens = request.reply_limit, policy if isinstance(policy, int) else math.inf
-        if limit.known is None:
+        if request.reply_limit.known is None:
             await find_limits(ctx.client_for(self._choice), request)
-        if window := limit.window:
-            for_reply = min(limit.wanted, window * 3 // 4 if limit.given else window // 4)
-            tokens = min(tokens, 0.9 * (window - for_reply))
-        capacity = min(tokens * request.size / request.tokens, 0.8 * self._ceiling)
-        if (room := shortening.room_in(history, request, capacity, refused)) is None:
+        most = policy if isinstance(policy, int) else math.inf
+        if (sizes := shortening.room_in(history, request, self._ceiling, most, refused)) is None:
             return None
         if own and callable(policy):
-            return await shortening.own_plan(history, room, policy)
-        return shortening.plan(history, room)
+            return await shortening.own_plan(history, sizes[0], policy)
+        return shortening.plan(history, *sizes)
 
-    async def _summarise(self, ctx: RunCtx, count: int) -> str:
-        summariser = Summariser(self._history, count)
+    async def _summarise(self, ctx: RunCtx, count: int, portion: int) -> str:
+        summariser = Summariser(self._history, count, portion)
 
         def build() -> ModelRequest:
             request = summariser.request(_frame(self._choice))
-            request.reply_limit.learnt = self._request().reply_limit.learnt
+            request.reply_limit.succeed(self._request().reply_limit)
             return request
 
         async def make_room() -> bool:
             return summariser.take_less()
 
         while not summariser.done:
-            summariser.take((await self._persist(ctx, build, make_room, "summary")).text)
+            reply = await self._persist(ctx, build, make_room, "summary")
+            summariser.take(reply.text if reply.stop_reason in (*FINISHED, *_CUT_OFF) else "")
         return summariser.summary
 
 

@@ -5,6 +5,7 @@ from ..values import Json, as_text
 MAX_RESULT_CHARACTERS = 100_000  # More is stored whole, and the model gets an excerpt.
 _MAX_MEDIA_CHARACTERS = 6_900_000  # Base64 of the 5 MB that providers accept.
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_PDF_IN_BASE64 = "JVBERi0"  # Servers that know only images call a PDF a stream of octets.
 _MCP_RESULT_KEYS = {"content", "structuredContent", "isError", "_meta", "resultType"}
 _FOR_CLIENTS = ("_meta", "annotations", "icons")
 
@@ -66,6 +67,7 @@ def _mcp_block(item: Json) -> Json:
             "mimeType": str(kind),
             "blob": str(data),
         }:
+            kind = "application/pdf" if data.startswith(_PDF_IN_BASE64) else kind
             source = {"data": data, "media_type": kind, "type": "base64"}
             if kind in _IMAGE_TYPES or kind == "application/pdf":
                 return {"source": source, "type": "image" if kind in _IMAGE_TYPES else "document"}

@@ -21,11 +21,12 @@ from ..values import (
     validate_against_schema,
 )
 from .asking import FINISHED, Asker
-from .content import assistant_message, tool_result, user_content
+from .content import as_blocks, assistant_message, tool_result, user_content
 from .failures import AgentStopped, FailureTracker
 from .history import History
 from .imported import import_messages
 from .inputs import object_schema, unwrap_input
+from .notes import writes_made
 from .turn import Turn
 
 DEFAULT_MAX_STEPS = 100
@@ -48,6 +49,7 @@ _BAD_TEXT = (
     f" `{ANSWER_TOOL}`."
 )
 _ACCEPTED = "Your answer was delivered."
+_UNDELIVERED = "You were stopped before this answer was delivered."
 _EMPTY = "That reply was empty. Go on with the task, or give your answer."
 
 _MOST_EMPTY = 3  # Replies in a row, after which the run parks.
@@ -79,6 +81,7 @@ class Dialogue:
         self._turn: Turn | None = None  # The tool calls that are under way.
         self._tracker = FailureTracker()
         self._empty = 0
+        self._meters: dict[str | None, Any] = {}  # Of the agents that have been handed to.
 
     async def ask(self, ctx: RunCtx, input: object) -> Json:
         """The answer, as JSON, of the agent or of one that it hands the conversation to."""
@@ -114,6 +117,11 @@ class Dialogue:
             self.history.owed, self._turn = turn.finish(FailureTracker()), None
             if turn.handoff is not None:
                 self.history.handed = self._first.name, str(turn.handoff.hands_off_to)
+        elif not self.history.owed and self.history.messages[-1]["role"] == "assistant":
+            # It was stopped while its answer was being checked.
+            blocks = as_blocks(self.history.messages[-1]["content"])
+            calls = [block for block in blocks if block.get("type") == "tool_use"]
+            self.history.owed = [tool_result(call, _UNDELIVERED, True) for call in calls]
 
     async def _speak(self, ctx: RunCtx, agent: Agent[Any], old: bool) -> Json | Tool:
         """Let one agent have the conversation, until it answers or calls a handoff."""
@@ -129,9 +137,14 @@ class Dialogue:
         system = await _system_prompt(ctx, agent)
         # The reasoning that 0.1.0 recorded is signed against the schemas as it sent them.
         self._asker = Asker(agent, self.history, system, sort_keys(offers) if old else offers)
-        with ctx.limit(None if is_first or agent.budgets == Budgets() else agent.budgets):
-            while (answer := await self._step(ctx)) is _NO_ANSWER:
-                pass
+        own = None if is_first or agent.budgets == Budgets() else agent.budgets
+        with ctx.limit(own, again=self._meters.get(agent.name)) as self._meters[agent.name]:
+            try:
+                while (answer := await self._step(ctx)) is _NO_ANSWER:
+                    pass
+            except AgentStopped as stopped:
+                stopped.writes = writes_made(self.history)
+                raise
         return answer
 
     async def _step(self, ctx: RunCtx) -> Json | Tool:

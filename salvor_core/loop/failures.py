@@ -12,6 +12,7 @@ class AgentStopped(CallFailed):
     """The model stopped without an answer: it refused, or its reply was cut off or empty."""
 
     code = "agent_stopped"
+    writes = ""  # Those that it had made, for an agent that gave it the task.
 
     @property
     def final(self) -> bool:

@@ -12,7 +12,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..context import ModelRequest
+from ..context import ModelRequest, UnconfirmedWrites
 from ..values import Json
 from .content import as_blocks, assistant_message
 from .writes import Writes
@@ -43,7 +43,7 @@ class History:
         self.messages: list[Json] = []
         self.view: list[Shown] = []
         self.writes = Writes()
-        self.unconfirmed: set[str] = set()  # See `RunCtx.telling_model`.
+        self.unconfirmed = UnconfirmedWrites()
         self.first_task: Task | None = None
         self.task: Task | None = None
         self.summary = ""
@@ -59,7 +59,7 @@ class History:
     def copy(self) -> "History":
         twin = copy.copy(self)
         twin.messages, twin.view = [*self.messages], [*self.view]
-        twin.writes, twin.unconfirmed = self.writes.copy(), {*self.unconfirmed}
+        twin.writes, twin.unconfirmed = self.writes.copy(), self.unconfirmed.for_next_run()
         twin._request, twin._added = self._request and self._request.copy(), copy.copy(self._added)
         return twin
 
@@ -108,7 +108,8 @@ class History:
         self.view = [Shown(without_reasoning(message), origin) for message, origin in view]
         self.room, self._added = room, [*(self._added or ()), *added]
         shown = {origin: as_blocks(message["content"]) for message, origin in self.view}
-        self.writes.forget(lambda m, p: m in shown and shown[m][p] == self.part(m, p))
+        latest = len(self.messages) - 1
+        self.writes.forget(lambda m, p: m in shown and shown[m][p] == self.part(m, p), latest)
 
     def request(self, frame: Mapping[str, Json]) -> ModelRequest:
         """The view in this frame, which is all of a request but its messages."""

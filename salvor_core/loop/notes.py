@@ -3,7 +3,7 @@
 These texts feed request hashes, so they never change.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from ..specs import FETCH_TOOL
 from ..values import Json, as_text
@@ -116,7 +116,7 @@ def opening(history: History, rest: list[Shown], room: int) -> list[Json]:
     elif first.message not in shown:
         blocks.append(text_block(_BEGAN + cut("\n".join(map(text_of, first.blocks)), room // 2)))
     summary = history.summary and f"\n\nA summary of them:\n{cut(history.summary, room // 2)}"
-    writes = _writes(history, shown, min(room // 4, _LONGEST_LIST))
+    writes = writes_made(history, shown, min(room // 4, _LONGEST_LIST))
     blocks.append(text_block(_LEFT_OUT + summary + writes))
     if first is not task and task.message not in shown:
         blocks += [text_block(_ANSWERING), *_task(history, task)]
@@ -137,12 +137,15 @@ def _task(history: History, task: Task) -> list[Json]:
     return [_cleared(block, block, pointer(task.message, part), 0) for part, block in places]
 
 
-def _writes(history: History, shown: set[int | None], length: int) -> str:
+def writes_made(
+    history: History, shown: Container[int | None] = (), length: int = _LONGEST_LIST
+) -> str:
+    """The latest writes whose results are not in the `shown` messages."""
     made = [write for write in history.writes.made if write.message not in shown]
     lines: list[str] = []
     for write in reversed(made):
         if (length := length - len(line := _line(history, write))) < 0 and lines:
-            lines.append(f"- {len(made) - len(lines)} earlier one(s), which a search finds")
+            lines.append(f"- {len(made) - len(lines)} earlier one(s)")
             break
         lines.append(line)
     title = "\n\nThese calls have been made already. Do not repeat them:\n"

@@ -36,19 +36,31 @@ _ROOM_UNKNOWN = 8000  # For a view that changes although it fits.
 _MANY_ATTACHMENTS = 20  # Providers have stricter limits for a request with more.
 
 
-def room_in(history: History, request: ModelRequest, capacity: float, refused: bool) -> int | None:
-    """The room to shorten for, if a request may have `capacity` tokens. None if there is no need.
+def room_in(
+    history: History, request: ModelRequest, ceiling: float, most_tokens: float, refused: bool
+) -> tuple[int, int] | None:
+    """The room to shorten for, and the size that a whole request may have.
 
-    There is none either if shortening could not help.
+    `ceiling` is a size that has been refused. None if there is no need, or no room to be had.
     """
-    if request.size <= capacity and not refused:
+    limit, scale = request.reply_limit, request.size / request.tokens
+    roomy, tight = 0.8 * ceiling, 0.95 * ceiling
+    if window := limit.window:
+        for_reply = min(limit.wanted, window * 3 // 4 if limit.given else window // 4)
+        roomy = min(roomy, 0.9 * (window - for_reply) * scale)
+        tight = min(tight, 0.9 * (window - max(for_reply // 4, limit.least)) * scale)
+    if request.size <= min(roomy, most_tokens * scale) and not refused:
         return None
     fixed = request.empty_size + _task_size(history) + (0 if history.room else size_of(FETCH_OFFER))
+    # Where the prompt and the task take most of it, the reply and the agent's own number give way.
+    whole = max(roomy, fixed + (tight - fixed) / 2)
+    capacity = min(whole, max(most_tokens * scale, fixed + most_tokens * scale / 2))
     room = int(min(capacity, request.size) - fixed)
-    return room if room >= _LEAST_ROOM else None
+    needed = refused or request.size > capacity
+    return (room, int(min(whole, 2 * capacity))) if needed and room >= _LEAST_ROOM else None
 
 
-def plan(history: History, room: int) -> dict[str, Json] | None:
+def plan(history: History, room: int, capacity: int) -> dict[str, Json] | None:
     view, task = history.view, history.task
     assert task is not None
     sizes = [size_of(message) for message, _ in view]
@@ -70,6 +82,8 @@ def plan(history: History, room: int) -> dict[str, Json] | None:
         found["summarised"] = len(view)
     elif older > goal * 4 // 3 and sum(sizes[:start]) > room // 8:
         found["summarised"] = start
+    if found.get("summarised"):
+        found["portion"] = capacity * BYTES_PER_TOKEN // 2
     return {"room": room, **found} if any(found.values()) else None
 
 

@@ -30,11 +30,11 @@ _LEAST_PORTION = 200
 class Summariser:
     """Folds the first `count` messages of a view into the history's summary."""
 
-    def __init__(self, history: History, count: int) -> None:
+    def __init__(self, history: History, count: int, portion: int) -> None:
         self.summary = history.summary
         self._words = min(history.room // 15, _MOST_WORDS)
         self._longest = history.room // 2
-        self._portion = 2 * history.room  # Characters, so about two thirds of the room.
+        self._portion = portion  # The characters of the record that one request takes.
         self._task = "\n".join(map(text_of, history.task.blocks)) if history.task else ""
         self._lines: list[str] = []
         for position, (message, origin) in enumerate(history.view[:count]):
@@ -59,7 +59,7 @@ class Summariser:
         self._taken = len(lines)
         parts = {
             "task": cut(self._task, portion // 8),
-            "earlier_summary": cut(self.summary, min(self._longest, portion)),
+            "earlier_summary": cut(self.summary, min(self._longest, portion // 2)),
             "record": "\n".join(lines),
         }
         text = "\n".join(f"<{tag}>\n{part}\n</{tag}>" for tag, part in parts.items() if part)

@@ -70,6 +70,7 @@ class Turn:
                 content = result_content(result.output)
             else:
                 content = tracker.failure(call["name"], result.failure.message)
+                content += result.error.writes if isinstance(result.error, AgentStopped) else ""
             if edits := result.edits:
                 content = _after_note(_EDITED.format(as_text(edits)), content)
             blocks.append(tool_result(call, content, is_error=result.failure is not None))

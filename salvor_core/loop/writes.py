@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ..context import call_identity
 from ..specs import Tool
-from ..values import Json, hash_value
+from ..values import Json
 
 
 class Write(NamedTuple):
@@ -41,10 +42,11 @@ class Writes:
         self._index = {key: each for key, each in self._index.items() if each is not write}
         self._in_view.append((write, message, part))
 
-    def forget(self, is_shown: Callable[[int, int], bool]) -> None:
+    def forget(self, is_shown: Callable[[int, int], bool], latest: int) -> None:
+        """A repeat in the `latest` message stays, or the model could never insist on it."""
         in_view, self._in_view = self._in_view, []
         for write, message, part in in_view:
-            if is_shown(message, part):
+            if is_shown(message, part) or write.message != message == latest:
                 self._in_view.append((write, message, part))
             else:
                 self._forgotten.setdefault(write.tool, []).append(write)
@@ -55,33 +57,11 @@ class Writes:
             return None
         for write in self._forgotten.pop(tool.name, ()):
             for each in _inputs_of(write):
-                self._index[_identity(tool, each)] = write
-        return self._index.get(_identity(tool, input))
+                self._index[call_identity(tool, each)] = write
+        return self._index.get(call_identity(tool, input))
 
 
 def _inputs_of(write: Write) -> Iterator[Json]:
     yield write.input
     if write.edits and isinstance(write.input, dict):
         yield write.input | write.edits
-
-
-def _identity(tool: Tool, input: Json) -> str:
-    """It goes by the schema and not by the tool's code, which a replay may lack."""
-    schema = tool.input_schema
-    if isinstance(input, dict) and isinstance(schema, dict):
-        parameters = schema.get("properties", {}).items()
-        input = {
-            k: v["default"] for k, v in parameters if v is not True and v and "default" in v
-        } | input
-    return hash_value([tool.name, _plain(input)])
-
-
-def _plain(value: Json) -> Json:
-    """Models spell one value in several ways: 5, 5.0 and "5", or null and nothing."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if type(value) in (int, float):
-        return str(int(value) if value == int(value) else value)
-    return value

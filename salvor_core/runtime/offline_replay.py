@@ -17,7 +17,7 @@ from .bounded_cache import BoundedCache
 from .programs.loader import Programs
 from .programs.program import Program
 from .queries import Reader
-from .unfinished_calls import result_of_unfinished
+from .unfinished_calls import note_late_errors, result_of_unfinished
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,7 @@ class Replays:
             await self.replay(events, program, dialogue=dialogue)
             dialogue.close(partial(result_of_unfinished, events))
             history = dialogue.history
+            note_late_errors(events, history.unconfirmed)
         assert history is not None
         # A run that has yet to ask its model may follow one that has not come to rest.
         if logs and any(event.kind == "ModelCallRequested" for event in logs[0]):

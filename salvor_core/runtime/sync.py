@@ -23,7 +23,7 @@ def run_sync(
 ) -> Run[T]:
     """Open a runtime, start the program, and close it. Options are those of `open` and `start`."""
     refuse_in_flow("run_sync", "ctx.run(program, input)")
-    start = _take(options, "labels", "budgets", "after")
+    start = _take(options, "labels", "budgets", "after", "messages")
     run_id = str(uuid.uuid4()) if (chosen := options.pop("run_id", None)) is None else chosen
     return _drive(
         lambda runtime: runtime.start(program, input, run_id=run_id, **start), run_id, options

@@ -1,9 +1,9 @@
 """What a model is told about the tool calls of a turn that was cut short."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, cast
 
-from ..context import Result, edits_in
+from ..context import Result, UnconfirmedWrites, edits_in
 from ..log import CALL_NOTES, AnyEvent, Failure, Suspend, decode_output, kinds
 from ..loop import unfinished
 from ..values import Json, brief_json
@@ -24,7 +24,9 @@ def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | No
     if last.kind == "WriteResolved":
         output = decode_output(last.payload.get("output"))
         if isinstance(output, Failure):
-            return unfinished(output.message, edits, ran=output.performed)
+            return unfinished(
+                output.message, edits, ran=output.performed or output.kind == "unconfirmed"
+            )
         return Result(output, edits=edits)
     if last.kind == "ToolCallCompleted":
         return unfinished("This call was made, and asked a question that was not answered.", edits)
@@ -32,6 +34,18 @@ def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | No
         note = "This call was started and did not finish; its outcome is unknown."
         return unfinished(note, edits)
     return unfinished("The outcome of this call is unknown: it may or may not have happened.")
+
+
+def note_late_errors(events: Sequence[AnyEvent], unconfirmed: UnconfirmedWrites) -> None:
+    """Add the writes that answered with an error after their run's end, where no replay goes."""
+    for event in events:
+        if event.kind == "WriteResolved":
+            failure, call = decode_output(event.payload.get("output")), events[event.payload["seq"]]
+            is_error = isinstance(failure, Failure) and failure.kind == "unconfirmed"
+            if is_error and call.kind == "ToolCallRequested":
+                unconfirmed.add(
+                    call.payload["tool"], call.payload["input"], str(failure), event.seq
+                )
 
 
 def _stopped_agent(events: Sequence[AnyEvent], later: Sequence[AnyEvent]) -> Result:
@@ -50,7 +64,10 @@ def _stopped_agent(events: Sequence[AnyEvent], later: Sequence[AnyEvent]) -> Res
                 continue  # The call is not over.
             open_calls.pop(end.payload["seq"], None)
             call, output = events[end.payload["seq"]], end.payload.get("output")
-            failed = isinstance(failure := decode_output(output), Failure) and not failure.performed
+            failure = decode_output(output)
+            failed = isinstance(failure, Failure) and not failure.performed
+            if isinstance(failure, Failure) and failure.kind == "unconfirmed":
+                open_calls[call.seq] = _described(cast(kinds.ToolCallRequested, call.payload))
             is_change = call.payload.get("effect") != "read" and not _was_not_performed(end)
             if call.kind == "ToolCallRequested" and is_change and not failed:
                 made.append(f"{_described(call.payload)}: {brief_json(output, 300)}")

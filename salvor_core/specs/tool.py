@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeAlias
 
 from typing_extensions import TypeVar
 
-from ..values import InvalidValue, Json, SalvorError, as_text, check_intact, check_names
+from ..values import InvalidValue, Json, SalvorError, as_text, brief, check_intact, check_names
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -204,9 +204,14 @@ class Tool(ABC):
         return f"<Tool {self.name} [{self.effect}]>"
 
 
-def check_key_path(path: str) -> str:
+def check_key_path(path: str, schema: Json = None) -> str:
+    """With the tool's input `schema`, the path must also begin with one of its arguments."""
     if not all(path.split(".")):
         raise InvalidValue(f"idempotency key path `{path}` has an empty segment")
+    names = schema.get("properties") if isinstance(schema, dict) else None
+    if names and path.partition(".")[0] not in names and not schema.get("additionalProperties"):
+        listed = brief(", ".join(names), 300)
+        raise InvalidValue(f"idempotency key path `{path}` names none of the arguments: {listed}")
     return path
 
 

@@ -59,6 +59,7 @@ class ServerOptions(TypedDict, total=False):
     without: Sequence[str]
     effect_overrides: Mapping[str, Effect]
     idempotency_keys: Mapping[str, str]
+    key_labels: Sequence[str]
     approval: bool | Sequence[str]
     errors_final: bool
 
@@ -119,6 +120,7 @@ class ServerTable(Table):
     without: list[str] = []
     effect_overrides: dict[str, Annotated[Effect, one_of(*EFFECTS)]] = {}
     idempotency_keys: dict[str, str] = {}
+    key_labels: list[str] = []
     approval: _Approval = False
     errors_final: bool = False
 
@@ -197,7 +199,7 @@ class ServerSettings:
         self.only = table.only
         self.without = table.without
         self.effect_overrides = table.effect_overrides
-        self.idempotency_keys = table.idempotency_keys
+        self.idempotency_keys, self.key_labels = table.idempotency_keys, table.key_labels
         self.approval = table.approval
         self.errors_final = table.errors_final
 

@@ -224,6 +224,8 @@ def _note_unknown(name: str, key: str) -> None:
     if close := get_close_matches(name[:100].lower(), known, 1, cutoff=0.8):
         raise InvalidValue(f"unknown key `{key}.{brief(name)}`; did you mean `{close[0]}`?")
     if not name.startswith(("_", "$", "/")):  # The usual stand-ins for a comment.
+        if re.search("(requir|need|ask).*(approv|confirm)", name, re.IGNORECASE):
+            raise InvalidValue(f"unknown key `{key}.{brief(name)}`; did you mean `approval`?")
         logger.warning("`%s.%s` is not a key that Salvor knows, and is ignored", key, brief(name))
 
 

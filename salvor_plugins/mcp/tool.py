@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Mapping
 
 import mcp_types as types
 
@@ -18,7 +19,14 @@ from salvor_core import (
     canonical_json,
     validate_against_schema,
 )
-from salvor_core.specs import Attempt, Effect, Unconfirmed, UnusableOutput, key_at_path
+from salvor_core.specs import (
+    Attempt,
+    Effect,
+    Unconfirmed,
+    UnusableOutput,
+    check_key_path,
+    key_at_path,
+)
 from salvor_core.toolkit import as_text, brief, join_violations, serialize
 
 from . import pool
@@ -37,6 +45,8 @@ class McpTool(Tool):
         self._listed, self._settings = listed, settings
         self._warned = False
         self._key_path = settings.idempotency_keys.get(listed.name)
+        if self._key_path is not None:
+            check_key_path(self._key_path, listed.input_schema)
         self.name, hints = name, listed.annotations
         self.effect = settings.effect_overrides.get(listed.name) or _hinted_effect(hints)
         approval = settings.approval
@@ -53,7 +63,7 @@ class McpTool(Tool):
         settings = self._settings
         return (
             *(settings.target, self._listed.name, serialize(self.definition())),
-            *(self.asks_approval, self._key_path, self._errors_final),
+            *(self.asks_approval, self._key_path, tuple(settings.key_labels), self._errors_final),
             *(settings.timeout, settings.max_timeout, settings.startup_timeout),
         )
 
@@ -76,6 +86,17 @@ class McpTool(Tool):
     def declared_key(self, input: Json) -> str | None:
         path = self._key_path
         return None if path is None else key_at_path(self.name, path, input)
+
+    def key_in_run(self, input: Json, labels: Mapping[str, str]) -> str | None:
+        key, names = self.declared_key(input), self._settings.key_labels
+        if key is None or not names:
+            return key
+        if missing := [name for name in names if not labels.get(name)]:
+            raise InvalidValue(
+                f"tool `{self.name}` has `{brief(missing[0])}` among its key_labels, and the run"
+                " has no such label"
+            )
+        return f"{key}:{canonical_json({name: labels[name] for name in names})}"
 
     def check_names(self, input: Json, exact: bool) -> None:
         """The server gets every key, so only its own schema can say that one is unknown."""

@@ -78,3 +78,13 @@ async def test_a_killed_runtime_takes_its_servers_along_and_leaves_the_write_in_
     async with Runtime.open(store) as runtime:
         assert (await runtime.get("r-1")).state == "needs_reconciliation"
     assert small.ledger == ["pay"]
+
+
+async def test_key_labels_keep_two_tenants_keys_apart(small):
+    tools = small.tools(idempotency_keys={"pay": "cents"}, key_labels=["tenant"])
+    async with Runtime.open("memory://", tools=tools.values()) as runtime:
+        graph = Graph.parse(one_step("pay"))
+        for tenant in ("acme", "globex", "acme"):
+            await runtime.start(graph, {"cents": 5}, labels={"tenant": tenant})
+        assert "no such label" in (await runtime.start(graph, {"cents": 5})).error
+    assert small.ledger == ["pay", "pay"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import zlib
 
 import pytest
 from world import kinds
@@ -12,9 +13,11 @@ from salvor_core import (
     AnswerRejected,
     Budgets,
     ConfigError,
+    InvalidValue,
     ModelError,
     Pricing,
     TextDelta,
+    document,
     flow,
     image,
     tool,
@@ -293,3 +296,68 @@ async def test_a_fallback_that_could_not_be_called_is_refused_at_the_start(runti
     spare = Agent("nowhere")
     with pytest.raises(ConfigError, match="nowhere"):
         await runtime.start(Agent("m", client=ScriptedModel(["hi"]), fallback=spare), "go")
+
+
+async def test_an_outage_that_lasts_can_be_left_for_another_model(runtime, reopen):
+    model = refusing(lambda request: request["model"] == "m", retryable=True)
+    run = await runtime.start(Agent("m", name="a", client=model), "go")
+    async with reopen(agents=[Agent("n", name="a", client=model)]) as other:
+        assert '{"take_up": true}' in (await other.resume(run.id)).error
+        assert (await other.resume(run.id, {"take_up": True})).output == "n None"
+
+
+async def test_a_higher_limit_overrules_a_guess_at_the_models_own(runtime):
+    def reply(request):
+        if request["max_tokens"] > 12_000:
+            raise ModelError("too many", billed=False, kind="reply_limit")
+        return needing(10_000)(request)
+
+    run = await runtime.start(Agent("m", client=ScriptedModel(reply)), "go")
+    assert (await runtime.resume(run.id, {"max_response_tokens": 10_000})).output == "done"
+
+
+# What else a model must not be left to get wrong
+
+
+async def test_the_parent_of_a_sub_agent_that_refuses_is_told_of_its_writes(runtime, world):
+    script = ScriptedModel([calls("pay", n=7), {"content": "no", "stop_reason": "refusal"}])
+    helper = Agent("m", name="h", tools=[world.pay], client=script)
+    agent = Agent(
+        "m", tools=[helper.as_tool()], client=ScriptedModel([calls("h", input="x"), "ok"])
+    )
+    await runtime.start(agent, "go")
+    told = agent.client.requests[-1]["messages"][-1]["content"][0]["content"]
+    assert "refusal" in told and '`pay` with {"n":7} gave: {"paid":7}' in told
+
+
+async def test_a_tool_may_gain_a_key_while_its_run_is_open(runtime, world):
+    def desk(**options):
+        pay = tool(world.pay.__wrapped__, **options)
+        turns = [calls("pay", n=n) for n in (1, 2, 2)]
+        script = ScriptedModel([*turns, "done"])
+        return Agent("m", name="a", tools=[pay], client=script)
+
+    run = await runtime.start(desk(), "go", budgets=Budgets(max_steps=1))
+    await runtime.lend(run.id, desk(idempotency_key="n"))
+    run = await runtime.resume(run.id, {"extend": {"steps": 9}})
+    assert (run.output, world.ledger) == ("done", [1, 2])
+
+
+async def test_a_key_that_names_no_argument_is_refused_before_the_run(runtime, world):
+    pay = tool(world.pay.__wrapped__, idempotency_key="number")
+    with pytest.raises(InvalidValue, match="`number` names none of the arguments: n"):
+        await runtime.start(Agent("m", tools=[pay], client=ScriptedModel(["hi"])), "go")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+async def test_a_small_pdf_of_many_pages_reserves_for_each(runtime, packed):
+    pages = b"<</Type /Pages>>" + b"<</Type /Page>>" * 60
+    if packed:
+        pages = b"<</Type/ObjStm/N 61>>\nstream\r\n" + zlib.compress(pages) + b"\nendstream"
+    agent = Agent("m", pricing=Pricing(1, 0), client=ScriptedModel(["read"]))
+    task = ["Read it.", document(b"%PDF-1.5\n" + pages)]
+    states = [
+        (await runtime.start(agent, task, budgets=Budgets(max_cost_usd=cap))).state
+        for cap in (0.59, 0.61)
+    ]
+    assert states == ["budget_exceeded", "completed"]

@@ -189,3 +189,10 @@ async def test_a_history_that_a_provider_would_refuse_makes_no_run(runtime, mess
     with pytest.raises(InvalidValue, match=says):
         await runtime.start(Agent("m", client=ScriptedModel(["hi"])), "go", messages=messages)
     assert await runtime.list() == []
+
+
+async def test_an_agent_that_is_handed_to_again_has_no_fresh_budget(runtime):
+    model = ScriptedModel(lambda r: calls(r["tools"][0]["name"]))
+    second = Agent("m", name="b", handoffs=["a"], budgets=Budgets(max_steps=2), client=model)
+    run = await runtime.start(Agent("m", name="a", handoffs=[second], client=model), "go")
+    assert (run.state, run.steps) == ("budget_exceeded", 5)

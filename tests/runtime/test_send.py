@@ -258,3 +258,15 @@ async def test_only_the_first_message_brings_a_history(runtime, agent):
     with pytest.raises(WrongState, match="has begun already"):
         await runtime.send(agent, "c", "again", messages=earlier)
     assert texts(await runtime.conversation("c")) == ["a", "b", "hi", "re: hi"]
+
+
+async def test_a_stop_just_as_a_structured_answer_arrives_leaves_no_call_unanswered(runtime):
+    async def answer(request):
+        assert not broken_rule(request["messages"])
+        if not request["messages"][1:]:  # As `abandon` does from another process.
+            await runtime.store.post((await runtime.list())[0].id, b'{"verb":"abandon","at":0}')
+        return calls("salvor_answer", ok=True)
+
+    agent = Agent("m", output_schema={"type": "object"}, client=ScriptedModel(answer))
+    assert (await runtime.send(agent, "c", "one")).state == "abandoned"
+    assert (await runtime.send(agent, "c", "two")).output == {"ok": True}

@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from strict_model import StrictModel, last_result
+from strict_model import StrictModel, is_summary, last_result
 from world import kinds
 
 from salvor_core import Agent, Budgets, InvalidValue, Pricing, TextDelta, hash_value, image, tool
@@ -266,3 +266,46 @@ async def test_a_long_history_from_elsewhere_is_summarised_in_portions(runtime, 
 def test_other_values_of_history_are_refused(history):
     with pytest.raises(InvalidValue, match="history is"):
         Agent("m", history=history)
+
+
+@pytest.mark.parametrize("history", ["auto", 3000])
+@pytest.mark.parametrize("knows", ["limits", "refusal"])
+async def test_a_task_that_takes_most_of_the_window_leaves_room_to_work(runtime, history, knows):
+    model = StrictModel(steps(*reading(30), "done"), window=32_000, knows=knows)
+    agent = Agent("m", tools=[page], history=history, client=model)
+    assert (await runtime.start(agent, "word " * 17_000)).output == "done"
+
+
+async def test_a_model_can_insist_on_a_write_whose_result_never_fits(runtime):
+    ledger = []
+
+    @tool
+    async def export():
+        ledger.append(1)
+        return "x " * 20_000
+
+    model = StrictModel(steps(*[calls("export")] * 3, "done"))
+    await runtime.start(Agent("m", tools=[export], client=model), "Export.")
+    assert ledger == [1, 1]
+
+
+async def test_a_refusal_to_summarise_keeps_the_last_summary(runtime, world):
+    model = StrictModel(steps(*paying(range(200)), "done"))
+    summarise = model._turns
+
+    def refuse_later(request):
+        if is_summary(request) and model.summaries:
+            return {"content": "I cannot.", "stop_reason": "refusal"}
+        return summarise(request)
+
+    model._turns = refuse_later
+    await runtime.start(Agent("m", tools=[world.pay], budgets=LONG, client=model), "Pay.")
+    assert "SUMMARY 1" in json.dumps(model.taken[-1]) and "I cannot" not in json.dumps(model.taken)
+
+
+async def test_a_window_that_a_refusal_stated_is_known_to_later_messages(runtime):
+    model = StrictModel(lambda _: "noted", knows="refusal")
+    agent = Agent("m", client=model)
+    for _ in range(5):
+        await runtime.send(agent, "c", "hello")
+    assert model.refusals == 1

@@ -1,5 +1,7 @@
 """A write that answers with an error, and may have acted all the same."""
 
+import asyncio
+
 import pytest
 
 from salvor_core import Agent, flow, tool
@@ -69,3 +71,38 @@ async def test_it_stays_in_doubt_in_a_flow_and_under_a_declared_key(runtime, whe
     agent = Agent("m", tools=[pay], client=ScriptedModel([calls("pay", cents=1), "done"]))
     run = await runtime.start(direct if where == "flow" else agent, "go")
     assert (run.state, ledger) == ("needs_reconciliation", [1])
+
+
+async def test_approving_another_call_does_not_free_the_one_that_may_have_acted(runtime):
+    pay, ledger = bank()
+    turns = [calls("pay", cents=n) for n in (1, 2, 3, 1.0)]
+    run = await runtime.start(Agent("m", tools=[pay], client=ScriptedModel(turns)), "go")
+    assert '{"cents":1}' in run.waits[0].reason and "upstream timed out" in run.waits[0].reason
+    run = await runtime.resume(run.id, {"approved": True})
+    assert (ledger, "the same call" in run.waits[0].reason) == ([1, 2, 3], True)
+
+
+async def test_an_approval_that_was_asked_for_before_the_error_lifts_nothing(runtime):
+    pay, ledger = bank(approval=lambda cents: cents == 200)
+    turns = [calls("pay", cents=200) + calls("pay", cents=1), calls("pay", cents=3)]
+    run = await runtime.start(Agent("m", tools=[pay], client=ScriptedModel(turns)), "go")
+    run = await runtime.resume(run.id, {"approved": True})
+    assert (ledger, run.waits[0].value["input"]) == ([1, 200], {"cents": 3})
+
+
+async def test_an_error_that_comes_after_an_interrupt_counts(runtime):
+    began, go_on = asyncio.Event(), asyncio.Event()
+
+    @tool
+    async def pay():
+        began.set()
+        await go_on.wait()
+        raise Unconfirmed("upstream timed out")
+
+    agent = Agent("m", tools=[pay], client=ScriptedModel(lambda _: calls("pay")))
+    first = asyncio.create_task(runtime.send(agent, "c", "pay"))
+    await began.wait()
+    await runtime.abandon((await runtime.list())[0].id)
+    go_on.set()
+    await first
+    assert [wait.kind for wait in (await runtime.send(agent, "c", "well?")).waits] == ["approval"]

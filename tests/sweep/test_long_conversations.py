@@ -1,4 +1,4 @@
-"""Real processes, killed at random, against a provider with a small window and an outside ledger."""
+"""Real processes, killed at random, against a provider with a small window, and a ledger."""
 
 import json
 import random
@@ -35,7 +35,8 @@ def find(n: int, call: ToolCall):
     return f"paid {n}" if call.idempotency_key in ledger.read_text() else NOT_PERFORMED
 
 agent = Agent(
-    "small", name="payer", tools=[pay], client=client_for("anthropic:small", base_url=url, api_key="k"),
+    "small", name="payer", tools=[pay],
+    client=client_for("anthropic:small", base_url=url, api_key="k"),
     budgets=Budgets(max_steps=5000, max_cost_usd=100), pricing=Pricing(1, 5),
 )
 

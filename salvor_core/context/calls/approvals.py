@@ -71,8 +71,8 @@ async def seek_approval(
     """
     reason = question = f"approval required to call `{tool.name}`"
     traceback = approval = None
-    if tool.name in (lane.scope.unconfirmed or ()):
-        reason += ", because its last call answered with an error and may have acted all the same"
+    if (unconfirmed := lane.scope.unconfirmed) and (warning := unconfirmed.warning(tool, input)):
+        reason += f", because {warning}"
     if recorded := await lane.peek_recorded():
         if not _is_approval(recorded):
             return None
@@ -93,6 +93,8 @@ async def seek_approval(
             return Approval("refused")
         whole = wait.seq > lane.cursor.old_ends.get(lane.name, -1)
         earlier, approval = approval, Approval("granted", wait.payload["value"]["input"], whole)
+        if unconfirmed:
+            unconfirmed.approved(tool, input, wait.seq)
         if earlier is not None:
             approval.volatile.update(_differences(earlier.shown, approval.shown))
         if not lane.before_upgrade:

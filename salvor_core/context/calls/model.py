@@ -123,8 +123,7 @@ class ModelCall:
         if usage.get("input_tokens"):
             self.request.measured(tokens - usage["output_tokens"], usage["output_tokens"])
         if outcome.kind == "ModelCallFailed":
-            kind, limit = outcome.payload.get("kind"), outcome.payload.get("limit")
-            reply_limit.learn(kind, limit, self.request.tokens)
+            reply_limit.learn(outcome.payload, self.request.tokens, self._shortens)
             self.failures += "redone" not in outcome.payload
             self.cut_off += "redone" in outcome.payload
         elif "retrying" in outcome.payload:
@@ -136,6 +135,11 @@ class ModelCall:
                 await lane.commit()
                 await lane.services.clock.sleep(pause)
         return outcome
+
+    @property
+    def _shortens(self) -> bool:
+        """Whether the caller could answer a full window with a shorter request."""
+        return self.own_wording and (len(self.request.messages) > 1 or self.purpose is not None)
 
     def _reserve(self, intent: ModelIntent, cost_usd: float, tokens: int) -> None:
         for meter in self.lane.scope.meters:
@@ -171,14 +175,14 @@ class ModelCall:
             pause = error.retry_after or backoff(self.failures + 1, 0.5, 8.0)
             again = error.retryable and self.failures < client.max_retries
             again = again and pause <= _LONGEST_PAUSE
-            if request.reply_limit.could_help(error.kind, error.limit, request.tokens):
+            refusal = {"kind": error.kind, "limit": error.limit}
+            if request.reply_limit.could_help(refusal, request.tokens, self._shortens):
                 again, pause = True, 0.0
             fields = present(
                 error=to_json(str(error) or describe_exception(raised)),
                 retryable=error.retryable or None,
                 retrying=again or None,
-                kind=error.kind,
-                limit=error.limit,
+                **refusal,
             ) | (charge_for(worst_case_of(intent)) if error.billed else {})
             services.on_text(AttemptRestarted(intent.run_id, intent.seq, lane.name))
             return lane.close_call(intent, kinds.ModelCallFailed, fields), pause * again

@@ -114,7 +114,7 @@ class RecordedCall:
         lane = self.lane
         live, unconfirmed = not intent_is_next and lane.live, lane.scope.unconfirmed
         if unconfirmed and not intent_is_next:
-            self.asked |= self.tool.name in unconfirmed
+            self.asked |= unconfirmed.warning(self.tool, self.called) is not None
         may_ask = (self.tool.asks_approval or self.asked) if live else not intent_is_next
         if may_ask and self.approval != "granted":
             approval = await seek_approval(
@@ -125,8 +125,6 @@ class RecordedCall:
             if self.approval == "refused":
                 return self._failed(refusal(lane, self.tool).failure)
             self.granted = approval if self.approval == "granted" else None
-            if unconfirmed and self.granted:
-                unconfirmed.discard(self.tool.name)
         at_once = live and not may_ask and lane.has_slot and not lane.scope.meters
         outcome, lost = await (self._start() if at_once else self._intent_and_outcome()), 0
         while outcome.kind == "ToolCallNotPerformed":
@@ -141,7 +139,7 @@ class RecordedCall:
             if key := outcome.payload.get("open_key"):
                 lane.open_keys[self._identity] = key
             if output.kind == "unconfirmed" and unconfirmed is not None:
-                unconfirmed.add(self.tool.name)
+                unconfirmed.add(self.tool.name, self.input, output.message, outcome.seq)
             return self._failed(output)
         if isinstance(output, Suspend):
             wait = await open_wait(lane, "tool", output.reason, output.input_schema)
@@ -218,7 +216,10 @@ class RecordedCall:
         compared = {"tool": self.tool.name, "input": self.input, "effect": self.tool.effect}
         # A derived key follows from what is compared already, so only a chosen one is checked.
         chosen = self.key or self.tool.declares_key
-        if chosen and recorded.payload.get("idempotency_key") and not self.lane.before_upgrade:
+        used = str(recorded.payload.get("idempotency_key") or "")
+        # A tool may come to declare a key while a run is open. Its earlier calls stand.
+        derived = used.startswith("sha256:") and not self.key and "claimed" not in recorded.payload
+        if chosen and used and not derived and not self.lane.before_upgrade:
             try:
                 key = self._declared_key() or self.key
             except Exception:
@@ -364,9 +365,13 @@ class RecordedCall:
                 break
             except Exception as caught:
                 error = cause_of(caught)
+            cause = to_json(describe_exception(error))
+            if self._model_is_told(error, caller):
+                message = f"tool `{tool.name}` answered with an error: {cause}. {_UNCONFIRMED}"
+                recorded = recorded_failure(Failure("unconfirmed", message))
+                break
             tracebacks = tracebacks or Tracebacks(intent.run_id, f"tool `{tool.name}`")
             tracebacks.add(error)
-            cause = to_json(describe_exception(error))
             if self._ends_drive(intent, error):
                 fields = {"error": cause, "traceback": tracebacks.text}
                 lane.close_call(intent, kinds.ToolCallInterrupted, fields)
@@ -374,10 +379,6 @@ class RecordedCall:
             # A `ToolError` promises that nothing happened, but only a promise that can hold counts.
             uncertain |= not isinstance(error, ToolError) or caller.wrote
             uncertain |= still_running(caller.attempt)
-            if self._model_is_told(error, caller):
-                message = f"tool `{tool.name}` answered with an error: {cause}. {_UNCONFIRMED}"
-                recorded = recorded_failure(Failure("unconfirmed", message))
-                break
             if tool.effect == "write" and uncertain:
                 inquiry = self._inquiry(intent)
                 inquiry.begin(cause, tracebacks.text)

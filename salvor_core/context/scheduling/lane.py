@@ -18,6 +18,7 @@ from ...specs import ClaimChange
 from ...values import Json, SalvorError
 from ..errors import CallFailed, ContextError, ErrorStands, OperationCancelled
 from ..meters import BudgetMeter
+from ..repeats import UnconfirmedWrites
 from ..services import Services
 from .scheduler import REPLAYING, Blocked, CallKind, Scheduler
 
@@ -34,8 +35,7 @@ class Scope(NamedTuple):
     batched: bool = False  # Whether a result may share a commit with the next intent.
     patches: Mapping[str, bool] = {}
     is_caught: Callable[[], bool] = bool  # Whether something around it catches a failed call.
-    # Inside an agent: the tools whose last write answered with an error, and may have acted.
-    unconfirmed: set[str] | None = None
+    unconfirmed: UnconfirmedWrites | None = None  # Set inside an agent.
 
 
 class Position:
