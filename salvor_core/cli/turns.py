@@ -52,7 +52,7 @@ class Turns:
                 self._done = info.id
             else:
                 self._views[info.id] = RunView()
-        if self._views:  # The transcript would say that their open calls were not run.
+        if self._views:  # Their open calls are shown as waits, not as part of the transcript.
             messages = await self.runtime.messages(self._done) if self._done else []
         if len(messages) > _RECAP:
             note(f"  [{len(messages) - _RECAP:,} earlier messages]")

@@ -236,8 +236,12 @@ class Asker:
         if plan is None:
             return False
         if "kept" in plan:
+            before = self._request().size
             shortening.clear(history, plan)
-            plan = await ctx.decide(kinds.HistoryShortened, partial(self._plan, ctx, False, False))
+            plan = await ctx.decide(
+                kinds.HistoryShortened,
+                partial(self._plan, ctx, refused and self._request().size >= before, False),
+            )
         if plan is not None:
             shortening.clear(history, plan)
             if count := plan.get("summarised"):
@@ -252,9 +256,9 @@ class Asker:
         most = policy if isinstance(policy, int) else math.inf
         if (sizes := shortening.room_in(history, request, self._ceiling, most, refused)) is None:
             return None
-        if own and callable(policy):
+        if own and callable(policy) and len(history.view) > 1:
             return await shortening.own_plan(history, sizes[0], policy)
-        return shortening.plan(history, *sizes)
+        return shortening.plan(history, *sizes, refused)
 
     async def _summarise(self, ctx: RunCtx, count: int, portion: int) -> str:
         summariser = Summariser(self._history, count, portion)

@@ -41,7 +41,7 @@ def room_in(
 ) -> tuple[int, int] | None:
     """The room to shorten for, and the size that a whole request may have.
 
-    `ceiling` is a size that has been refused. None if there is no need, or no room to be had.
+    `ceiling` is a size that has been refused. None if there is no need.
     """
     limit, scale = request.reply_limit, request.size / request.tokens
     roomy, tight = 0.8 * ceiling, 0.95 * ceiling
@@ -56,11 +56,12 @@ def room_in(
     whole = max(roomy, fixed + (tight - fixed) / 2)
     capacity = min(whole, max(most_tokens * scale, fixed + most_tokens * scale / 2))
     room = int(min(capacity, request.size) - fixed)
-    needed = refused or request.size > capacity
-    return (room, int(min(whole, 2 * capacity))) if needed and room >= _LEAST_ROOM else None
+    if refused or (request.size > capacity and room >= _LEAST_ROOM):
+        return max(room, _LEAST_ROOM), int(min(whole, 2 * capacity))
+    return None
 
 
-def plan(history: History, room: int, capacity: int) -> dict[str, Json] | None:
+def plan(history: History, room: int, capacity: int, refused: bool) -> dict[str, Json] | None:
     view, task = history.view, history.task
     assert task is not None
     sizes = [size_of(message) for message, _ in view]
@@ -82,6 +83,10 @@ def plan(history: History, room: int, capacity: int) -> dict[str, Json] | None:
         found["summarised"] = len(view)
     elif older > goal * 4 // 3 and sum(sizes[:start]) > room // 8:
         found["summarised"] = start
+    if refused and len(view) == 1 and room == _LEAST_ROOM:
+        return None  # It is as short as it gets.
+    if refused and len(view) > 1 and (room == _LEAST_ROOM or not any(found.values())):
+        found["summarised"] = len(view)
     if found.get("summarised"):
         found["portion"] = capacity * BYTES_PER_TOKEN // 2
     return {"room": room, **found} if any(found.values()) else None

@@ -73,7 +73,7 @@ class Speakers:
         if self._failing and event.lane in self._failing and event.kind not in NOTES:
             self._failing.remove(event.lane)
             retried = event.kind == "Suspended" and "after" in event.payload
-            if not (retried or event.kind in _REMEDIES):
+            if not (retried or event.kind in _REMEDIES or "purpose" in event.payload):
                 self._leave_agents(event.lane)
         if rule := _RULES.get(event.kind):
             rule(self, event)

@@ -45,8 +45,11 @@ class McpTool(Tool):
         self._listed, self._settings = listed, settings
         self._warned = False
         self._key_path = settings.idempotency_keys.get(listed.name)
-        if self._key_path is not None:
-            check_key_path(self._key_path, listed.input_schema)
+        try:
+            if self._key_path is not None:
+                check_key_path(self._key_path, listed.input_schema)
+        except InvalidValue as error:  # A server may take arguments that it does not list.
+            logger.warning("for MCP tool `%s`, the %s", brief(name), error)
         self.name, hints = name, listed.annotations
         self.effect = settings.effect_overrides.get(listed.name) or _hinted_effect(hints)
         approval = settings.approval

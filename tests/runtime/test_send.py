@@ -270,3 +270,9 @@ async def test_a_stop_just_as_a_structured_answer_arrives_leaves_no_call_unanswe
     agent = Agent("m", output_schema={"type": "object"}, client=ScriptedModel(answer))
     assert (await runtime.send(agent, "c", "one")).state == "abandoned"
     assert (await runtime.send(agent, "c", "two")).output == {"ok": True}
+
+
+async def test_a_call_that_awaits_approval_is_shown_as_unfinished(runtime, agent):
+    await runtime.send(agent, "c", "refund")
+    [result] = (await runtime.conversation("c"))[-1]["content"]
+    assert result["content"] == "This call has not finished yet."
