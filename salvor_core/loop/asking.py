@@ -41,7 +41,10 @@ _WINDOW_FULL = "model_context_window_exceeded"
 _CUT_OFF = ("max_tokens", _WINDOW_FULL)
 _OUTAGE_HINT = 'To go on with another model, give it to the agent and resume with {"take_up": true}'
 _HINTS = {
-    "too_long": "It cannot be shortened enough. Give the agent a larger model, and resume",
+    "too_long": (
+        "It cannot be shortened enough. Give the agent a larger model and resume, or abandon"
+        " the run"
+    ),
     "attachment": "Resume to go on without the attachment",
     "retired": "Give the agent another model, and resume",
 }

@@ -1,5 +1,6 @@
 """A history from elsewhere, in the shape of Messages or of OpenAI's chat completions."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..specs import Tool
@@ -8,6 +9,8 @@ from .content import as_blocks
 from .history import History, Task, without_reasoning
 from .notes import text_block
 from .writes import Write
+
+_OPENING = "[The conversation begins.]"
 
 
 def accept_messages(given: object, repair: bool = False) -> list[Json]:
@@ -42,7 +45,26 @@ def accept_messages(given: object, repair: bool = False) -> list[Json]:
             message["role"],
             [b for b in blocks if b not in lone] if lone else message["content"],
         )
-    return paired
+    return paired if repair else _as_providers_need(paired)
+
+
+def _as_providers_need(messages: list[Json]) -> list[Json]:
+    """Other bots greet first, and number their calls afresh in each turn."""
+    used: set[str] = set()
+    renamed: dict[str, deque[str]] = {}
+    for block in (block for message in messages for block in as_blocks(message["content"])):
+        if block["type"] == "tool_use":
+            given = block["id"]
+            while block["id"] in used:
+                block["id"] += f"_{len(used)}"
+            used.add(block["id"])
+            renamed.setdefault(given, deque()).append(block["id"])
+        elif block["type"] == "tool_result":
+            if not (ids := renamed.get(block["tool_use_id"])):
+                raise InvalidValue(f"the messages answer {brief_json(block['tool_use_id'])} twice")
+            block["tool_use_id"] = ids.popleft()
+    greets = bool(messages) and messages[0]["role"] == "assistant"
+    return [{"content": _OPENING, "role": "user"}, *messages] if greets else messages
 
 
 def import_messages(history: History, messages: Sequence[Json], tools: Mapping[str, Tool]) -> None:
@@ -51,7 +73,11 @@ def import_messages(history: History, messages: Sequence[Json], tools: Mapping[s
     for number, message in enumerate(messages):
         history.append(without_reasoning(message))
         blocks = as_blocks(message["content"])
-        if message["role"] == "user" and history.first_task is None:
+        if (
+            message["role"] == "user"
+            and history.first_task is None
+            and message["content"] != _OPENING
+        ):
             history.first_task = Task(blocks, number, 0)
         for part, block in enumerate(blocks):
             if block["type"] == "tool_use":

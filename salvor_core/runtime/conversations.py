@@ -140,13 +140,12 @@ class Conversation:
                 )
 
     def _check_labels(self, latest: RunInfo, labels: Mapping[str, str]) -> None:
-        for name, value in labels.items():
-            if latest.labels.get(name) != value:
-                raise InvalidValue(
-                    f"{self._subject} does not have {brief_json(value)} as its label"
-                    f" {brief_json(name)}, so it may be somebody else's. Send the labels that it"
-                    " began with, or use another name."
-                )
+        """They may be left out, but some of them would not show that it is this sender's."""
+        if len(labels) > 1 and (differing := labels.items() ^ latest.labels.items()):
+            raise InvalidValue(
+                f"{self._subject} differs in the label {brief_json(min(differing)[0])}, so it may"
+                " be somebody else's. Send all the labels that it began with, or use another name."
+            )
 
     async def _sent(
         self, run_id: str, program: Program, message: object, message_id: str

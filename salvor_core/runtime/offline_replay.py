@@ -75,11 +75,7 @@ class Replays:
 
     def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
         self._programs, self._reader = programs, reader
-        self._services = replace(
-            services,
-            run_child=partial(programs.run_child, live=False),
-            hand_off=partial(programs.hand_off, live=False),
-        )
+        self._services = replace(services, run_child=partial(programs.run_child, live=False))
         self._histories: BoundedCache[History] = BoundedCache(256)  # By run id and length of log.
 
     async def replay(
@@ -88,12 +84,14 @@ class Replays:
         program: Program,
         observer: ReplayObserver | None = None,
         dialogue: Dialogue | None = None,
+        with_code: bool = False,
     ) -> None:
         """Run code against a log. Raises what a drive of that log would before it went live."""
         head = head_of(events)
         if dialogue is None:
             dialogue = await self.dialogue_for(head, program)
-        services = replace(self._services, replay_observer=observer) if observer else self._services
+        hand_off = partial(self._programs.hand_off, live=with_code)
+        services = replace(self._services, replay_observer=observer, hand_off=hand_off)
         async with (execution := Execution(head.run_id, events, services)) as lane:
             await program.run(RunCtx(lane), head.payload["input"], dialogue)
         if execution.outcome.error is not None:

@@ -676,7 +676,7 @@ class Runtime:
         supervisor = self._supervisor
         events = (await supervisor.reader.log(run_id))[1]
         program = await supervisor.programs.load(head_of(events), with_code=with_code)
-        await supervisor.replays.replay(events, program, collector)
+        await supervisor.replays.replay(events, program, collector, with_code=with_code)
 
     @property
     def _supervisor(self) -> Supervisor:

@@ -14,7 +14,7 @@ _ENDS_OF_A_CALL: Final = ("ToolCallCompleted", "ToolCallNotPerformed", "WriteRes
 def result_of_unfinished(events: Sequence[AnyEvent], place: tuple[str, int] | None) -> Result:
     """What to tell the model about a call that gave no result. `place` is where it began."""
     if not any(event.kind in TERMINALS for event in reversed(events)):
-        return unfinished("This call has not finished yet.", ran=False)
+        return Result("This call has not finished yet.")
     lane, start = place or ("", len(events))
     later = [e for e in events[start + 1 :] if e.kind not in CALL_NOTES and _is_within(e, lane)]
     if any(event.kind == "ChildStarted" for event in later):

@@ -1,8 +1,8 @@
-"""What requests may say. Unknown keys are ignored."""
+"""What requests may say. Unknown keys are ignored, unless they look like a slip."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, StrictBool
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from salvor_core import UNSET, Budgets, validate_labels
 
@@ -31,6 +31,8 @@ class NewRun(_Body):
 
 
 class Send(NewRun):
+    model_config = ConfigDict(extra="forbid")  # No older client sends keys of its own here.
+
     agent: str = Field(description="A hash or a name.")
     conversation: str = Field(description="Its name: any text of up to 256 bytes.")
     message: Any
@@ -38,6 +40,7 @@ class Send(NewRun):
         None, description="Or else queue."
     )
     message_id: str | None = Field(None, min_length=1, description="Makes it safe to send twice.")
+    messages: list[Any] | None = Field(None, description="A history, with the first message.")
 
 
 class Start(NewRun):

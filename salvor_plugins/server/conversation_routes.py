@@ -7,11 +7,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from salvor_core import Json
+from salvor_core import Json, State
 
 from . import bodies, replies
 from .control import Control, Server
 from .wire import read, reply, takes, until_client_leaves
+
+_OPEN = [state for state in State if not state.terminal]
 
 router = APIRouter(tags=["conversations"], prefix="/messages")
 
@@ -28,6 +30,7 @@ async def send_message(server: Server, request: Request) -> Response:
         body.message,
         if_busy=body.if_busy or "queue",
         message_id=body.message_id,
+        messages=body.messages,
         detach=True,
         **options,
     )
@@ -45,8 +48,10 @@ async def get_conversation(
         messages = await server.runtime.conversation(conversation)
         labels = {"conversation": conversation}
         latest = await server.runtime.list(labels=labels, newest_first=True, limit=1)
+        unfinished = await server.runtime.list(labels=labels, state=_OPEN)
         unsettled = await _unsettled(server, conversation)
-    return reply({"messages": messages, "run": latest[0].id if latest else None, **unsettled})
+    runs = {"run": latest[0].id if latest else None, "open_runs": [run.id for run in unfinished]}
+    return reply({"messages": messages, **runs, **unsettled})
 
 
 async def _unsettled(server: Control, name: str) -> dict[str, list[Json]]:

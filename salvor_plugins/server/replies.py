@@ -142,6 +142,7 @@ class Sent(Recorded):
 
 class Conversation(Messages):
     run: str | None
+    open_runs: list[str]
     waits: list[Wait]
     doubts: list[Doubt]
 

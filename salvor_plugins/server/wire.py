@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any, TypeVar
 
 from anyio import CancelScope
@@ -52,6 +54,9 @@ def until_client_leaves(request: Request) -> Iterator[None]:
         raise Refused(499, "client_left", "The client closed the connection.")
 
 
+_MOST_STRAY_KEYS = 100
+
+
 async def read_bytes(request: Request) -> bytes:
     limit = request.app.state.control.max_body_bytes
     too_large = Refused(
@@ -77,6 +82,11 @@ async def read(request: Request, shape: type[Body]) -> Body:
     value = parse_json(await read_bytes(request) or b"{}", "the request body", MAX_WRAPPED_DEPTH)
     if not isinstance(value, dict):
         raise InvalidValue("The request body must be a JSON object.")
+    absent = [name for name in shape.model_fields if name not in value]
+    for key in islice((key for key in value if key not in shape.model_fields), _MOST_STRAY_KEYS):
+        # Ignoring a mistyped id would start a second run, and a mistyped budget none at all.
+        if meant := get_close_matches(key[:64].lower(), absent, 1, cutoff=0.8):
+            raise InvalidValue(f"`{brief(key)}` is not a known key. Did you mean `{meant[0]}`?")
     try:
         return shape.model_validate(value, strict=True)
     except ValidationError as error:

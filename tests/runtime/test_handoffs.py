@@ -2,8 +2,9 @@
 
 import pytest
 from pydantic import BaseModel
+from strict_model import broken_rule
 
-from salvor_core import Agent, Budgets, InvalidValue, SalvorError, flow, tool
+from salvor_core import Agent, Budgets, InvalidValue, Runtime, SalvorError, flow, tool
 from salvor_core.testing import ScriptedModel, calls
 
 
@@ -196,3 +197,36 @@ async def test_an_agent_that_is_handed_to_again_has_no_fresh_budget(runtime):
     second = Agent("m", name="b", handoffs=["a"], budgets=Budgets(max_steps=2), client=model)
     run = await runtime.start(Agent("m", name="a", handoffs=[second], client=model), "go")
     assert (run.state, run.steps) == ("budget_exceeded", 5)
+
+
+async def test_an_export_takes_the_agent_that_took_over_along(runtime, tmp_path):
+    await runtime.send(team(), "c", "to billing")
+    await runtime.export_runs(tmp_path / "runs", labels={"conversation": "c"})
+    async with Runtime.open("memory://") as other:
+        await other.import_runs(tmp_path / "runs")
+        assert (await other.send(team(), "c", "hi")).output == "billing here"
+
+
+async def test_check_finds_a_run_whose_speaker_a_deploy_has_removed(runtime, reopen):
+    @tool(approval=True)
+    def pay(n: int): ...
+
+    async with reopen(agents=[team(pay)]) as first:
+        await first.send("triage", "c", "to billing")
+        run = await first.send("triage", "c", "pay")
+    async with reopen(agents=[Agent("m", name="triage", client=ScriptedModel(desk))]) as other:
+        [problem] = await other.check()
+    assert (problem.run_id, "billing" in problem.message) == (run.id, True)
+
+
+async def test_a_greeting_and_call_ids_that_repeat_are_put_right(runtime):
+    call = {"id": "call_0", "function": {"name": "f", "arguments": ""}}
+    turn = [
+        {"role": "assistant", "content": "Hello", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_0", "content": "ok"},
+    ]
+    agent = Agent("m", client=ScriptedModel(lambda _: "ok"))
+    await runtime.start(agent, "Go on.", messages=turn * 3)
+    sent = agent.client.requests[0]["messages"]
+    assert broken_rule(sent) is None
+    assert len({message["content"][-1]["id"] for message in sent[1::2]}) == 3

@@ -105,11 +105,13 @@ async def test_a_message_id_makes_a_double_click_safe(runtime, reopen, agent):
     assert len(agent.client.requests) == 3
 
 
-@pytest.mark.parametrize("labels", [{"tenant": "b"}, {"user": "x"}, {"conversation": "d"}])
+@pytest.mark.parametrize(
+    "labels", [{"tenant": "b", "user": "1"}, {"user": "1"}, {"conversation": "d"}]
+)
 async def test_labels_that_differ_are_refused_even_for_a_message_that_was_sent(
     runtime, agent, labels
 ):
-    await runtime.send(agent, "c", "hi", labels={"tenant": "a"}, message_id="1")
+    await runtime.send(agent, "c", "hi", labels={"tenant": "a", "user": "1"}, message_id="1")
     with pytest.raises(InvalidValue, match="label"):
         await runtime.send(agent, "c", "hi", labels=labels, message_id="1")
 

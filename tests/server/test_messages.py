@@ -46,7 +46,13 @@ def output(site, sent):
 @pytest.mark.usefixtures("store_url")
 def test_any_name_is_a_conversation_of_its_own(site, send):
     for name in ("a", "a/", "a/../b", "..", "a%2F", "é ?#&=+\n", "a\0"):
-        assert read(site, name) == {"messages": [], "run": None, "waits": [], "doubts": []}
+        assert read(site, name) == {
+            "messages": [],
+            "run": None,
+            "open_runs": [],
+            "waits": [],
+            "doubts": [],
+        }
         sent = send(f"to {name}", conversation=name)
         assert output(site, sent) == "Heard 1."
         found = read(site, name)
@@ -99,3 +105,17 @@ def test_a_run_starts_from_messages(site, send):
     assert output(site, site.http.post("/v1/runs", json=body).json()) == "Heard 3."
     refused = site.http.post("/v1/runs", json=body | {"messages": [{"role": "system"}]})
     assert refused.status_code == 400 and "system prompt" in refused.text
+
+
+def test_a_mistyped_key_is_refused_and_starts_nothing(site, send):
+    for key in ("messageId", "label", "ifbusy", "anything"):
+        send("hi", 400, **{key: "x"})
+    for key in ("runId", "lables", "budget"):
+        response = site.http.post("/v1/runs", json={"agent": "desk", "input": "hi", key: "x"})
+        assert (response.status_code, "Did you mean" in response.text) == (400, True)
+    assert site.call(site.runtime.list()) == []
+
+
+def test_the_first_message_may_bring_a_history(site, send):
+    earlier = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert output(site, send("hi", messages=earlier)) == "Heard 3."

@@ -67,7 +67,10 @@ class SoundRun:
                 yield event.seq, f"graph:{event.payload['graph_hash']}"
             elif event.kind == "ChildStarted" and "definitions" in event.payload:
                 yield event.seq, f"graph:{event.payload['hash']}"
-            elif event.kind in ("RunStarted", "ChildStarted") and "definition" in event.payload:
+            elif (
+                event.kind in ("RunStarted", "ChildStarted", "HandedOff")
+                and "definition" in event.payload
+            ):
                 yield event.seq, event.payload["definition"]
             if event.kind in ("GraphRunStarted", "ChildStarted"):
                 yield from ((event.seq, k) for k in event.payload.get("definitions", {}).values())
