@@ -64,7 +64,8 @@ class ModelRequest:
         self.density, self._counted = earlier.density, min(earlier._counted, self.size)
         self.reply_limit.succeed(earlier.reply_limit)
         # What the provider has counted needs no bound by its bytes.
-        new = len(encode(added)) + _TOOL_PREAMBLE_TOKENS
+        new = len(encode(added)) + _attachment_corrections({"content": added})[0]
+        new += _TOOL_PREAMBLE_TOKENS
         new += 0 if self._closing == earlier._closing else len(self._closing)
         self.token_bound = min(self.token_bound, earlier.token_bound + new)
 

@@ -75,7 +75,7 @@ class History:
         self.view.append(Shown(message, len(self.messages)))
         self.messages.append(message)
         if self._added is not None:
-            self._request = None  # It knows nothing of this message's tokens.
+            self._added.append(message)
         elif self._request is not None:
             self._request.append(message)
 
@@ -89,7 +89,8 @@ class History:
         if self.messages and self.messages[-1]["role"] == "user":
             self.messages[-1] = _extended(self.messages[-1], before + blocks)
             last, origin = self.view[-1]
-            self.view[-1], self._request = Shown(_extended(last, before + blocks), origin), None
+            self.view[-1] = Shown(_extended(last, before + blocks), origin)
+            self._added = [*(self._added or ()), *before, *blocks]
         else:
             self.say(before + blocks if before else content)
         number = len(self.messages) - 1

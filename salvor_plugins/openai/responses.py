@@ -89,7 +89,9 @@ class ResponsesClient(OpenAIStyleClient):
                 items[-1]["content"].append(part)
             elif block["type"] in SAID:
                 phase = {k: v for k, v in own.get("item", {}).items() if k == "phase"}
-                items.append({"role": "assistant", "content": block["text"], **phase})
+                # OpenAI needs no `type` here, but llama.cpp does.
+                said = {"type": "message", "role": "assistant", "content": block["text"]}
+                items.append(said | phase)
             elif own and reasoned:
                 items.append(own)
         while items and items[-1].get("type") == "reasoning":

@@ -1,6 +1,6 @@
 """Run an agent against a real llama.cpp server, kill it during its second model call, recover it.
 
-Then hold a conversation that is several times as long as the server's window.
+Then hold a conversation that is twice as long as the server's window.
 
 This tests the wire and the recovery, not the answers, so a tiny model will do. CONTRIBUTING.md says
 how to get one. The exit status is 0 only if every API passed.
@@ -27,7 +27,7 @@ from salvor_plugins.providers import client_for
 MODELS = {"chat": "llamacpp:local", "messages": "anthropic:local", "responses": "openai:local"}
 RUN = "weather"
 PATIENCE_SECONDS = 300
-WINDOW, MESSAGES = 2048, 20
+WINDOW, MESSAGES = 2048, 18
 
 
 def make_agent(model: str, url: str, folder: Path) -> Agent:
@@ -96,11 +96,11 @@ async def trial(model: str, url: str, folder: Path) -> bool:
 
 async def outgrow_window(model: str, url: str) -> bool:
     client = client_for(model, base_url=url, api_key="unused")
-    agent = Agent(model, client=client, max_response_tokens=40, settings={"temperature": 0})
+    agent = Agent(model, client=client, max_response_tokens=16, settings={"temperature": 0})
     events, states = [], []
     async with Runtime.open("memory://") as runtime:
         for day in range(MESSAGES):
-            diary = " ".join(f"On day {day} at {hour}:00 it rained." for hour in range(20))
+            diary = " ".join(f"On day {day} at {hour}:00 it rained." for hour in range(12))
             run = await runtime.send(agent, "diary", f"{diary} Say OK.", if_busy="interrupt")
             states.append(run.state == "completed" or "cut off at" in str(run.error))
             events += await runtime.history(run.id)

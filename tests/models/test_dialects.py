@@ -253,7 +253,7 @@ async def test_responses_sends_no_ids_once_the_reasoning_is_dropped(link):
     response = await model.ask()
     await model.ask([{"role": "assistant", "content": response["content"][1:]}])
     assert model.server.requests[-1]["input"] == [
-        {"role": "assistant", "content": "Hello.", "phase": "final_answer"}
+        {"type": "message", "role": "assistant", "content": "Hello.", "phase": "final_answer"}
     ]
 
 
