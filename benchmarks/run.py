@@ -6,26 +6,19 @@ It needs only Python: the peers, and this checkout, are installed into `.venv-be
 """
 
 import argparse
-import json
-import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-HERE = Path(__file__).resolve().parent
-VENV = HERE.parent / ".venv-bench"
+from harness import Sample, enter_venv, execute, postgres_server
+
 PEERS = ("langgraph", "dbos")
 POOLED = "--mode async --pool 10"  # LangGraph's quickest settings on Postgres.
-
-Sample = dict[str, Any]
 
 
 @dataclass
@@ -64,22 +57,10 @@ def workloads(store: str) -> list[Workload]:
 SAME_PEERS = {"flow of reads": "chain", "flow of writes": "chain", "many, queued": "many"}
 
 
-def install() -> None:
-    if not VENV.exists():
-        subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
-    pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet"]
-    project = f"{HERE.parent}[postgres,server]"
-    subprocess.run([*pip, "-r", HERE / "requirements.txt", "matplotlib", project], check=True)
-    subprocess.run([*pip, "--force-reinstall", "--no-deps", HERE.parent], check=True)
-
-
 @contextmanager
 def fresh_stores(kind: str) -> Iterator[Callable[[], str]]:
     if kind == "postgres":
-        sys.path.append(str(HERE.parent / "tests"))
-        from postgres_server import PostgresServer
-
-        with PostgresServer() as server:
+        with postgres_server() as server:
             yield server.create_database
         return
     with tempfile.TemporaryDirectory() as folder:
@@ -90,20 +71,6 @@ def fresh_stores(kind: str) -> Iterator[Callable[[], str]]:
             return str(Path(folder, "run", "store.db"))
 
         yield new_file
-
-
-def execute(*command: str) -> Sample:
-    """The line that a benchmark prints, with the time and memory of its whole process."""
-    start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, *command], cwd=HERE, stdout=subprocess.PIPE)
-    assert child.stdout is not None
-    output = child.stdout.read()
-    _, child.returncode, usage = os.wait4(child.pid, 0)
-    if child.returncode:
-        raise SystemExit(f"{' '.join(command)} failed")
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    whole = {"process_seconds": time.perf_counter() - start, "process_mb": megabytes}
-    return json.loads(output or "{}") | whole
 
 
 def sample(who: str, workload: Workload, settings: str, store: str) -> Sample:
@@ -190,9 +157,7 @@ def main() -> None:
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--plot", type=Path, default=Path("benchmarks.png"))
     args = parser.parse_args()
-    if Path(sys.prefix).resolve() != VENV:
-        install()
-        os.execv(VENV / "bin" / "python", [str(VENV / "bin" / "python"), *sys.argv])
+    enter_venv()
     results: dict[str, dict[str, Sample]] = {}
     for store in args.store or ("sqlite", "postgres"):
         rows = results[store] = {}

@@ -11,6 +11,7 @@ import common
 from salvor_core import Agent, Budgets, Graph, ModelClient, RunCtx, Runtime, flow, tool
 
 RUN_ID = "run-0"
+YES = {"enum": ["yes"]}
 
 
 def stepper(effect: Any) -> Any:
@@ -38,7 +39,9 @@ class FakeModel(ModelClient):
         self.turns = turns
 
     async def complete(self, request: dict[str, Any], on_text: Any) -> Any:
-        reply = common.fake_model(len(request["messages"]), self.turns)
+        return self.response(common.fake_model(len(request["messages"]), self.turns))
+
+    def response(self, reply: common.Message, input_tokens: int = 1) -> Any:
         blocks = [
             {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["args"]}
             for call in reply.get("tool_calls", ())
@@ -46,7 +49,7 @@ class FakeModel(ModelClient):
         return {
             "content": blocks or [{"type": "text", "text": reply["content"]}],
             "stop_reason": "tool_use" if blocks else "end_turn",
-            "usage": {"input_tokens": 1, "output_tokens": 1},
+            "usage": {"input_tokens": input_tokens, "output_tokens": 1},
         }
 
 
@@ -54,15 +57,25 @@ def node(kind: str, name: str, **payload: object) -> dict[str, Any]:
     return {"kind": kind, "payload": {"id": name, **payload}}
 
 
+def in_turn(nodes: list[Any]) -> dict[str, Any]:
+    """A document in which each node follows the one before it."""
+    names = [each["payload"]["id"] for each in nodes]
+    edges = [{"from": source, "to": target} for source, target in itertools.pairwise(names)]
+    return {"schema_version": 1, "nodes": nodes, "edges": edges}
+
+
+def gate_after(name: str) -> list[Any]:
+    """An approval, and one more step on the output of that node."""
+    arguments = {key: f"{name}.{key}" for key in ("count", "text")}
+    gate = node("gate", "gate", approval_schema=YES)
+    return [gate, node("tool", "last", tool="step", input=arguments)]
+
+
 def line(steps: int, gated: bool = False) -> Graph:
     nodes = [node("tool", f"s{index}", tool="step") for index in range(steps)]
     if gated:
-        arguments = {name: f"s{steps - 1}.{name}" for name in ("count", "text")}
-        nodes.append(node("gate", "gate", approval_schema={"enum": ["yes"]}))
-        nodes.append(node("tool", "last", tool="step", input=arguments))
-    names = [each["payload"]["id"] for each in nodes]
-    edges = [{"from": source, "to": target} for source, target in itertools.pairwise(names)]
-    return Graph.parse({"schema_version": 1, "nodes": nodes, "edges": edges})
+        nodes += gate_after(f"s{steps - 1}")
+    return Graph.parse(in_turn(nodes))
 
 
 def plan(args: Namespace, step: Any) -> tuple[Any, Any]:
