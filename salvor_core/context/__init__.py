@@ -17,6 +17,7 @@ from .repeats import UnconfirmedWrites, call_identity
 from .reply_limit import DEFAULT_REPLY_TOKENS
 from .request import BYTES_PER_TOKEN, ModelRequest, size_of
 from .results import Reply, Result
+from .scheduling.place import Place, rest
 from .scheduling.scheduler import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, CallKind, Phase
 from .services import ReplayObserver, Services, random_bits
 from .waits import seconds_in

@@ -119,8 +119,8 @@ class Starts:
                     logger.warning("Run %s is held: %s", run_id, held)
                 return run
         except ClaimTaken as taken:
-            if turn:
-                raise  # `send` tries the next place.
+            if turn or after is None:
+                raise  # The claim is the caller's own: `send`, for one, tries the next place.
             winner = (await self._store.claim(taken.key) or b"").decode()
             way_on = "Continue from there"
             if not await self._store.runs(RunQuery(run_id=winner)):

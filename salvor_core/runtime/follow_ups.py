@@ -19,7 +19,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from ..context import Inquiry, Services
+from ..context import Inquiry, Services, rest
 from ..journal import (
     Abandon,
     Journal,
@@ -84,7 +84,11 @@ class FollowUps:
             self._replays.keep(state.head.run_id, state.next_seq, dialogue.history)
 
     async def settled_length(
-        self, run_id: str, wait: bool, give_up: Callable[[], Awaitable[bool]] | None = None
+        self,
+        run_id: str,
+        wait: bool,
+        give_up: Callable[[], Awaitable[bool]] | None = None,
+        follow_up: str = "",
     ) -> int | None:
         """The length of a run's log, or None while its conversation is not at rest."""
         give_up_at = monotonic() + _IN_FLIGHT_TIMEOUT * wait
@@ -92,7 +96,7 @@ class FollowUps:
             writing = row.driven and _has_ended(row)
             if not writing or monotonic() >= give_up_at or (give_up and await give_up()):
                 return None
-            await asyncio.sleep(0.02)
+            await rest(follow_up, asyncio.sleep(0.02))
         return (await find_row(self._store, run_id)).next_seq
 
     async def unsettled(self, run_id: str) -> RunRow | None:
@@ -172,7 +176,7 @@ class FollowUps:
             is_new = any(row.next_seq == 1 and not row.unread for row in rows)
             return not is_new or self._drivers.is_stopping(run_id)
 
-        await self.settled_length(after, True, give_up)
+        await self.settled_length(after, True, give_up, run_id)
 
     async def _inquire(
         self, successor: object, pauses: list[float], journal: Journal, events: Sequence[AnyEvent]

@@ -13,6 +13,7 @@ from ...log import Event, Failure, encode_failure, kinds
 from ...specs import ClaimChange, RunQuery, StoreError, Tool
 from ...values import Json, hash_value
 from ..scheduling.lane import Lane
+from ..scheduling.place import rest
 from ..waits import open_wait
 
 _LOOK_AGAIN = 5.0
@@ -84,7 +85,7 @@ async def _await_claim(
         if working or journal.is_claiming(name):
             if held is not None and held.run_id == journal.run_id and lane.cursor.length > 1:
                 lane.release_slot()  # The holder may be a lane that needs this slot to go on.
-            await asyncio.sleep(pause)
+            await rest(journal.run_id, asyncio.sleep(pause))
             pause = min(pause * 2, 0.2)
             lane.check_not_halted()
         elif held is None or held.status == "unfinished" or tool.effect == "idempotent":

@@ -29,6 +29,7 @@ from ..meters import WorstCase
 from ..request import ModelRequest
 from ..results import Reply, text_in
 from ..scheduling.lane import Lane
+from ..scheduling.place import rest
 from ..scheduling.scheduler import CallKind
 from ..waits import await_retry
 from .attempts import backoff
@@ -133,7 +134,7 @@ class ModelCall:
                 lane.yield_turn()
                 await lane.commit_result()
                 await lane.commit()
-                await lane.services.clock.sleep(pause)
+                await rest(lane.journal.run_id, lane.services.clock.sleep(pause))
         return outcome
 
     @property

@@ -17,6 +17,7 @@ from ...log import SECOND, AnyEvent, format_time, kinds, parse_time, present
 from ...specs import NOT_PERFORMED, StoreError, Tool
 from ...values import Json, describe_exception, to_json
 from ..scheduling.lane import Lane
+from ..scheduling.place import rest
 from ..scheduling.scheduler import SHORT_SLEEP, CallKind
 from ..services import Services
 from ..tracebacks import report_error
@@ -74,7 +75,7 @@ class Inquiry:
                 if stopped_at is None:
                     stopped_at, left = await self._await_stop(), settle_after + 1e-6
                 if stopped_at is not None and left > 0:
-                    await services.clock.sleep(min(left, settle_after))
+                    await rest(self.journal.run_id, services.clock.sleep(min(left, settle_after)))
                     verdict, left = await self._probe(), 0
         except _Unanswered as unanswered:
             self._note_error(unanswered.error, stopped_at)
@@ -126,7 +127,7 @@ class Inquiry:
     async def _await_stop(self) -> int | None:
         give_up_at = monotonic() + _THREAD_TIMEOUT
         while self._running_in() == this_process() and monotonic() < give_up_at:
-            await asyncio.sleep(0.02)
+            await rest(self.journal.run_id, asyncio.sleep(0.02))
         return await self._stopped_at()
 
     def _running_in(self) -> str | None:

@@ -37,6 +37,7 @@ from ..direct_calls import InCall
 from ..errors import ContextError, ToolFailed
 from ..results import Result
 from ..scheduling.lane import Lane
+from ..scheduling.place import rest
 from ..scheduling.scheduler import CallKind
 from ..tracebacks import Tracebacks, report_error
 from ..waits import await_answer, await_retry, open_wait
@@ -390,7 +391,7 @@ class RecordedCall:
                     extra = {**extra, "open_key": intent.payload["idempotency_key"]}
                 recorded = recorded_failure(Failure("handler", message, tries))
                 break
-            await lane.services.clock.sleep(backoff(tries, 0.1, 10.0))
+            await rest(lane.journal.run_id, lane.services.clock.sleep(backoff(tries, 0.1, 10.0)))
             await lane.confirm_ownership(_KINDS[tool.effect])
             lane.check_not_halted()
             attempt, tries = None, tries + 1

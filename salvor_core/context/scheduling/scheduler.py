@@ -31,6 +31,7 @@ from typing import NamedTuple, Protocol
 from ...journal import Ending, Journal, Outcome, Stop, deadline_of
 from ...log import SECOND, AnyEvent, Cursor, Divergence, wait_kind
 from ...specs import Clock
+from .place import place_of
 
 SHORT_SLEEP = 5.0  # Seconds. A longer sleep parks the run and frees its process.
 
@@ -127,6 +128,9 @@ class Scheduler:
         self._sleeper: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._unwound: asyncio.Future[None] | None = None
+        self._place = place_of(run_id) if journal else None
+        if self._place is not None:
+            self._place.attach(self)
         if journal is not None:
             journal.attach(self)
 
@@ -146,6 +150,8 @@ class Scheduler:
         self.running -= 1
         if self.running == 0 and not self.halted:
             asyncio.get_running_loop().call_soon(self._park_if_idle)
+        if self._place is not None:
+            self._place.review()
 
     def open_group(self, name: str, group: Group, watchdog: Callable[[], None]) -> None:
         """The first group's `watchdog` is called every second from now on."""
@@ -176,6 +182,8 @@ class Scheduler:
                 await waker
             finally:
                 self.wake(lane)
+            if self._place is not None:
+                await self._place.take()
         if self.halted:
             raise self.halt()
 
@@ -248,6 +256,8 @@ class Scheduler:
         """End the drive, unless it has ended already. Raise the result."""
         if not self.halted:
             self.halted = Halt(error)
+            if self._place is not None:
+                self._place.let_through()
             for timer in (self._sleeper, self._watchdog):
                 if timer is not None:
                     timer.cancel()
@@ -363,6 +373,8 @@ class Scheduler:
         """The seconds until the next timer, if that is soon enough to wait for in place."""
         journal = self.journal
         if journal is None or journal.release.runnable or journal.next_deadline() is None:
+            return None
+        if self._place is not None and self._place.pool.crowded:
             return None
         timers = [
             deadline_of(w) or 0 for w in journal.state.waits.values() if wait_kind(w) == "timer"

@@ -15,7 +15,7 @@ from .results import ImportConflict
 from .selection import row_of
 from .verifying import SoundRun
 
-_LOCAL_PREFIXES = ("away:", "import:")  # Claims that mean nothing in another store.
+_LOCAL_PREFIXES = ("away:", "import:", "schedule:")  # Claims that mean nothing in another store.
 _FORKS = forks_key("")
 
 
