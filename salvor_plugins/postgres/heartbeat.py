@@ -15,6 +15,7 @@ from .forks import keep_from_children
 from .local_drivers import LocalDrivers
 
 _BEATS_PER_LEASE = 5
+_FIRST_BEAT = 0.1  # Seconds, at most.
 _BEAT = "SELECT salvor.heartbeat(%s, %s, %s, %s, %s, %s::bigint[])"
 
 logger = logging.getLogger("salvor")
@@ -31,6 +32,8 @@ class Heartbeat(threading.Thread):
         self._failing = False
 
     def run(self) -> None:
+        # Registering has renewed the lease, and connecting now would slow the driver's first run.
+        self.stopping.wait(min(self._period / 2, _FIRST_BEAT))
         while not self.stopping.is_set():
             try:
                 with psycopg.connect(

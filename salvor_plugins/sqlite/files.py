@@ -185,10 +185,13 @@ class Files:
     def _connect(self) -> bool:
         """Returns whether the store is new."""
         path = self._path
-        found = formats.read_format(path)
+        self.writer = self._database()
+        found = formats.read_format(self.writer, path)
         if found == 1:
+            self.close_databases()
             formats.migrate(path)
-        self.writer, self._keeper = self._database(), self._database()
+            self.writer = self._database()
+        self._keeper = self._database()
         if found == formats.BLANK:
             path.chmod(0o600)
             self.writer.run("PRAGMA auto_vacuum = FULL")

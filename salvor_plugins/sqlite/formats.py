@@ -1,7 +1,7 @@
 """What the database holds: making the tables, recognising them, and bringing them up to date."""
 
 import os
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from salvor_core.specs import StoreError
@@ -47,11 +47,16 @@ PRAGMA user_version = {FORMAT}
 """
 
 
-def read_format(path: Path) -> int:
-    """`BLANK`, or the format of a store that this version reads. Anything else is refused."""
-    # On closing, a writable connection would move another program's log into its database.
-    mode = "ro" if os.path.exists(f"{path}-wal") else "rw"
-    with closing(Database(path, mode)) as db, db.transaction("DEFERRED"):
+def read_format(writer: Database, path: Path) -> int:
+    """`BLANK`, or the format of a store that this version reads. Anything else is refused.
+
+    Reading through a connection that stays open saves making the side files twice.
+    """
+    # On closing, a writable connection that has read would move another program's log into its
+    # database.
+    has_log = os.path.exists(f"{path}-wal")
+    reader = closing(Database(path, "ro")) if has_log else nullcontext(writer)
+    with reader as db, db.transaction("DEFERRED"):
         return _format_of(db, path)
 
 
