@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..log import SECOND, AnyEvent, Event, Intent, kinds
+from ..log import SECOND, AnyEvent, Event, Intent, Tally, kinds
 from ..specs import Budgets
 from ..values import Json
 
-_ROUNDING = 1e-9  # So that five calls at 0.10 fit under 0.50.
+ROUNDING = 1e-9  # So that five calls at 0.10 fit under 0.50.
 
 
 class WorstCase(NamedTuple):
@@ -37,12 +37,24 @@ class BudgetMeter:
         self.whole_run = whole_run
         self.reserved: dict[int, WorstCase] = {}  # By the id of each intent in flight.
         self.wait: Event[kinds.BudgetExceeded] | None = None  # Open, for more budget.
+        self.account: str | None = None  # Its name in `Children`, once a child spends from it.
+        self.others: Callable[[], Tally] | None = None  # What other runs have used of it.
         self._waiters: list[Callable[[], None]] = []
         self._busy_periods: list[tuple[int, int]] = []
 
     @property
     def money_left(self) -> float:
-        return self.limits.get("cost_usd", math.inf) - self.spent["cost_usd"]
+        return self.limits.get("cost_usd", math.inf) - self.total("cost_usd")
+
+    def total(self, kind: str) -> float:
+        """What this run and the others that share the budget have spent."""
+        return self.spent[kind] + (self.others().spent.get(kind, 0) if self.others else 0)
+
+    def outstanding(self, kind: str) -> float:
+        """What calls in flight have reserved, here and in other runs."""
+        held = 0 if kind == "steps" else sum(getattr(w, kind) for w in self.reserved.values())
+        others = self.others() if self.others else Tally({}, {})
+        return float(held + others.held.get(kind, 0) - others.spent.get(kind, 0))
 
     def crossing(self, worst: WorstCase | None) -> tuple[str, float] | None:
         """The first limit that a call would cross, and the figure. None asks only about time."""
@@ -50,19 +62,20 @@ class BudgetMeter:
             if worst is None and not (kind == "wall_time" and self.whole_run):
                 continue
             if worst is not None and kind == "cost_usd":
-                if (observed := self.spent[kind] + worst.cost_usd) > limit + _ROUNDING:
+                if (observed := self.total(kind) + worst.cost_usd) > limit + ROUNDING:
                     return kind, observed
-            elif self.spent[kind] >= limit:
-                return kind, self.spent[kind]
+            elif self.total(kind) >= limit:
+                return kind, self.total(kind)
         return None
 
     def blocked_by_reservations(self, worst: WorstCase) -> bool:
         """Whether only what other lanes have reserved keeps a call from fitting."""
-        if not self.reserved:
+        if not (self.reserved or self.others):
             return False
-        cost, tokens = map(sum, zip(*self.reserved.values(), strict=True))
-        tokens_left = self.limits.get("tokens", math.inf) - self.spent["tokens"] - tokens
-        return bool(worst.cost_usd > self.money_left - cost + _ROUNDING or tokens_left <= 0)
+        return worst.cost_usd > self.money_left - self.outstanding("cost_usd") + ROUNDING or any(
+            self.total(kind) + self.outstanding(kind) >= self.limits.get(kind, math.inf)
+            for kind in ("steps", "tokens")
+        )
 
     def reserve(self, intent: Intent, worst: WorstCase) -> None:
         self.spent["steps"] += 1

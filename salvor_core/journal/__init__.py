@@ -11,8 +11,21 @@ from .claims import (
     conversation_key,
     deletion_key,
     follow_up_key,
+    unborn_key,
 )
-from .commands import NO_OUTPUT, Abandon, Answer, Command, LookAgain, Resolve, Signal, Wake
+from .commands import (
+    NO_OUTPUT,
+    Abandon,
+    Answer,
+    BudgetGrant,
+    BudgetReport,
+    ChildEnded,
+    Command,
+    LookAgain,
+    Resolve,
+    Signal,
+    Wake,
+)
 from .committer import GroupCommitter
 from .custody import become_copy, become_ours, move_away, not_ours, require_ours, stand_still
 from .deadlines import deadline_of

@@ -68,6 +68,11 @@ def deletion_key(run_id: str) -> str:
     return f"gone:{run_id}"
 
 
+def unborn_key(run_id: str) -> str:
+    """The claim that stops a slow driver from making a child after its parent has ended."""
+    return f"unborn:{run_id}"
+
+
 def claim_key_of(intent: Event[kinds.ToolCallRequested]) -> str:
     return claim_key(intent.payload["tool"], intent.payload["idempotency_key"] or "")
 

@@ -7,13 +7,15 @@ run, but something else may have come first, so a command that no longer applies
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct, structs
 
 from ..log import (
+    ALL_CHILDREN,
     TERMINALS,
+    WHOLE_RUN,
     AnyEvent,
     Event,
     Intent,
@@ -33,6 +35,7 @@ class Recorder(Protocol):
     """The part of a `Journal` that commands use."""
 
     state: RunState
+    on_news: Callable[[], bool]
 
     def record(
         self, kind: type[Any], payload: Mapping[str, Json], lane: str = "", urgent: bool = False
@@ -227,10 +230,70 @@ class LookAgain(Command, frozen=True):
         journal.deliver(None)
 
 
+class ChildEnded(Command, frozen=True):
+    """A child's end. A crash may send it again, so it counts only while the child is open."""
+
+    verb = "child_ended"
+
+    end: Json
+
+    def apply(self, journal: Recorder) -> None:
+        state, child = journal.state, self.end["child"]
+        if state.terminal is None and child in state.children.open:
+            joins = [*state.children.joins.get(child, ())]
+            if len(state.children.open) == 1:
+                joins += state.children.joins.get(ALL_CHILDREN, ())
+            _record_news(journal, kinds.ChildRunEnded, self.end)
+            for wait in joins:
+                Answer(wait, None).apply(journal)
+
+
+class BudgetReport(Command, frozen=True):
+    """What a child has spent, and perhaps how much more it wants."""
+
+    verb = "budget_report"
+
+    child: str
+    report: Json
+
+    def apply(self, journal: Recorder) -> None:
+        known = journal.state.children.open.get(self.child)
+        if journal.state.terminal is not None or known is None:
+            return
+        if self.report["number"] > known.get("report", {}).get("number", 0):
+            fields = {"child": self.child, "report": self.report}
+            _record_news(journal, kinds.ChildBudgetReported, fields)
+
+
+class BudgetGrant(Command, frozen=True):
+    """A parent's answer. It counts only for the child's latest report."""
+
+    verb = "budget_grant"
+
+    grant: Json
+
+    def apply(self, journal: Recorder) -> None:
+        state, number = journal.state, self.grant["number"]
+        report, earlier = state.children.report, state.children.grant
+        is_new = earlier is None or earlier["number"] < number
+        if state.terminal is None and report and report["number"] == number and is_new:
+            _record_news(journal, kinds.BudgetGranted, self.grant)
+
+
+def _record_news(journal: Recorder, kind: type[Any], fields: Mapping[str, Json]) -> None:
+    """With no drive to see it, news needs one only if something may be waiting for budget."""
+    state = journal.state
+    held = state.children.tally(WHOLE_RUN)
+    matters = kind is not kinds.ChildRunEnded or held.held != held.spent or state.children.asking
+    journal.record(kind, fields, urgent=True)
+    if not journal.on_news() and matters:
+        journal.deliver(None)
+
+
 class Wake(Command, frozen=True):
     """A caller asks for the run to go on. It is never stored: it only changes the `Release`."""
 
 
 _BY_VERB: dict[str, type[Command]] = {
     kind.verb: kind for kind in (Answer, Signal, Resolve, Abandon, AttemptStopped, LookAgain)
-}
+} | {kind.verb: kind for kind in (ChildEnded, BudgetReport, BudgetGrant)}

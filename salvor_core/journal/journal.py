@@ -97,6 +97,8 @@ class Journal:
         self.epoch = 0  # Until the run has been created.
         self.release = _NOTHING_TO_DO  # What it would be released with now.
         self.urgent = False  # Whether the buffer must be committed before a call, even a read.
+        self.on_news: Callable[[], bool] = bool  # Of relatives. False if no drive takes it up.
+        self._announced: int | None = None  # The `seq` of an end that relatives have been told of.
         self._listener: JournalListener | None = None
         self._now = committer.clock.now
         self._tenure = Tenure()
@@ -131,6 +133,9 @@ class Journal:
             journal._chain, journal._progress_epoch = bytes.fromhex(summary.chain), summary.epoch
             journal.release = Release(due_at == 0, due_at or None, summary.held)
             journal._reset(events)
+            note = journal.state.custody_note
+            if due_at is None and not (note and "due_at" in note.payload):
+                journal.mark_announced()
             if row.unread:
                 await journal._read_mail()
             if journal.state.custody:
@@ -237,6 +242,17 @@ class Journal:
         if event is None or self._listener is None or not self._listener.delivered(event):
             self.release = self.release._replace(runnable=True)
 
+    @property
+    def must_announce(self) -> bool:
+        """Whether the run has ended, and its parent or its open children may not know yet."""
+        state = self.state
+        if state.terminal is None or state.terminal.seq == self._announced or state.custody:
+            return False
+        return bool(state.children.open or (state.head and "parent" in state.head.payload))
+
+    def mark_announced(self) -> None:
+        self._announced = self.state.terminal and self.state.terminal.seq
+
     def next_deadline(self) -> int | None:
         first = None if self.state.custody else self._deadlines.first(self.state.waits)
         return first and first[0]
@@ -302,7 +318,8 @@ class Journal:
             return self._flight.commit
         state, events = self.state, self._buffer
         record = seal(events, self._chain) if events else None
-        release = self._closing or (state.terminal is not None and not state.calls)
+        over = state.terminal is not None and not (state.calls or self.must_announce)
+        release = self._closing or over
         waiting = bool(state.waits or state.doubts)
         listing = self._listing_on_release(waiting) if release else _DRIVEN[waiting]
         if events or release:
@@ -374,7 +391,7 @@ class Journal:
         status, (runnable, retry_at, held) = self.state.status(), self.release
         waiting = waiting or self.state.open_write_count > 0
         if status.terminal:
-            return Listing(status.value, None, waiting)
+            return Listing(status.value, (retry_at or 0) if self.must_announce else None, waiting)
         times = [at for at in (retry_at, self.next_deadline()) if at is not None]
         due_at = 0 if runnable else min(times, default=None)
         return Listing(status.value, due_at, waiting or held is not None)
@@ -430,6 +447,7 @@ class Journal:
     async def _let_go(self) -> None:
         """If no commit has released the run, mail it the results of its writes, and release it."""
         self.committer.unregister(self)
+        self.on_news = bool
         self._listener = None  # It refers back to this, and a cycle would wait for the collector.
         if self._released or (not self.epoch and isinstance(self._failure, Refusal)):
             return

@@ -36,6 +36,8 @@ class Summary(NamedTuple):
     open_cost_usd: float | None = None  # These two count once no driver can finish the calls.
     open_unpriced_calls: int | None = None
     custody: str | None = None
+    parent: str | None = None
+    children: tuple[int, int, int] | None = None  # Started, open, and waits for them.
 
     @classmethod
     def of(cls, row: RunRow) -> "Summary":
@@ -73,7 +75,7 @@ def program_of(head: Head) -> tuple[str, str]:
 def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> bytes:
     head = state.head
     assert head is not None
-    origin = head.payload.get("forked_from")
+    origin, kin = head.payload.get("forked_from"), state.children
     return serialize_recorded(
         (
             state.status(driven=True),
@@ -97,6 +99,8 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
             state.open_cost_usd or 0,
             state.open_unpriced_calls,
             state.custody,
+            head.payload.get("parent"),
+            (kin.count, len(kin.open), kin.join_count) if kin.count else None,
         )
     )
 

@@ -5,6 +5,7 @@ This package is internal. Import public names from `salvor_core`.
 
 from ..values import ordered_json
 from . import kinds
+from .children import ALL_CHILDREN, SHARED_LIMITS, WHOLE_RUN, Amounts, Children, Tally, held_after
 from .cursor import Cursor, Divergence
 from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
@@ -59,6 +60,7 @@ from .state import (
 from .timestamps import SECOND, format_time, from_datetime, parse_time, to_datetime
 
 __all__ = [
+    "ALL_CHILDREN",
     "CALL_NOTES",
     "COPY",
     "EVENT_FIELDS",
@@ -71,9 +73,13 @@ __all__ = [
     "OUTCOMES",
     "ROOT_LANE",
     "SECOND",
+    "SHARED_LIMITS",
     "TERMINALS",
+    "WHOLE_RUN",
+    "Amounts",
     "AnyEvent",
     "CallOutcome",
+    "Children",
     "Closing",
     "Cursor",
     "CustodyNote",
@@ -87,6 +93,7 @@ __all__ = [
     "RunState",
     "State",
     "Suspend",
+    "Tally",
     "TamperEvident",
     "Terminal",
     "chain_hash",
@@ -106,6 +113,7 @@ __all__ = [
     "event_kind",
     "format_time",
     "from_datetime",
+    "held_after",
     "history_line",
     "is_write",
     "kinds",

@@ -48,6 +48,14 @@ _TEMPLATES = {
     "LaneFailed": "lane {lane}: {error}",
     "ChildStarted": "run {program} input {input}",
     "ChildFinished": "{program} finished",
+    "ChildRunRequested": "child run {child}: {program} input {input}",
+    "ChildRunStarted": "child run {child}",
+    "ChildRunEnded": "child run {child} {state}",
+    "ChildRunJoined": "child run {child} {state}",
+    "BudgetReported": "spent {spent}",
+    "BudgetGranted": "granted: {granted}, within {room}",
+    "ChildBudgetReported": "child run {child} {report}",
+    "ChildBudgetGranted": "child run {child} {grant}",
     "RunCompleted": "output {output}",
     "RunFailed": "{error}",
     "RunAbandoned": "{reason}",
@@ -73,6 +81,8 @@ _FORMATS: dict[str, Callable[[Json], str]] = {
     "budget": lambda budget: brief(f"{as_text(budget['kind'])} limit {as_text(budget['limit'])}"),
 }
 _SUFFIXES = {
+    "parent": " (child of run {parent})",
+    "wanted": ", asks for {wanted}",
     "purpose": " for a {purpose}",
     "max_response_tokens": ", replies of up to {max_response_tokens} tokens",
     "cleared": "; results cleared from {cleared} message(s)",

@@ -83,6 +83,9 @@ CUSTODY_NOTES = frozenset({"RunMoved", "RunCopied", "RunArrived", "RunTakenOver"
 NOTES: frozenset[str] = (
     CALL_NOTES | CUSTODY_NOTES | {"SignalReceived", "LaneFailed", "WriteResolved", "FormatChanged"}
 )
+# So does what a parent and a child tell each other.
+NOTES |= {"ChildRunEnded", "ChildBudgetReported", "ChildBudgetGranted"}
+NOTES |= {"BudgetReported", "BudgetGranted"}
 # A write that was under way when its run was abandoned is still accounted for.
 AFTER_THE_END: frozenset[str] = CALL_NOTES | CUSTODY_NOTES | {"WriteResolved"}
 
@@ -248,6 +251,14 @@ if TYPE_CHECKING:
         | Event[kinds.LaneFailed, Literal["LaneFailed"]]
         | Event[kinds.ChildStarted, Literal["ChildStarted"]]
         | Event[kinds.ChildFinished, Literal["ChildFinished"]]
+        | Event[kinds.ChildRunRequested, Literal["ChildRunRequested"]]
+        | Event[kinds.ChildRunStarted, Literal["ChildRunStarted"]]
+        | Event[kinds.ChildRunEnded, Literal["ChildRunEnded"]]
+        | Event[kinds.ChildRunJoined, Literal["ChildRunJoined"]]
+        | Event[kinds.BudgetReported, Literal["BudgetReported"]]
+        | Event[kinds.BudgetGranted, Literal["BudgetGranted"]]
+        | Event[kinds.ChildBudgetReported, Literal["ChildBudgetReported"]]
+        | Event[kinds.ChildBudgetGranted, Literal["ChildBudgetGranted"]]
         | Event[kinds.NodeEntered, Literal["NodeEntered"]]
         | Event[kinds.NodeExited, Literal["NodeExited"]]
         | Event[kinds.NodeSkipped, Literal["NodeSkipped"]]

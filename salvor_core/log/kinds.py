@@ -65,6 +65,8 @@ class RunStarted(TypedDict):
     messages: NotRequired[list[Json]]
     conversation: NotRequired[str]
     interrupts: NotRequired[bool]
+    parent: NotRequired[str]
+    allowance: NotRequired[dict[str, Json]]
 
 
 class GraphRunStarted(TypedDict):
@@ -79,6 +81,8 @@ class GraphRunStarted(TypedDict):
     format: NotRequired[int]
     approvals: NotRequired[dict[str, str]]
     code: NotRequired[Json]
+    parent: NotRequired[str]
+    allowance: NotRequired[dict[str, Json]]
 
 
 class FlowRunStarted(TypedDict):
@@ -91,6 +95,8 @@ class FlowRunStarted(TypedDict):
     format: NotRequired[int]
     code: NotRequired[Json]
     approvals: NotRequired[dict[str, str]]
+    parent: NotRequired[str]
+    allowance: NotRequired[dict[str, Json]]
 
 
 class FormatChanged(TypedDict):
@@ -303,6 +309,57 @@ class ChildFinished(TypedDict):
     program: str
 
 
+class ChildRunRequested(TypedDict):
+    child: str
+    program: str
+    input: Json
+    labels: NotRequired[dict[str, str]]
+    budgets: NotRequired[dict[str, Json]]
+    accounts: NotRequired[list[Json]]
+
+
+class ChildRunStarted(TypedDict):
+    child: str
+
+
+class ChildRunEnded(TypedDict):
+    child: str
+    state: str
+    output: NotRequired[Json]
+    error: NotRequired[str]
+    spent: NotRequired[dict[str, Json]]
+
+
+class ChildRunJoined(TypedDict):
+    child: str
+    state: str
+    output: NotRequired[Json]
+    error: NotRequired[str]
+
+
+class BudgetReported(TypedDict):
+    number: int
+    spent: dict[str, Json]
+    held: dict[str, Json]
+    wanted: NotRequired[dict[str, Json]]
+
+
+class BudgetGranted(TypedDict):
+    number: int
+    granted: bool
+    room: dict[str, Json]
+
+
+class ChildBudgetReported(TypedDict):
+    child: str
+    report: dict[str, Json]
+
+
+class ChildBudgetGranted(TypedDict):
+    child: str
+    grant: dict[str, Json]
+
+
 class RunCompleted(TypedDict):
     output: Json
 
@@ -432,6 +489,14 @@ ALL = (
     LaneFailed,
     ChildStarted,
     ChildFinished,
+    ChildRunRequested,
+    ChildRunStarted,
+    ChildRunEnded,
+    ChildRunJoined,
+    BudgetReported,
+    BudgetGranted,
+    ChildBudgetReported,
+    ChildBudgetGranted,
     RunCompleted,
     RunFailed,
     RunAbandoned,

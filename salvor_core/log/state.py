@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from ..values import Json
 from . import kinds
+from .children import Children
 from .events import (
     HEADS,
     ROOT_LANE,
@@ -69,7 +70,7 @@ def parent_lane(lane: str) -> str:
 
 
 def wait_kind(opening: Opening) -> str:
-    """gate, ask, tool, approval, budget, timer, signal, failure or claim."""
+    """gate, ask, tool, approval, budget, timer, signal, failure, claim or child."""
     return "budget" if opening.kind == "BudgetExceeded" else str(opening.payload.get("kind", "ask"))
 
 
@@ -122,6 +123,7 @@ class RunState:
         self.waits: dict[int, Opening] = {}  # Open waits, by id.
         # Signals that were received, and not yet taken by a wait.
         self.signals: dict[str, deque[Event[kinds.SignalReceived]]] = {}
+        self.children = Children()  # Child runs.
         self.open_write_count = self._open_model_calls = 0
         self._writing: tuple[str, ...] = ("write",)  # The effects whose open calls are writes.
         self._wait_of_lane: dict[str, Opening] = {}
@@ -305,6 +307,7 @@ class RunState:
         self._close_wait(event)
         self.waits[event.seq] = self._wait_of_lane[event.lane] = event
         self._wait_counts[_wait_state(event)] += 1
+        self.children.open_wait(event)
         self._active.discard(event.lane)
 
     def _share_wait(self, event: Event[kinds.BudgetAwaited]) -> None:
@@ -373,6 +376,13 @@ _RULES: dict[str, Callable[[RunState, Any], None]] = {
     "SignalReceived": RunState._receive_signal,
     "LaneFinished": RunState._close_lane,
     "LaneFailed": RunState._close_lane,
+    "ChildRunRequested": lambda state, event: state.children.request(event),
+    "ChildRunEnded": lambda state, event: state.children.end(event),
+    "ChildRunJoined": lambda state, event: state.children.join(event),
+    "ChildBudgetReported": lambda state, event: state.children.hear(event),
+    "ChildBudgetGranted": lambda state, event: state.children.answer(event),
+    "BudgetReported": lambda state, event: state.children.tell_parent(event),
+    "BudgetGranted": lambda state, event: state.children.hear_parent(event),
 }
 
 

@@ -146,6 +146,10 @@ class Scheduler:
         self.yield_turn(lane)
         self.lane_unwound()
 
+    def hold(self) -> None:
+        """Keep the run from parking until `lane_stopped`, for work that could wake a lane."""
+        self.running += 1
+
     def lane_stopped(self) -> None:
         self.running -= 1
         if self.running == 0 and not self.halted:
