@@ -39,6 +39,7 @@ VERBS = {
     "resolve": "run_actions:resolve",
     "resume": "run_actions:resume",
     "run": "starting:run",
+    "schedule": "schedules:schedule",
     "send": "conversing:send",
     "signal": "run_actions:signal",
     "sweep": "sweeping:sweep",

@@ -41,10 +41,15 @@ async def worker(
             complain(trouble.strip())
         if not quiet:
             runtime.observe(show_with_run_id)
-            if not once:
+
+        def announce() -> None:
+            if not (quiet or once):
                 complain("The worker is ready. Ctrl-C stops it.")
+
         work = asyncio.create_task(
-            runtime.work(concurrency, once=once, labels=labels, queues=queues or None)
+            runtime.work(
+                concurrency, once=once, labels=labels, queues=queues or None, on_ready=announce
+            )
         )
         try:
             await asyncio.shield(work)

@@ -12,3 +12,4 @@ from .runtime import Runtime
 from .sync import resume_sync, run_sync
 from .validation import UNSET
 from .views import Doubt, Run, RunInfo, Wait, run_uuid
+from .worker.schedules.listing import ScheduleInfo

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import contextvars
-import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -36,6 +34,7 @@ from .supervisor import CANCEL_TIMEOUT, Supervisor
 from .text.replies import Offset, Replies
 from .validation import UNSET, Recover, Resolution, Resume, Send
 from .views import Run, RunInfo, Wait, run_uuid
+from .worker.schedules.listing import ScheduleInfo, list_schedules
 
 if TYPE_CHECKING:
     from ..graph.fork import Alongside, Consent, ForkPlan
@@ -75,6 +74,7 @@ class Runtime:
         self._open: Supervisor | None = None
         self._stack = AsyncExitStack()
         self._worker: asyncio.Task[None] | None = None
+        self._worker_ready: asyncio.Future[None]
 
     @classmethod
     def open(
@@ -380,6 +380,7 @@ class Runtime:
         labels: Mapping[str, str] | None = None,
         queues: Iterable[str] | None = None,
         poll_seconds: float | None = None,
+        on_ready: Callable[[], object] | None = None,
     ) -> None:
         """Drive every run that is new, answered, due or has lost its driver, until cancelled.
 
@@ -387,21 +388,33 @@ class Runtime:
         closing the runtime ends it too.
         `queues` keeps to the runs whose label `queue` is one of these; without it, a run is in
         `default`. Unless `once`, the settings' `schedules` start their runs too.
+
+        A worker that cannot start raises, and one that can calls `on_ready`.
         """
         from .worker.loop import Worker
         from .worker.queues import QueueFilter
 
         selection = QueueFilter(queues, labels or {})
-        worker = Worker(self._supervisor, self.catalog.plugins, concurrency, selection)
-        await worker.run(once, poll_seconds)
+        plugins = self.catalog.plugins
+        worker = Worker(self._supervisor, plugins, concurrency, selection, once, poll_seconds)
+        await worker.check()
+        if on_ready is not None:
+            on_ready()
+        await worker.run()
 
-    def work_in_background(self, concurrency: int = 64) -> None:
-        """Keep `work()` going until the runtime closes. Calling it again changes nothing."""
-        if not self._supervisor.closing and (self._worker is None or self._worker.done()):
-            # The runs must not inherit the context of whichever caller came first.
-            task = asyncio.create_task(self.work(concurrency), context=contextvars.Context())
-            self._worker = task
-            task.add_done_callback(_report_failure)
+    def work_in_background(self, concurrency: int = 64) -> asyncio.Future[None]:
+        """Keep `work()` going until the runtime closes. Calling it again changes nothing.
+
+        It raises if the worker cannot start. A schedule that names a hash is checked against the
+        store just afterwards: await the result to have that raised as well as logged.
+        """
+        supervisor = self._supervisor
+        if self._worker is None or self._worker.done():
+            from .worker.background import start_in_background
+
+            plugins = self.catalog.plugins
+            self._worker, self._worker_ready = start_in_background(supervisor, plugins, concurrency)
+        return self._worker_ready
 
     # Looking at runs. None of these changes anything.
 
@@ -438,6 +451,11 @@ class Runtime:
         after = None if after is None else run_uuid(after)
         reader = self._supervisor.reader
         return await reader.list(to_json(labels or {}), states, waiting, limit, after, newest_first)
+
+    async def schedules(self) -> builtins.list[ScheduleInfo]:
+        """The schedules in the settings, with their next and last ticks."""
+        store, config = self._supervisor.store, self.catalog.plugins.config
+        return await list_schedules(store, config, self.clock.now())
 
     async def waits(
         self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
@@ -691,11 +709,6 @@ class Runtime:
                 await end_tasks([worker], 0.01)  # Time for it to spare its calls in flight.
                 self._stack.push_async_callback(asyncio.wait, [worker], timeout=CANCEL_TIMEOUT)
             await supervisor.close(self._grace)
-
-
-def _report_failure(worker: asyncio.Task[None]) -> None:
-    if not worker.cancelled() and (error := worker.exception()):
-        logging.getLogger("salvor").error("The background worker has stopped", exc_info=error)
 
 
 class _FunctionClock(Clock):

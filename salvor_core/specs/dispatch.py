@@ -4,7 +4,7 @@ A dispatcher only gives hints. The store says which runs are due and who drives 
 that is lost makes a run late by one poll, and one that is repeated costs one query.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Protocol
 
 QUEUE_LABEL = "queue"  # The label that puts a run in a named queue.
@@ -18,19 +18,12 @@ class WorkLoop(Protocol):
     def queues(self) -> Collection[str] | None:
         """The queues that it serves, or None for all."""
 
-    @property
-    def schedules(self) -> Mapping[str, str]:
-        """The cron expression of each schedule, by name."""
-
     async def wake(self) -> None:
         """Tell the worker to look for due runs.
 
         This returns only once the worker has had a free slot to look with. A busy worker so takes
         no further hints, and they go to idle ones.
         """
-
-    async def tick(self, schedule: str, at: int) -> None:
-        """Start a schedule's run for this Unix second, unless some worker has done so."""
 
 
 class Dispatcher(Protocol):
@@ -42,4 +35,4 @@ class Dispatcher(Protocol):
         """Raise `ConfigError` if this worker cannot be served. Called before it drives a run."""
 
     async def feed(self, loop: WorkLoop) -> None:
-        """Call `wake` and `tick` until cancelled. If this ends or raises, it is called again."""
+        """Call `wake` until cancelled. If this ends or raises, it is called again."""

@@ -124,9 +124,9 @@ class RuntimeHooks:
 
     @hookspec
     def salvor_dispatcher(self, store: Store, config: Config) -> Dispatcher | None:
-        """Return what wakes a worker on this open store and times its schedules, or None.
+        """Return what wakes a worker on this open store, or None.
 
-        Called as each worker starts. Without a dispatcher a worker polls, and has no schedules.
+        Called as each worker starts. Without a dispatcher a worker polls.
         """
 
     @hookspec

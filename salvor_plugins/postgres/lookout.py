@@ -70,5 +70,5 @@ class Lookout:
                         await connector.news.wait()
             finally:
                 self._watching = False  # Until the next answer, which an outage holds up.
-            # What follows a notice, such as a second try at a run or a tick, sends none itself.
+            # What follows a notice, such as a second try at a run, sends none itself.
             patience = _POLL_SECONDS if connector.news.is_set() else min(2 * patience, longest)

@@ -40,11 +40,13 @@ class Control:
 
     async def start(self) -> None:
         """Start the work loop if need be. Requests call this, as a mounted app gets no lifespan."""
-        if not self._loaded:
+        if first := not self._loaded:
             await self.registry.refresh()
             self._loaded = True
         if self.work:
-            self.runtime.work_in_background(self.work)
+            ready = self.runtime.work_in_background(self.work)
+            if first:
+                await ready
 
     def preflight(self, program: object, budgets: Budgets | None) -> None:
         if self.work:  # Otherwise the workers' keys are the ones that count.

@@ -10,8 +10,8 @@ import pytest
 from postgres_server import execute
 from world import World, until
 
-from salvor_core import Agent, GraphBuilder, Runtime, flow
-from salvor_core.specs import ConfigError, ModelError
+from salvor_core import Agent, Runtime, flow
+from salvor_core.specs import ModelError
 from salvor_core.testing import ManualClock, ScriptedModel
 
 NO_POLLING = {"poll_seconds": 3600}  # So that only dispatch can make the worker look.
@@ -164,30 +164,32 @@ def role(postgres_url):
 @pytest.mark.parametrize(
     "grant", ["AUTHORIZATION {}", "; GRANT USAGE, CREATE ON SCHEMA salvor_jobs TO {}"]
 )
-async def test_schedules_tick_in_a_schema_that_an_administrator_made(
+async def test_dispatch_works_in_a_schema_that_an_administrator_made(
     start_worker, postgres_url, role, world, paying, grant
 ):
     name, url = role
     execute(postgres_url, f"CREATE SCHEMA salvor_jobs {grant.format(name)}")
     await start_worker(url, flows=[paying], config=OFTEN)
+    await listening(postgres_url)
     await until(lambda: world.ledger)
 
 
-async def test_a_worker_without_its_schema_says_what_is_lost_and_still_drives_runs(
+async def test_a_worker_without_its_schema_says_so_and_still_drives_runs(
     start_worker, role, stack, paying, caplog
 ):
     await start_worker(role[1], flows=[paying], config=OFTEN, work=NO_POLLING)
-    await until(lambda: "keeps none of its schedules" in caplog.text)
+    await until(lambda: "is only polling" in caplog.text)
     assert "permission denied" in caplog.text
     client = await stack.enter_async_context(Runtime.open(role[1]))
     await ended(client, await client.start(paying, 1, detach=True))
 
 
-async def test_an_idle_worker_does_not_keep_asking(proxy, start_worker, postgres_url):
+async def test_an_idle_worker_does_not_keep_asking(proxy, start_worker, paying):
     def asked(words):
         return sum(words in request for request in proxy.traffic)
 
-    await start_worker(f"{proxy.url}?sslmode=disable")
+    config = {"schedules": {"yearly": {"cron": "@yearly", "run": "paying", "input": 1}}}
+    await start_worker(f"{proxy.url}?sslmode=disable", flows=[paying], config=config)
     await until(lambda: asked(b"LISTEN"))
     await asyncio.sleep(0.6)
     proxy.traffic.clear()
@@ -229,12 +231,6 @@ async def test_a_schedule_starts_one_run_per_tick_however_many_workers(
 ):
     for _ in range(3):
         await start_worker(flows=[paying], config=OFTEN)
-    await listening(postgres_url, 6)
-    before_each_job(
-        postgres_url,
-        "INSERT INTO salvor_jobs.procrastinate_jobs (queue_name, task_name, args)"
-        " VALUES (NEW.queue_name, NEW.task_name, NEW.args); RETURN NEW;",
-    )
 
     async def every_tick_ran_once():
         runs = await client.list(labels={"schedule": "often"}, state="completed")
@@ -245,51 +241,6 @@ async def test_a_schedule_starts_one_run_per_tick_however_many_workers(
     await until(every_tick_ran_once)
     assert world.ledger == [7] * len(world.ledger)
     assert len(world.ledger) <= len(await client.list())
-
-
-async def test_a_tick_whose_worker_died_is_taken_up(start_worker, client, postgres_url, world):
-    builder = GraphBuilder()
-    builder.tool(world.pay)
-    graph = builder.build()
-    await client.save_graph(graph)
-    schedule = {"cron": EVERY_SECOND, "run": graph.hash, "input": {"n": 1}}
-    config = {"schedules": {"often": schedule}, "postgres": {"lease_seconds": 1}}
-    await start_worker(tools=[world.pay], config=config)
-    await listening(postgres_url)
-    before_each_job(
-        postgres_url,
-        """INSERT INTO salvor_jobs.procrastinate_jobs (queue_name, task_name, args, status)
-        SELECT NEW.queue_name, 'tick', NEW.args || '{"timestamp": 60}', 'doing'
-        WHERE NEW.task_name = 'tick'; RETURN NEW;""",
-    )
-    stranded = {"scheduled_for": "1970-01-01T00:01:00Z"}
-    await until(lambda: client.list(labels=stranded, state="completed"))
-
-
-@pytest.mark.parametrize(
-    ("schedule", "message"),
-    [
-        ({"cron": "at noon", "run": "paying", "input": 1}, '"daily" has the cron expression'),
-        ({"cron": "0 0 30 2 *", "run": "paying", "input": 1}, "names no time"),
-        ({"cron": "@daily", "run": "playing"}, '"daily" cannot run.*playing'),
-        ({"cron": "@daily"}, "schedules.daily.*run"),
-        ({"cron": "@daily", "run": "paying", "inputs": 1}, "inputs"),
-    ],
-)
-async def test_a_bad_schedule_stops_the_worker_from_starting(
-    postgres_url, paying, schedule, message
-):
-    config = {"schedules": {"daily": schedule}}
-    async with Runtime.open(postgres_url, flows=[paying], config=config) as runtime:
-        with pytest.raises(ConfigError, match=message):
-            await runtime.work()
-
-
-async def test_schedules_need_a_dispatcher(paying):
-    config = {"schedules": {"daily": {"cron": "@daily", "run": "paying", "input": 1}}}
-    async with Runtime.open("memory://", flows=[paying], config=config) as runtime:
-        with pytest.raises(ConfigError, match="no dispatcher"):
-            await runtime.work()
 
 
 async def test_the_worker_command_keeps_the_schedules_of_its_queues(client, postgres_url, tmp_path):

@@ -11,6 +11,7 @@ from ...log import COPY, MOVED, TamperEvident
 from ...specs import ClaimChange, Commit, RunQuery, RunRow, Store
 from ..queries import info_of
 from ..views import run_uuid
+from ..worker.schedules.progress import before_deleting
 from .handing_over import has_arrived
 from .results import Pruned
 from .selection import RunFilter, each_row
@@ -90,6 +91,7 @@ class Deleter:
         wrote = run is None or any(e.payload.get("effect", "read") != "read" for e in run.events)
         claims = [ClaimChange(deletion_key(run_id), words)]
         claims += await self._leave_conversation(row, wrote)
+        claims += await before_deleting(self._store, row)
         if not dry_run:
             await remove(self._store, row, claims)
         self._gone.add(run_id)

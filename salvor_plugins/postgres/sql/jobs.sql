@@ -23,18 +23,14 @@ BEGIN
     END IF;
 END $$;
 
--- Both kinds of job are safe to repeat, so it does not matter whether their worker is dead or slow.
+-- A job is only a hint, so it does not matter whether its worker is dead or slow.
 CREATE FUNCTION tidy(stalled_after interval) RETURNS void LANGUAGE sql AS $$
-    WITH stalled AS (
-        SELECT id, task_name FROM procrastinate_jobs AS job
+    DELETE FROM procrastinate_jobs WHERE id IN (
+        SELECT id FROM procrastinate_jobs AS job
         WHERE status = 'doing' AND NOT EXISTS (
             SELECT FROM procrastinate_events WHERE job_id = job.id AND at > now() - stalled_after
         ) FOR UPDATE SKIP LOCKED
-    ), dropped AS (
-        DELETE FROM procrastinate_jobs WHERE id IN (SELECT id FROM stalled WHERE task_name = 'wake')
     )
-    UPDATE procrastinate_jobs SET status = 'todo'
-    WHERE id IN (SELECT id FROM stalled WHERE task_name = 'tick')
 $$;
 
 -- All that a worker with nothing to do needs to know, in one transaction: whether a job or a run of

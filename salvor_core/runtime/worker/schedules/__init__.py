@@ -1,0 +1,1 @@
+"""Schedules: each tick of a cron expression starts one run, on any store."""
