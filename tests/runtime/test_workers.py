@@ -7,9 +7,10 @@ from contextlib import suppress
 import pytest
 from world import until
 
-from salvor_core import InvalidValue, Runtime, ToolError, flow, tool
+from salvor_core import Agent, InvalidValue, Runtime, ToolError, flow, tool
 from salvor_core.runtime.worker import loop, suspects
-from salvor_core.specs import Clock
+from salvor_core.specs import Clock, ModelError
+from salvor_core.testing import ScriptedModel, tool_use
 from salvor_plugins.memory import MemoryStore
 
 
@@ -71,6 +72,31 @@ async def test_runs_that_back_off_or_wait_for_a_key_leave_room():
         runtime.work_in_background(2)
         await began.wait()
         assert (await completes(runtime)).output == "hi"
+
+
+async def test_a_model_back_off_and_a_follow_up_behind_a_write_leave_room():
+    began = asyncio.Event()
+
+    @tool
+    async def refund():
+        began.set()
+        await asyncio.Future()
+
+    down = ScriptedModel(lambda _: ModelError("overloaded", retryable=True))
+    outage = Agent("m", name="outage", client=down)
+    desk = Agent("m", name="desk", tools=[refund], client=ScriptedModel([tool_use("refund")]))
+    options = {"agents": [outage, desk], "flows": [hello], "shutdown_grace": 0}
+    async with Runtime.open("memory://", clock=Stuck(), **options) as runtime:
+        runtime.work_in_background(2)
+        first = await runtime.start(desk, "Refund it", detach=True)
+        await began.wait()
+        await runtime.abandon(first.id)
+        waiting = [
+            await runtime.start(desk, "Well?", after=first.id, detach=True),
+            await runtime.start(outage, "Hi", detach=True),
+        ]
+        assert (await completes(runtime)).output == "hi"
+        assert [(await runtime.info(run.id)).driven for run in waiting] == [True, True]
 
 
 @pytest.mark.parametrize(("concurrency", "queue_limit"), [(2, 64), (64, 2)])

@@ -65,7 +65,7 @@ class Trials:
         self._store, self._wake = store, wake
         self._current: _Trial | None = None
         self._kept_waiting = False
-        self._records: BoundedCache[str, Record] = BoundedCache(1024)
+        self._records: BoundedCache[Record] = BoundedCache(1024)
 
     def admits(self, row: RunRow) -> bool:
         """Whether this run may start now. If not, the worker is woken once it may."""
@@ -109,7 +109,7 @@ class Trials:
             self._wake()
 
     async def _record_of(self, row: RunRow) -> Record:
-        if known := self._records.get(name := f"{row.run_id}:{row.epoch}"):
+        if known := self._records.get(name := (row.run_id, row.epoch)):
             return known
         stored = await self._store.documents(f"trial:{row.run_id}:")
         strikes = passes = 0
@@ -117,8 +117,7 @@ class Trials:
             passed = _key(row, epoch, "passed") in stored
             passes += passed
             strikes = strikes + 1 if _key(row, epoch, "began") in stored and not passed else 0
-        self._records.put(name, record := Record(strikes, passes))
-        return record
+        return self._records.put(name, Record(strikes, passes))
 
     async def _note(self, row: RunRow, fact: str) -> None:
         await self._store.put_documents({_key(row, row.epoch + 1, fact): pack(True)})

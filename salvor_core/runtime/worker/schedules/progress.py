@@ -17,7 +17,7 @@ from ....journal import Summary
 from ....log import SECOND, State, TamperEvident, pack, parse_time, unpack
 from ....specs import ClaimChange, RunQuery, RunRow, Store
 from ....values import hash_value
-from .settings import SCHEDULE_LABEL, TICK_LABEL, Schedule
+from .settings import SCHEDULE_LABEL, TICK_LABEL, Schedule, run_id_of
 
 ON_TIME = 60 * SECOND  # How late a worker that was up may get to a tick without having missed it.
 
@@ -118,7 +118,7 @@ async def before_deleting(store: Store, row: RunRow) -> list[ClaimChange]:
     if name is None or not (stored := await store.claim(_claim_key(name))):
         return []
     mark = Mark(**unpack(stored))
-    if _tick_of(row) != mark.tick:
+    if row.run_id != run_id_of(name, mark.tick):  # Its children and forks may have its labels.
         return []
     return [replace(mark, ended=_end_of(row)).replacing(name, stored)]
 

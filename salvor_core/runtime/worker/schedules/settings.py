@@ -49,10 +49,14 @@ class Schedule:
     catch_up_seconds: float | None
 
     def run_id(self, tick: int) -> str:
-        return run_uuid(f"schedule:{self.name}:{format_time(tick)}")
+        return run_id_of(self.name, tick)
 
     def labels_for(self, tick: int) -> dict[str, str]:
         return {**self.labels, SCHEDULE_LABEL: self.name, TICK_LABEL: format_time(tick)}
+
+
+def run_id_of(name: str, tick: int) -> str:
+    return run_uuid(f"schedule:{name}:{format_time(tick)}")
 
 
 def read_schedules(config: Config) -> list[Schedule]:
