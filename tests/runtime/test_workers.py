@@ -10,7 +10,7 @@ from world import until
 from salvor_core import Agent, InvalidValue, Runtime, ToolError, flow, tool
 from salvor_core.runtime.worker import loop, suspects
 from salvor_core.specs import Clock, ModelError
-from salvor_core.testing import ScriptedModel, tool_use
+from salvor_core.testing import ScriptedModel, calls
 from salvor_plugins.memory import MemoryStore
 
 
@@ -84,7 +84,7 @@ async def test_a_model_back_off_and_a_follow_up_behind_a_write_leave_room():
 
     down = ScriptedModel(lambda _: ModelError("overloaded", retryable=True))
     outage = Agent("m", name="outage", client=down)
-    desk = Agent("m", name="desk", tools=[refund], client=ScriptedModel([tool_use("refund")]))
+    desk = Agent("m", name="desk", tools=[refund], client=ScriptedModel([calls("refund")]))
     options = {"agents": [outage, desk], "flows": [hello], "shutdown_grace": 0}
     async with Runtime.open("memory://", clock=Stuck(), **options) as runtime:
         runtime.work_in_background(2)
