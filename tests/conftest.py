@@ -1,4 +1,6 @@
 import json
+import logging
+import math
 import os
 import re
 from pathlib import Path
@@ -92,3 +94,22 @@ def store_url(request, tmp_path):
     if request.param == "postgres":
         return request.getfixturevalue("postgres_url")
     return f"sqlite:///{tmp_path / 'salvor.db'}"
+
+
+@pytest.fixture
+def eager(monkeypatch, caplog):
+    """A snapshot at every pass and a checkpoint in every commit, whatever they cost.
+
+    Returns a function that lists the drives which had to give up their snapshots.
+    """
+    from salvor_core.context import snapshots
+    from salvor_core.journal import checkpointer, loading
+
+    monkeypatch.setattr(snapshots, "EVENTS_BETWEEN", -math.inf)
+    monkeypatch.setattr(loading, "WORTH_CACHING", 0)
+    for name in ("BEFORE_A_REST", "WHILE_BUSY"):
+        monkeypatch.setattr(checkpointer, name, -math.inf)
+    for name in ("GAIN", "SHARE"):
+        monkeypatch.setattr(checkpointer, name, 0)
+    caplog.set_level(logging.DEBUG, "salvor")
+    return lambda: [each for each in caplog.messages if "with no snapshot" in each]

@@ -13,12 +13,14 @@ _SAMPLES = {
     **dict.fromkeys(("observed", "cost_usd", "reserved_usd", "worst_case_usd"), 0.5),
     **dict.fromkeys(("now", "deadline"), "2030-01-01T00:00:00Z"),
     **dict.fromkeys(("after_events", "value", "max_tokens", "max_response_tokens", "limit"), 7),
-    **dict.fromkeys(("room", "cleared", "excerpt", "summarised", "portion"), 7),
+    **dict.fromkeys(
+        ("room", "cleared", "excerpt", "summarised", "portion", "generation", "groups"), 7
+    ),
     **{name: [] for name in ("messages", "kept", "places")},
     **dict.fromkeys(("claimed", "performed", "raised", "redone"), True),
     **dict.fromkeys(("retryable", "retrying", "unpriced", "rewritten", "interrupts"), True),
     "approvals": {"pay": "always"},
-    **{name: {} for name in ("definitions", "pricing", "settings")},
+    **{name: {} for name in ("definitions", "pricing", "settings", "carried")},
     "effect": "write",
     "labels": {"desk": "eu"},
     "usage": {"input_tokens": 3, "output_tokens": 2},

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 from ..context import Reply
 from ..log import AnyEvent
-from ..loop.content import as_blocks, user_content
-from ..loop.notes import text_of
+from ..loop.content import as_blocks, text_of, user_content
 from ..specs import AttemptRestarted, TextDelta
 from ..values import Json, as_text, brief, brief_json
 from .output import echo, echo_piece, note

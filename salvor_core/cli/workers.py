@@ -63,13 +63,14 @@ async def worker(
 @global_options
 @label_option()
 @agents_option
+@click.option("--full", is_flag=True, help="Replay from the first event, not from a checkpoint.")
 @json_option
 async def check(
-    options: Options, labels: dict[str, str], agents: tuple[str, ...], as_json: bool
+    options: Options, labels: dict[str, str], agents: tuple[str, ...], full: bool, as_json: bool
 ) -> None:
     """Replay unfinished runs against the installed code, with no live call."""
     async with open_runtime(options, agents=agents) as runtime:
-        problems = await runtime.check(labels=labels)
+        problems = await runtime.check(labels=labels, full=full)
     if as_json:
         echo_json([vars(problem) for problem in problems])
     elif not problems:

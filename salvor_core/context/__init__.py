@@ -11,13 +11,14 @@ from .calls.reconcile import Inquiry
 from .ctx import RunCtx, typed_problem
 from .direct_calls import call_directly, refuse_in_flow
 from .errors import BudgetExhausted, CallFailed, ContextError, Expired, ModelFailed, ToolFailed
-from .execution import Execution
+from .execution import Execution, cursor_over
 from .lane_group import MAX_ITEMS
-from .repeats import UnconfirmedWrites, call_identity
+from .repeats import UnconfirmedWrites, call_identity, defaults_of
 from .reply_limit import DEFAULT_REPLY_TOKENS
 from .request import BYTES_PER_TOKEN, ModelRequest, size_of
 from .results import Reply, Result
 from .scheduling.place import Place, rest
 from .scheduling.scheduler import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, CallKind, Phase
 from .services import ReplayObserver, Services, random_bits
+from .snapshots import Loop
 from .waits import seconds_in

@@ -16,8 +16,19 @@ from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, TypeVarTuple, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    TypeVarTuple,
+    overload,
+)
 
+from ..journal import WholeLogNeeded
 from ..log import AnyEvent, Opening, format_time, kinds, parse_time, present, to_datetime
 from ..specs import (
     Agent,
@@ -54,6 +65,7 @@ from .calls.reads import Read
 from .calls.tool import RecordedCall
 from .errors import CallFailed, Expired
 from .execution import drive_by_hand
+from .generations import ask_to_restart, run_generations
 from .lane_group import MAX_ITEMS, LaneGroup, OnError
 from .meters import BudgetMeter
 from .repeats import UnconfirmedWrites
@@ -61,6 +73,7 @@ from .request import ModelRequest
 from .results import Reply, Result, false_if_refused
 from .scheduling.lane import Lane
 from .services import Services, random_bits
+from .snapshots import Items, Loop
 from .unawaited import must_be_awaited
 from .waits import await_answer, await_retry, open_wait, park_on_failure, seconds_in
 
@@ -259,6 +272,7 @@ class RunCtx:
         budgets: Budgets | None = ...,
         on_budget: OnBudget = ...,
         after: Sequence[Iterable[int]] | None = ...,
+        snapshots: Items | None = ...,
     ) -> list[T]: ...
     @overload
     async def map(
@@ -272,6 +286,7 @@ class RunCtx:
         budgets: Budgets | None = ...,
         on_budget: OnBudget = ...,
         after: Sequence[Iterable[int]] | None = ...,
+        snapshots: Items | None = ...,
     ) -> list[Result[T]]: ...
     @must_be_awaited
     async def map(
@@ -285,6 +300,7 @@ class RunCtx:
         budgets: Budgets | None = None,
         on_budget: OnBudget = "park",
         after: Sequence[Iterable[int]] | None = None,
+        snapshots: Items | None = None,
     ) -> list[Any]:
         """Run `function(ctx, item)` for each item, on its own lane. Results keep the items' order.
 
@@ -292,6 +308,7 @@ class RunCtx:
         `resume` redoes only the failed calls; or with `on_error="raise"` the failure is raised.
         With `"collect"` each item yields a `Result`, until there are more than `max_failures`.
         `budgets` is each item's own. `after[i]` lists the earlier items that item `i` waits for.
+        An engine passes `snapshots`, so that items that have finished are not replayed.
         """
         if type(concurrency) is not int or concurrency < 1:
             raise InvalidValue("concurrency must be a positive whole number")
@@ -313,7 +330,7 @@ class RunCtx:
         lane = self._lane
         with lane:
             return await LaneGroup(
-                lane, work, len(listed), concurrency, on_error, max_failures, after
+                lane, work, len(listed), concurrency, on_error, max_failures, after, snapshots
             ).run()
 
     @must_be_awaited
@@ -407,6 +424,16 @@ class RunCtx:
         return await self._wait("signal", reason, True, timeout, name=to_json(str(name)))
 
     @must_be_awaited
+    async def continue_as_new(self, state: object = None) -> NoReturn:
+        """Start the flow again with `state` as its input. No later drive replays what came before.
+
+        The run keeps its id, its log, its spending and the signals that it has not read.
+        """
+        with self._lane:
+            restart = ask_to_restart(self._lane, state)
+        raise restart
+
+    @must_be_awaited
     async def fail_run(self, error: str) -> None:
         """End the run as failed, for good."""
         await self._end(kinds.RunFailed, {"error": to_json(str(error))})
@@ -426,6 +453,8 @@ class RunCtx:
         lane = self._lane
         meters, fails = lane.scope.meters, lane.scope.budgets_fail or on_budget == "fail"
         meter = again or (None if budgets is None else BudgetMeter(budgets, fails))
+        if meter is not None and again is None and lane.last is not None:
+            lane.scheduler.carried.begin(meter, lane.name, lane.last, len(meters))
         before = lane.rescope(meters=(*meters, meter) if meter else meters, budgets_fail=fails)
         try:
             yield meter
@@ -446,16 +475,16 @@ class RunCtx:
     # For writing a loop or an engine of your own. Flows seldom need these.
 
     @contextmanager
-    def telling_model(self, unconfirmed: UnconfirmedWrites) -> Iterator[None]:
+    def telling_model(self, unconfirmed: UnconfirmedWrites) -> Iterator[UnconfirmedWrites]:
         """In this block an `Unconfirmed` write with no declared key fails, and is not in doubt.
 
         It is kept in `unconfirmed`, which has further calls wait for a person. An inner block
         uses the outer one's, so that a sub-agent is no way around that person.
         """
         lane, outer = self._lane, self._lane.scope.unconfirmed
-        before = lane.rescope(unconfirmed=unconfirmed if outer is None else outer)
+        before = lane.rescope(unconfirmed=(shared := unconfirmed if outer is None else outer))
         try:
-            yield
+            yield shared
         finally:
             lane.rescope(**before)
 
@@ -490,6 +519,16 @@ class RunCtx:
     def find_agent(self, hash_or_name: str) -> Agent[Any]:
         return self._find(self._lane.services.find_agent, hash_or_name)
 
+    def loop(self, name: str) -> Loop:
+        """Begin a loop whose state is data, so that a resume can skip the passes it has made."""
+        return Loop(self._lane, self._lane.position.text + name)
+
+    async def generations(
+        self, input: Json, run: Callable[[Json], Awaitable[T]], accept: Callable[[object], Json]
+    ) -> T:
+        """Call `run` on the input, and after each `continue_as_new` on the `accept`ed state."""
+        return await run_generations(self._lane, input, run, accept)
+
     def client_for(self, choice: ModelChoice) -> ModelClient:
         """The client of a model. The drive stops if it lacks a key, or a price that it needs."""
         services = self._lane.services
@@ -522,9 +561,12 @@ class RunCtx:
             return await await_retry(self._lane, error.event)
 
     async def hand_off(
-        self, first: Agent[Any], target: Agent[Any] | str, required: bool = True
+        self, first: Agent[Any], target: Agent[Any] | str | None, required: bool = True
     ) -> Agent[Any] | None:
-        """Record that an agent takes over the conversation that `first` began, and return it."""
+        """Record that an agent takes over the conversation that `first` began, and return it.
+
+        With no `target`, this only replays a handoff, if one is recorded here.
+        """
         return await self._lane.services.hand_off(self, first, target, required)
 
     async def begin(
@@ -601,6 +643,10 @@ class RunCtx:
     def stop(self, error: Exception) -> BaseException:
         """Stop this drive with an error that the flow cannot catch. Raise the result."""
         return self._lane.halt(error)
+
+    def need_whole_log(self) -> BaseException:
+        """Have the run driven again with no snapshot, for something that one lacks. Raise this."""
+        return self._lane.halt(WholeLogNeeded())
 
     def item_finished(self, index: int, result: Result) -> None:
         """Let `Runtime.items` see the result of an item that did not run on a lane."""

@@ -13,7 +13,7 @@ from ..journal import (
     release_for,
     require_ours,
 )
-from ..log import AnyEvent, kinds
+from ..log import AnyEvent, Cursor, kinds
 from ..specs import RunQuery, Store
 from ..values import to_json
 from .direct_calls import FlowCode
@@ -24,6 +24,8 @@ from .scheduling.scheduler import EVERY_CALL, Scheduler
 from .services import Services
 from .unawaited import notice_unawaited_helpers
 from .waits import can_retry, park_on_failure
+
+_MANY_EVENTS = 20_000
 
 
 class Execution:
@@ -44,10 +46,11 @@ class Execution:
         journal: Journal | None = None,
         on_live: Callable[[], None] | None = None,
         owns_task: bool = True,
+        cursor: Cursor | None = None,
     ) -> None:
         follow_thread_pools()
         notice_unawaited_helpers()
-        self.scheduler = Scheduler(run_id, events, services.clock, journal, on_live)
+        self.scheduler = Scheduler(run_id, events, services.clock, journal, on_live, cursor)
         self._root = Lane(self.scheduler, services)
         self._code, self._owns_task = FlowCode(self._root), owns_task
 
@@ -92,6 +95,11 @@ class Execution:
         else:
             blamed = halted is not None and isinstance(halted.error, OperationCancelled)
             self.scheduler.stop(EVERY_CALL, overrule=blamed)
+
+
+async def cursor_over(events: Sequence[AnyEvent]) -> Cursor:
+    """Going over a long log takes a while, so other work goes on meanwhile."""
+    return await asyncio.to_thread(Cursor, events) if len(events) > _MANY_EVENTS else Cursor(events)
 
 
 @asynccontextmanager

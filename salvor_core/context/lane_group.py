@@ -21,6 +21,7 @@ from .results import Result, errors_in
 from .scheduling.deadlocks import Watchdog
 from .scheduling.lane import Lane
 from .scheduling.scheduler import Blocked, Phase
+from .snapshots import FinishedItems, Items
 from .tracebacks import report_error
 from .waits import can_retry, park_on_failure
 
@@ -41,10 +42,12 @@ class LaneGroup:
         on_error: OnError,
         max_failures: int | None,
         after: Sequence[Iterable[int]] | None,
+        items: Items | None = None,
     ) -> None:
         self._parent, self._scheduler = parent, parent.scheduler
         self._holds = 0  # Failures and doubts that are open in its lanes, or beneath them.
-        self._work = work
+        self._work, self._items = work, items
+        self._finished: FinishedItems | None = None
         self._limit = concurrency
         self._on_error = on_error
         allowed = count if max_failures is None else max_failures
@@ -74,7 +77,12 @@ class LaneGroup:
 
     async def run(self) -> list[Any]:
         parent, scheduler = self._parent, self._scheduler
-        await parent.record(kinds.LanesOpened, {"count": len(self._results)})
+        opened: Any = await parent.record(kinds.LanesOpened, {"count": len(self._results)})
+        if self._items is not None:
+            self._finished = FinishedItems(parent, self._name, opened, self._items)
+            for index, output in self._finished.restore():
+                self._started[index], self._unstarted = True, self._unstarted - 1
+                self._finish(index, output)
         parent.set_children(self)
         try:
             scheduler.open_group(self._name, self, Watchdog(scheduler).look)
@@ -219,6 +227,8 @@ class LaneGroup:
             await self._fail(lane, index, error)
         else:
             self._finish(index, output)
+            if self._finished is not None:
+                self._finished.add(index, output)
 
     async def _fail(self, lane: Lane, index: int, error: Exception) -> None:
         scheduler = self._scheduler

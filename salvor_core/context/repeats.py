@@ -6,16 +6,18 @@ from ..specs import Tool
 from ..values import Json, brief, brief_json, hash_value
 
 
-def call_identity(tool: Tool, input: Json) -> str:
-    """What two calls share if they mean the same. It needs no code, which a replay may lack."""
+def defaults_of(tool: Tool) -> dict[str, Json]:
+    """They come from the schema and not from the tool's code, which a replay may lack."""
     schema = tool.input_schema
-    if isinstance(input, dict) and isinstance(schema, dict):
-        parameters = schema.get("properties", {}).items()
-        defaults = {
-            k: v["default"] for k, v in parameters if isinstance(v, dict) and "default" in v
-        }
-        input = defaults | input
-    return hash_value([tool.name, _plain(input)])
+    parameters = schema.get("properties", {}) if isinstance(schema, dict) else {}
+    return {
+        k: v["default"] for k, v in parameters.items() if isinstance(v, dict) and "default" in v
+    }
+
+
+def call_identity(input: Json, defaults: dict[str, Json]) -> str:
+    """What two calls of a tool share if they mean the same."""
+    return hash_value(_plain(defaults | input if isinstance(input, dict) else input))
 
 
 def _plain(value: Json) -> Json:
@@ -47,6 +49,7 @@ class UnconfirmedWrites:
     def __init__(self) -> None:
         self._writes: list[_Write] = []
         self._latest: dict[str, _Write] = {}  # By tool, until a call of it is approved.
+        self.used = False  # Whether it has ever held one.
 
     def __bool__(self) -> bool:
         return bool(self._writes or self._latest)
@@ -55,11 +58,20 @@ class UnconfirmedWrites:
         twin = UnconfirmedWrites()
         twin._writes = [write._replace(seq=-1) for write in self._writes]
         twin._latest = {tool: write._replace(seq=-1) for tool, write in self._latest.items()}
+        twin.used = bool(twin)
         return twin
+
+    def to_json(self) -> Json:
+        return [list(map(list, self._writes)), list(map(list, self._latest.values()))]
+
+    def restore(self, saved: Json) -> None:
+        self._writes = [_Write(*each) for each in saved[0]]
+        self._latest = {each[0]: _Write(*each) for each in saved[1]}
+        self.used |= bool(self)
 
     def add(self, tool: str, input: Json, error: str, seq: int) -> None:
         self._writes.append(write := _Write(tool, input, error, seq))
-        self._latest[tool] = write
+        self._latest[tool], self.used = write, True
 
     def warning(self, tool: Tool, input: Json) -> str | None:
         """Why a person must approve this call, if they must."""
@@ -79,5 +91,7 @@ class UnconfirmedWrites:
 
     def _like(self, tool: Tool, input: Json) -> list[_Write]:
         own = [write for write in self._writes if write.tool == tool.name]
-        identity = own and call_identity(tool, input)
-        return [write for write in own if call_identity(tool, write.input) == identity]
+        if not own:
+            return []
+        identity = call_identity(input, defaults := defaults_of(tool))
+        return [write for write in own if call_identity(write.input, defaults) == identity]

@@ -6,9 +6,11 @@ the tokens, which `density` corrects once a provider has counted them, and the w
 
 import copy
 from collections.abc import Mapping
+from dataclasses import astuple
 from hashlib import sha256
 
 from ..log import present
+from ..specs import ModelLimits
 from ..values import InvalidValue, Json, encode, to_json
 from .attachments import tokens_of
 from .reply_limit import ReplyLimit
@@ -68,6 +70,18 @@ class ModelRequest:
         new += _TOOL_PREAMBLE_TOKENS
         new += 0 if self._closing == earlier._closing else len(self._closing)
         self.token_bound = min(self.token_bound, earlier.token_bound + new)
+
+    def measures(self) -> Json:
+        """All that is known of it beyond its body, for `restore`."""
+        limits = [astuple(each) for each in (self.reply_limit.learnt, self.reply_limit.stated)]
+        return [self.token_bound, self.density, self._counted, *map(list, limits)]
+
+    def restore(self, measures: Json) -> None:
+        self.token_bound, self.density, self._counted, learnt, stated = measures
+        self.reply_limit.learnt, self.reply_limit.stated = (
+            ModelLimits(*learnt),
+            ModelLimits(*stated),
+        )
 
     def measured(self, input_tokens: int, output_tokens: int) -> None:
         """Replace the bound and the guess for the messages so far with the provider's count."""

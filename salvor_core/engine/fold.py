@@ -11,7 +11,8 @@ does not accept the pass, and a write follows the fold, the pass is refused too.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 from ..context import RunCtx
 from ..graph import (
@@ -35,17 +36,28 @@ from .downstream import Downstream
 from .ending import Ending
 from .errors import FoldBoundExceeded, FoldNoComparableCandidate, UnclearCondition
 from .routing import Refusal, Segments, Visit
+from .snapshots import dump_visit, load_refusal, load_visit
 
 if TYPE_CHECKING:
     from .walk import Walk
 
+Passes: TypeAlias = dict[int, Ending]  # By number, in order.
+
 
 async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
     stop_when, bound = step.spec["stop_when"], step.spec["max_iterations"]
-    passes: list[Ending] = []
+    passes: Passes = {}
     refusal: Refusal | None = None
-    value = structured_part(value)
-    for index in range(bound):
+    value, loop = structured_part(value), ctx.loop("fold")
+    if (saved := loop.saved) is not None:
+        passes = {index: load_visit(each) for index, each in saved["passes"]}
+        refusal = saved["refusal"] and load_refusal(saved["refusal"])
+        value = passes[max(passes)].value
+    for index in range(max(passes, default=-1) + 1, bound):
+        if loop.due(len(passes)) and passes:
+            passes = _still_of_use(step, passes)
+            dumped = [[number, dump_visit(each)] for number, each in passes.items()]
+            loop.save(partial(dict, passes=dumped, refusal=refusal and list(refusal)))
         await ctx.fold_iteration_started(step.id, index, walk.scope)
         ending = await walk.run_body(ctx, step, index, value)
         await ctx.fold_iteration_joined(step.id, index, walk.scope)
@@ -53,34 +65,54 @@ async def run(ctx: RunCtx, walk: Walk, step: Step, value: Json) -> Visit:
         if ending.exit is not None and not _tries_again(step, ending):
             return ending
         walk.enforce(step, "accumulator_schema", value)
-        passes.append(ending)
+        passes[index] = ending
         refusal = ending.refusal or refusal
         if _stops(ctx, walk, step, ending):
             if ending.refusal is None or (ending.appealed and ending.exit is None):
                 ending.refusal, ending.approved = None, ending.approved or refusal is not None
-            if ending.refusal is None and _ranks_drafts(step, passes[:-1]):
-                refusal = await _refuse_data(ctx, walk, step, passes[:-1]) or refusal
+            earlier = [*passes.values()][:-1]
+            if ending.refusal is None and _ranks_drafts(step, earlier):
+                refusal = await _refuse_data(ctx, walk, step, earlier) or refusal
                 ending.approved |= refusal is not None
             ending.data = MISSING
             reason = f"stop_when held after pass {index}: `{stop_when}`"
             break
     else:
-        refusal = await _refuse_data(ctx, walk, step, passes) or refusal
+        refusal = await _refuse_data(ctx, walk, step, [*passes.values()]) or refusal
         if step.spec.get("on_bound") == "fail":
             problem = f"{quote(stop_when)} did not hold within max_iterations, which is {bound}"
             error = FoldBoundExceeded(step.id, walk.scope, problem)
-            error.refusal = None if _may_go_on(passes[-1], refusal) else refusal
+            error.refusal = None if _may_go_on(passes[bound - 1], refusal) else refusal
             raise error
         reason = (
             f"joined at the max_iterations bound of {bound}; stop_when never held: `{stop_when}`"
         )
-    winner = len(passes) - 1
+    winner = max(passes)
     if step.spec["join"]["kind"] == "best_by":
         old = ctx.before_upgrade
-        if rivals := [i for i, each in enumerate(passes) if old or _may_go_on(each, refusal)]:
+        if rivals := [i for i, each in passes.items() if old or _may_go_on(each, refusal)]:
             winner = _best(walk, step, passes, rivals, checked=not old)
     await ctx.fold_converged(step.id, winner, reason, walk.scope)
-    return _join(ctx, step, passes, passes[winner], refusal)
+    return _join(ctx, step, [*passes.values()], passes[winner], refusal)
+
+
+def _still_of_use(step: Step, passes: Passes) -> Passes:
+    """The passes that the join may yet look at, so that a long fold's state stays small."""
+    join, last = step.spec["join"], max(passes)
+    if join["kind"] == "last":
+        undecided = [
+            i for i, each in passes.items() if each.data is not MISSING and not each.refusal
+        ]
+        return {index: passes[index] for index in (*undecided[-1:], last)}
+    if join["kind"] == "all":
+        return passes
+    scores = {i: parse_reference(join["value"]).read(each.value) for i, each in passes.items()}
+    if not all(type(score) in (int, float) for score in scores.values()):
+        return passes
+    # Passes that nobody was asked about are all rivals or none is, so only their best can win.
+    plain = [i for i, p in passes.items() if not (p.approved or p.refusal) and p.data is MISSING]
+    beaten = {*plain} - {last, max(plain, key=scores.__getitem__, default=last)}
+    return {index: each for index, each in passes.items() if index not in beaten}
 
 
 async def _refuse_data(ctx: RunCtx, walk: Walk, step: Step, passes: list[Ending]) -> Refusal | None:
@@ -173,9 +205,7 @@ def _verdict_in(value: Json, refusal: Refusal) -> Segments | None:
     return refusal.verdict if found is not MISSING and same_json(found, said) else None
 
 
-def _best(
-    walk: Walk, step: Step, passes: list[Ending], rivals: Sequence[int], checked: bool
-) -> int:
+def _best(walk: Walk, step: Step, passes: Passes, rivals: Sequence[int], checked: bool) -> int:
     reference = step.spec["join"]["value"]
     path, winner, best = parse_reference(reference), None, None
     for index in rivals:
@@ -190,7 +220,7 @@ def _best(
             raise UnclearCondition(step.id, walk.scope, problem)
         if winner is None or compare(score, ">", best):
             winner, best = index, score
-    if winner is None and len(rivals) == 1 < len(passes):
+    if winner is None and len(rivals) == 1 and max(passes):
         return rivals[0]  # The only pass that was approved needs no score.
     if winner is None:
         problem = f"no pass has a number or text at {quote(reference)} for best_by to compare"

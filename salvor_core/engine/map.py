@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from ..context import MAX_ITEMS, CallFailed, Result, RunCtx
 from ..graph import MISSING, Step, quote
-from ..log import Failure
+from ..log import Failure, present
 from ..specs import Budgets
 from ..values import Json, brief_json
 from .downstream import Downstream
 from .errors import MapOverNotAList, MapTooLong, NodeError
 from .routing import Refusal, Visit, gravest
+from .snapshots import load_refusal
 
 if TYPE_CHECKING:
     from .walk import Walk
@@ -73,14 +74,22 @@ class _Items:
         self.contained = False
         self._walk, self._step, self._items = walk, step, items
         self._collects = spec.get("on_error") == "collect"
+        self._notes: dict[int, Json] = {}  # What each item adds to the above, if it adds anything.
         self._failures: dict[int, Failure] = {}
         self._failures_left: int = spec.get("max_failures", len(items)) if self._collects else 0
         self._budgets = Budgets(**spec["budgets"]) if "budgets" in spec else None
         self._on_budget = spec.get("on_budget", "park")
 
     async def in_line(self, ctx: RunCtx) -> list[Json]:
-        outputs = []
-        for index in range(len(self._items)):
+        outputs: list[Json] = []
+        loop = ctx.loop("map")
+        if (saved := loop.saved) is not None:
+            outputs, self._failures_left = [*saved["outputs"]], saved["failures_left"]
+            for index, note in saved["notes"]:
+                self._note(index, note)
+        for index in range(len(outputs), len(self._items)):
+            if loop.due():
+                loop.save(partial(self._dump_first, index, outputs, self._failures_left))
             try:
                 with (
                     ctx.limit(self._budgets, on_budget=self._on_budget),
@@ -105,11 +114,24 @@ class _Items:
             max_failures=self._failures_left,
             budgets=self._budgets,
             on_budget=self._on_budget,
+            snapshots=self,
         )
         return [
             await self._join(ctx, index, result if self._collects else Result(result))
             for index, result in enumerate(results)
         ]
+
+    def dump(self, index: int, output: Json) -> Json:
+        return [output, self._notes[index]] if index in self._notes else [output]
+
+    def load(self, index: int, state: Json) -> Json:
+        if len(state) > 1:
+            self._note(index, state[1])
+        return state[0]
+
+    def _dump_first(self, count: int, outputs: list[Json], failures_left: int) -> Json:
+        notes = [[index, note] for index, note in self._notes.items() if index < count]
+        return {"outputs": outputs[:count], "notes": notes, "failures_left": failures_left}
 
     async def _item(self, ctx: RunCtx, index: int) -> Json:
         walk, step = self._walk, self._step
@@ -118,23 +140,33 @@ class _Items:
             ending = await walk.run_body(ctx, step, index, self._items[index])
         except NodeError as error:
             if error.refusal is not None:
-                self.refusals[index] = error.refusal
-                self.unspent.add(error.refusal.outcome)
+                self._note(index, {"refusal": list(error.refusal), "unspent": True})
             raise
-        self.outcomes.add(ending.exit)
-        self.approved |= ending.approved
-        if ending.data is not MISSING:
-            self.data = ending.data
-        if ending.failure is not None:
-            self._failures[index] = ending.failure
-        if ending.refusal is None:
-            return ending.value
-        if ending.exit is not None or not ending.appealed:
-            self.refusals[index] = ending.refusal
-            if not any(map(walk.writes, (*ending.refusers, *ending.stopped))):
-                self.unspent.add(ending.refusal.outcome)
-        self.contained |= not ending.unhandled or any(map(walk.writes, ending.stopped))
-        return ending.value if ctx.before_upgrade else ending.reported
+        note = {} if ending.data is MISSING else {"data": ending.data}
+        if ending.exit or ending.approved or ending.failure:
+            failure = ending.failure and ending.failure.to_dict()
+            note |= present(exit=ending.exit, approved=ending.approved or None, failure=failure)
+        if ending.refusal is not None:
+            if ending.exit is not None or not ending.appealed:
+                note["refusal"] = list(ending.refusal)
+                note["unspent"] = not any(map(walk.writes, (*ending.refusers, *ending.stopped)))
+            note["contained"] = not ending.unhandled or any(map(walk.writes, ending.stopped))
+        if note:
+            self._note(index, note)
+        return ending.value if ending.refusal is None or ctx.before_upgrade else ending.reported
+
+    def _note(self, index: int, note: Json) -> None:
+        self._notes[index] = note
+        self.outcomes.add(note.get("exit"))
+        self.approved |= "approved" in note
+        self.contained |= note.get("contained", False)
+        self.data = note.get("data", self.data)
+        if "failure" in note:
+            self._failures[index] = Failure.from_dict(note["failure"])
+        if "refusal" in note:
+            self.refusals[index] = refusal = load_refusal(note["refusal"])
+            if note["unspent"]:
+                self.unspent.add(refusal.outcome)
 
     async def _join(self, ctx: RunCtx, index: int, result: Result) -> Json:
         await ctx.map_iteration_joined(self._step.id, index, self._walk.scope)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ..context import CallFailed, RunCtx
@@ -13,6 +14,7 @@ from . import agent, branch, delay, fold, gate, map, tool
 from .ending import Ending
 from .errors import NodeError, NodeSchemaViolation, UnresolvedReference
 from .routing import Visit, arrive, recorded_outcome
+from .snapshots import dump_visit, dump_walk, load_visit, load_walk
 
 SKIP_REASON = "no live inbound edge: an upstream branch routed to another case"
 
@@ -76,10 +78,19 @@ class Walk:
                 plan.walk,
                 concurrency=plan.concurrency,
                 after=[[places[edge.source] for edge in step.inbound] for step in plan.walk],
+                snapshots=self,
             )
         else:
-            for step in plan.walk:
-                await self._visit(ctx, plan, step)
+            loop, start = ctx.loop("walk"), 0
+            if (saved := loop.saved) is not None:
+                start = saved["done"]
+                self.visits.update(load_walk(plan.walk, saved))
+                self.bindings.calls.update(saved["calls"])
+                self._bits, self._branch_bits = saved["bits"], int(saved["branch_bits"], 16)
+            for done in range(start, len(plan.walk)):
+                if loop.due():
+                    loop.save(partial(self._dump_walk, done, self._bits, self._branch_bits))
+                await self._visit(ctx, plan, plan.walk[done])
         ending = Ending.of_walk(plan, self.visits, value)
         if outer is None and self.scope is not None and not ctx.before_upgrade:  # Run by a flow.
             ending.value = ending.reported
@@ -100,6 +111,20 @@ class Walk:
             except CallFailed as error:
                 error.node = body.id
                 raise
+
+    def dump(self, index: int, output: None) -> Json:
+        """A node that ran on a lane."""
+        name = self.plan.walk[index].id
+        visit, calls = self.visits[name], self.bindings.calls
+        called = [calls[name]] if name in calls else []
+        return [dump_visit(visit), bool(visit.bit & self._branch_bits), *called]
+
+    def load(self, index: int, state: Json) -> None:
+        name, (saved, routed_refusal, *called) = self.plan.walk[index].id, state
+        self.visits[name] = visit = load_visit(saved)
+        self.bindings.calls.update((name, input) for input in called)
+        self._bits = max(self._bits, visit.bit.bit_length())
+        self._branch_bits |= visit.bit if routed_refusal else 0
 
     def writes(self, step: Step) -> bool:
         """Whether this node, or one inside it, can call a tool that is not a read."""
@@ -159,6 +184,10 @@ class Walk:
         visit.cleared = cleared
         self.visits[step.id] = visit
         await ctx.node_exited(step.id, self.scope, outcome)
+
+    def _dump_walk(self, done: int, bits: int, branch_bits: int) -> Json:
+        saved = dump_walk(self.plan.walk, done, self.visits, self.bindings.calls)
+        return saved | {"bits": bits, "branch_bits": f"{branch_bits:x}"}
 
     def _give_bit(self, visit: Visit) -> int:
         """Give this outcome a bit of its own, by which `routing` follows it along the edges."""

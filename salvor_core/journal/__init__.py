@@ -29,9 +29,27 @@ from .commands import (
 from .committer import GroupCommitter
 from .custody import become_copy, become_ours, move_away, not_ours, require_ours, stand_still
 from .deadlines import deadline_of
-from .errors import AnswerRejected, OwnershipLost, RunBusy, Stop, UnknownRun, WrongState
+from .errors import (
+    AnswerRejected,
+    OwnershipLost,
+    RunBusy,
+    Stop,
+    UnknownRun,
+    WholeLogNeeded,
+    WrongState,
+)
 from .journal import DROPPED, Journal
+from .loading import (
+    Backlog,
+    Loaded,
+    LogCache,
+    load,
+    load_from,
+    load_whole,
+    read_log,
+    unseal_in_turns,
+)
 from .release import MISSING_DEPENDENCY_CODES, Ending, Outcome, Release, release_for
 from .running import is_another_live_process, still_running, this_process, track, untrack
-from .summary import ACTIVE, Summary, find_row, head_of, is_stranded, program_of, read_log
+from .summary import ACTIVE, Summary, find_row, head_of, is_stranded, program_of
 from .tasks import awaited_frames, awaits_thread, end_tasks, start_task

@@ -30,6 +30,7 @@ from ..specs import (
 )
 from ..values import describe_exception
 from .commands import AttemptStopped
+from .loading import LogCache
 from .running import still_running
 from .tasks import end_tasks, start_task
 
@@ -78,6 +79,7 @@ class GroupCommitter:
 
     def __init__(self, store: Store, clock: Clock, on_commit: Observer = lambda _: None) -> None:
         self.store, self.clock, self.on_commit = store, clock, on_commit
+        self.cache = LogCache()
         self._journals: dict[str, PendingCommit] = {}
         self._queue: list[PendingCommit] = []
         self._batch: list[PendingCommit] = []

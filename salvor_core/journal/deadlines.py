@@ -1,7 +1,7 @@
 """The deadlines of a run's open waits, soonest first."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..log import Opening, parse_time
 
@@ -14,8 +14,15 @@ def deadline_of(wait: Opening) -> int | None:
 class DeadlineQueue:
     """A wait that has closed stays in the heap until it comes to the front."""
 
-    def __init__(self) -> None:
+    def __init__(self, waits: Iterable[Opening] = ()) -> None:
         self._heap: list[tuple[int, int]] = []
+        for wait in waits:
+            self.add(wait)
+
+    def copy(self) -> "DeadlineQueue":
+        twin = DeadlineQueue()
+        twin._heap = self._heap.copy()
+        return twin
 
     def add(self, wait: Opening) -> None:
         if (deadline := deadline_of(wait)) is not None:

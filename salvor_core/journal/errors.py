@@ -45,3 +45,7 @@ class AnswerRejected(InvalidValue):
         self.violations = violations
         if self.node is not None and violations:
             self.code = "approval_schema_violation"
+
+
+class WholeLogNeeded(Exception):
+    """A drive that began at a checkpoint wants something from before it. It is driven again."""

@@ -28,13 +28,13 @@ from ..log import (
     INTENTS,
     OUTCOMES,
     AnyEvent,
+    CompactLog,
     Event,
     Intent,
     RunState,
     kinds,
     renumber,
     seal,
-    unseal,
     wait_kind,
 )
 from ..specs import (
@@ -50,13 +50,15 @@ from ..specs import (
     Tenure,
 )
 from ..values import Json
+from .checkpointer import Carried, Checkpointer
 from .claims import claim_after
 from .commands import NO_OUTPUT, Abandon, Command, Resolve, answer_with_signal
 from .committer import GroupCommitter, MailUncertain
 from .deadlines import DeadlineQueue
 from .errors import OwnershipLost, RunBusy, Stop
+from .loading import Backlog, Loaded, load, load_whole
 from .release import Release
-from .summary import ACTIVE, Summary, read_log, summarize
+from .summary import ACTIVE, Summary, find_row, summarize
 
 P = TypeVar("P")
 
@@ -75,6 +77,12 @@ class JournalListener(Protocol):
 
     def stopped(self, error: BaseException | None) -> None:
         """The run was abandoned, or with an error, can commit nothing more."""
+
+    def sums(self, log: CompactLog) -> Json:
+        """What the code has added up from all the events so far, for a replay of this log."""
+
+    @property
+    def replaying(self) -> bool: ...
 
 
 class _InFlightCommit(NamedTuple):
@@ -113,7 +121,8 @@ class Journal:
         self._closing = self._released = False
         self._failure: BaseException | None = None
         # As the store has them:
-        self._committed, self._chain = 0, GENESIS
+        self.committed, self._chain = 0, GENESIS
+        self.checkpointer = Checkpointer(CompactLog(), Backlog(), None)
         self._listing: Listing | None = None
         self._progress_epoch = 1  # The last epoch in which a driver got anything done.
         self._confirmed = monotonic()
@@ -121,18 +130,24 @@ class Journal:
 
     @classmethod
     async def load(
-        cls, committer: GroupCommitter, row: RunRow, expire: bool = True
+        cls, committer: GroupCommitter, row: RunRow, expire: bool = True, whole: bool = True
     ) -> tuple[Journal, list[AnyEvent]]:
-        """Open a run that was just acquired. Its mail, and its waits that expired, join the log."""
-        journal = cls(committer, row.run_id)
+        """Open a run that was just acquired. Its mail, and its waits that expired, join the log.
+
+        Unless `whole`, the events that it returns are only those that a replay needs.
+        """
+        journal, store = cls(committer, row.run_id), committer.store
         journal.epoch = row.epoch
         try:
-            events = await read_log(committer.store, row)
+            reading = load_whole(store, row) if whole else load(store, row, committer.cache)
+            loaded = (await reading).copy()
             summary, due_at = Summary.of(row), row.listing.due_at
-            journal._committed, journal._tenure.earlier = len(events), events
-            journal._chain, journal._progress_epoch = bytes.fromhex(summary.chain), summary.epoch
+            journal.state, journal._deadlines = loaded.state, loaded.deadlines
+            journal.checkpointer = Checkpointer(loaded.log, loaded.backlog, summary.checkpoint)
+            journal.committed, journal._chain = row.next_seq, loaded.chain
+            journal._tenure = Tenure(events := loaded.log.plus(), row.next_seq)
+            journal._progress_epoch = summary.epoch
             journal.release = Release(due_at == 0, due_at or None, summary.held)
-            journal._reset(events)
             note = journal.state.custody_note
             if due_at is None and not (note and "due_at" in note.payload):
                 journal.mark_announced()
@@ -146,17 +161,31 @@ class Journal:
             journal.fail(error)
             await journal._let_go()
             raise
-        return journal, events + journal._buffer
+        return journal, events.plus(journal._buffer) if journal._buffer else events
 
     def create(
         self, events: Sequence[AnyEvent], claims: Sequence[ClaimChange], held: str | None
     ) -> None:
         """Begin a new run with these events. Its first commit also makes these claims."""
-        self._reset(events)
+        self._reset(RunState(events))
         self._buffer, self.urgent = list(events), True
         self._claims = [(events[0], change) for change in claims]
-        self._tenure.earlier = events if "forked_from" in events[0].payload else ()
+        if "forked_from" in events[0].payload:
+            self._tenure = Tenure(events, len(events))
         self.release = Release(runnable=True, held=held)
+
+    def to_replay(self) -> CompactLog:
+        """The events so far that a drive replays. No commit may be in flight."""
+        return self.checkpointer.log.plus(self._buffer).since_restart(self.state)
+
+    async def read_whole(self) -> None:
+        """Have the next drive replay with no snapshot, since the last could not do with them."""
+        self._listener = None
+        await self.commit(force=True)
+        while self._busy:
+            await self.commit()
+        loaded = await self._load_committed(whole=True)
+        self.checkpointer = Checkpointer(loaded.log, loaded.backlog, self.checkpointer.latest)
 
     def attach(self, listener: JournalListener) -> None:
         """The run's code is about to run, so what the last driver left to do no longer counts."""
@@ -216,9 +245,7 @@ class Journal:
 
     def watch_deadlines(self) -> None:
         """Watch every open wait, after a change of state that no single event made."""
-        self._deadlines = DeadlineQueue()
-        for wait in self.state.waits.values():
-            self._deadlines.add(wait)
+        self._deadlines = DeadlineQueue(self.state.waits.values())
 
     def change_claim(self, event: AnyEvent, change: ClaimChange) -> None:
         """Change a claim in the commit that holds this event."""
@@ -317,7 +344,13 @@ class Journal:
         if self._flight is not None:
             return self._flight.commit
         state, events = self.state, self._buffer
-        record = seal(events, self._chain) if events else None
+        record, listener, latest = None, self._listener, self.checkpointer.latest
+        if events:
+            made = None
+            if listener is not None and not listener.replaying:
+                made = self.checkpointer.prepare(events, state, listener.sums)
+            record = seal(events, self._chain, made, latest or 0)
+            latest = latest if made is None else self.committed
         over = state.terminal is not None and not (state.calls or self.must_announce)
         release = self._closing or over
         waiting = bool(state.waits or state.doubts)
@@ -328,10 +361,10 @@ class Journal:
         commit = Commit(
             self.run_id,
             self.epoch,
-            self._committed,
+            self.committed,
             state.next_seq,
             record,
-            summarize(state, self._progress_epoch, chain, self.release.held),
+            summarize(state, self._progress_epoch, chain, self.release.held, latest),
             None if listing == self._listing and not self._mail_read else listing,
             None if self.epoch or not state.head else state.head.payload.get("labels", {}),
             self._mail_read,
@@ -346,10 +379,11 @@ class Journal:
         assert self._flight is not None
         commit, events, _, waiters, self._confirmed = self._flight
         self._flight, self._busy, self._released = None, False, commit.release
-        self.epoch, self._committed, self._mail_read = self.epoch or 1, commit.next_seq, 0
+        self.epoch, self.committed, self._mail_read = self.epoch or 1, commit.next_seq, 0
         self._listing = commit.listing or self._listing
         if commit.record:
             self._chain = commit.record[:32]
+            self.checkpointer.committed(events, len(commit.record))
             self.committer.on_commit(Committed(events, self._tenure))
         for waiter in waiters + self._waiters if self._released else waiters:
             if not waiter.done():
@@ -368,9 +402,7 @@ class Journal:
             self._rewind(committed, lambda event: event is not intent)
             intent.seq = DROPPED
         elif isinstance(refusal, Fenced):
-            raise OwnershipLost(
-                f"This process lost run {self.run_id} to another driver, and has stopped."
-            )
+            raise self._lost()
         else:
             raise refusal
 
@@ -384,7 +416,7 @@ class Journal:
     def has_unsaved_results(self) -> bool:
         unsaved = (self._flight.events if self._flight else []) + self._buffer
         under_way = (c for c in self.state.calls.values() if c.seq not in self.state.doubts)
-        started = any(call.seq < self._committed for call in under_way)
+        started = any(call.seq < self.committed for call in under_way)
         return started or any(map(self._ends_started_call, unsaved))
 
     def _listing_on_release(self, waiting: bool) -> Listing:
@@ -400,6 +432,7 @@ class Journal:
         """Put the commit in flight back at the front of the buffer."""
         if flight := self._flight:
             self._flight, self.urgent = None, True
+            self.checkpointer.refused()
             self._buffer = flight.events + self._buffer
             self._claims = flight.claims + self._claims
             self._waiters = flight.waiters + self._waiters
@@ -412,28 +445,43 @@ class Journal:
         for command in map(Command.from_bytes, unread):
             if isinstance(command, Abandon):
                 committed = await self._committed_events()
-                if RunState(committed).terminal is None:
+                if committed.fold().terminal is None:
                     # No intent may commit now, so only outcomes of calls that started are kept.
                     self._rewind(committed, self._ends_started_call)
+                    self.checkpointer.give_up()  # Its snapshots may rest on what was dropped.
                     self._stop(None)
             self.apply(command)
 
     def _ends_started_call(self, event: AnyEvent) -> bool:
         ends = event.kind in OUTCOMES or event.kind in CALL_NOTES
         intent = event.payload.get("seq")
-        return ends and isinstance(intent, int) and intent < self._committed
+        return ends and isinstance(intent, int) and intent < self.committed
 
-    async def _committed_events(self) -> list[AnyEvent]:
-        return unseal(self.run_id, await self.committer.store.read(self.run_id))[0]
+    async def _committed_events(self) -> CompactLog:
+        kept = self.checkpointer
+        return (await self._load_committed(whole=False)).log if kept.given_up else kept.log
 
-    def _rewind(self, committed: list[AnyEvent], keep: Callable[[AnyEvent], bool]) -> None:
+    async def _load_committed(self, whole: bool) -> Loaded:
+        store = self.committer.store
+        row = await find_row(store, self.run_id)
+        if row.next_seq != self.committed:
+            raise self._lost()
+        return await (load_whole(store, row) if whole else load(store, row, self.committer.cache))
+
+    def _lost(self) -> OwnershipLost:
+        return OwnershipLost(
+            f"This process lost run {self.run_id} to another driver, and has stopped."
+        )
+
+    def _rewind(self, committed: CompactLog, keep: Callable[[AnyEvent], bool]) -> None:
+        self.checkpointer.take_back(self.committed)
         self._claims = [pair for pair in self._claims if keep(pair[0])]
         self._buffer = list(filter(keep, self._buffer))
-        renumber(self._buffer, self._committed)
-        self._reset(committed + self._buffer)
+        renumber(self._buffer, self.committed)
+        self._reset(committed.plus(self._buffer).fold())
 
-    def _reset(self, events: Sequence[AnyEvent]) -> None:
-        self.state = RunState(events)
+    def _reset(self, state: RunState) -> None:
+        self.state = state
         self.watch_deadlines()
 
     def _stop(self, error: BaseException | None) -> None:
@@ -444,10 +492,20 @@ class Journal:
         if self._listener is not None:
             self._listener.stopped(error)
 
+    def _remember(self) -> None:
+        listener, kept = self._listener, self.checkpointer
+        carried: Carried | None = listener.sums if listener and not listener.replaying else None
+        loaded = None
+        if not self._buffer and (log := kept.final(self.state, carried)) is not None:
+            loaded = Loaded(log, self.state, self._chain, kept.backlog, self._deadlines)
+        self.committer.cache.put(self.run_id, loaded)
+
     async def _let_go(self) -> None:
         """If no commit has released the run, mail it the results of its writes, and release it."""
         self.committer.unregister(self)
         self.on_news = bool
+        if self._released:
+            self._remember()
         self._listener = None  # It refers back to this, and a cycle would wait for the collector.
         if self._released or (not self.epoch and isinstance(self._failure, Refusal)):
             return
@@ -456,7 +514,7 @@ class Journal:
             for event in self._buffer
             if event.kind == "ToolCallCompleted" or event.kind == "WriteResolved"
             for p in [event.payload]
-            if (seq := p["seq"]) < self._committed
+            if (seq := p["seq"]) < self.committed
         ]
         mail = [result.to_bytes() for result in results]
         writes = [intent.seq for intent in self.state.open_writes()]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..log import HEADS, AnyEvent, Head, MalformedLog, RunState, State, TamperEvident, unseal
+from ..log import HEADS, AnyEvent, Head, MalformedLog, RunState, State, TamperEvident
 from ..specs import RunQuery, RunRow, Store
 from ..values import brief, decode, serialize_recorded
 from .errors import UnknownRun
@@ -38,6 +38,7 @@ class Summary(NamedTuple):
     custody: str | None = None
     parent: str | None = None
     children: tuple[int, int, int] | None = None  # Started, open, and waits for them.
+    checkpoint: int | None = None  # Where the last record that holds one starts.
 
     @classmethod
     def of(cls, row: RunRow) -> "Summary":
@@ -72,7 +73,9 @@ def program_of(head: Head) -> tuple[str, str]:
     return "flow", head.payload["flow"]
 
 
-def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> bytes:
+def summarize(
+    state: RunState, epoch: int, chain: bytes, held: str | None, checkpoint: int | None = None
+) -> bytes:
     head = state.head
     assert head is not None
     origin, kin = head.payload.get("forked_from"), state.children
@@ -101,6 +104,7 @@ def summarize(state: RunState, epoch: int, chain: bytes, held: str | None) -> by
             state.custody,
             head.payload.get("parent"),
             (kin.count, len(kin.open), kin.join_count) if kin.count else None,
+            checkpoint,
         )
     )
 
@@ -119,12 +123,3 @@ async def is_stranded(store: Store, holder: str) -> bool:
         return all(run.custody or not run.writing for run in map(Summary.of, rows))
     except TamperEvident:  # It is still being imported, or has to be restored or deleted first.
         return False
-
-
-async def read_log(store: Store, row: RunRow) -> list[AnyEvent]:
-    """The run's events as far as `row` has them, with the whole chain verified."""
-    records = await store.read(row.run_id)
-    events, chain = unseal(row.run_id, (r for r in records if r[0] < row.next_seq))
-    if len(events) != row.next_seq or chain.hex() != Summary.of(row).chain:
-        raise TamperEvident(row.run_id, len(events), "the end of the log is missing or replaced")
-    return events

@@ -6,6 +6,7 @@ This package is internal. Import public names from `salvor_core`.
 from ..values import ordered_json
 from . import kinds
 from .children import ALL_CHILDREN, SHARED_LIMITS, WHOLE_RUN, Amounts, Children, Tally, held_after
+from .compaction import CompactLog, Snapshot
 from .cursor import Cursor, Divergence
 from .describe import describe_usage, event_detail, event_kind, history_line
 from .events import (
@@ -28,10 +29,23 @@ from .events import (
     MalformedLog,
     Opening,
     Terminal,
+    event_of,
     present,
+    row_of,
 )
 from .projection import project_graph
-from .records import GENESIS, TamperEvident, chain_hash, pack, seal, unpack, unseal
+from .records import (
+    GENESIS,
+    TamperEvident,
+    chain_hash,
+    checkpoint_before,
+    has_checkpoint,
+    pack,
+    read_checkpoint,
+    seal,
+    unpack,
+    unseal,
+)
 from .renumber import renumber
 from .rules import check_log, check_next
 from .sentinels import (
@@ -54,6 +68,7 @@ from .state import (
     describe_call,
     is_write,
     parent_lane,
+    takes_answer,
     wait_kind,
     worst_case_of,
 )
@@ -81,6 +96,7 @@ __all__ = [
     "CallOutcome",
     "Children",
     "Closing",
+    "CompactLog",
     "Cursor",
     "CustodyNote",
     "Divergence",
@@ -91,6 +107,7 @@ __all__ = [
     "MalformedLog",
     "Opening",
     "RunState",
+    "Snapshot",
     "State",
     "Suspend",
     "Tally",
@@ -100,6 +117,7 @@ __all__ = [
     "charge_for",
     "check_log",
     "check_next",
+    "checkpoint_before",
     "copied_count",
     "decode_failure",
     "decode_output",
@@ -111,8 +129,10 @@ __all__ = [
     "encode_suspension",
     "event_detail",
     "event_kind",
+    "event_of",
     "format_time",
     "from_datetime",
+    "has_checkpoint",
     "held_after",
     "history_line",
     "is_write",
@@ -123,8 +143,11 @@ __all__ = [
     "parse_time",
     "present",
     "project_graph",
+    "read_checkpoint",
     "renumber",
+    "row_of",
     "seal",
+    "takes_answer",
     "to_datetime",
     "unpack",
     "unseal",

@@ -10,15 +10,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
 from . import kinds
+from .compaction import UNASKED, CompactLog, old_ends_of
 from .describe import event_detail
 from .events import (
     AFTER_THE_END,
     HEADS,
-    NOTES,
     OUTCOMES,
     TERMINALS,
     AnyEvent,
@@ -28,8 +27,6 @@ from .events import (
     MalformedLog,
 )
 from .sentinels import decode_failure
-
-_UNASKED = NOTES | {"RunAbandoned"}
 
 
 class Divergence(SalvorError):
@@ -62,12 +59,14 @@ class Cursor:
         self.starts_left: Counter[str] = Counter()  # Lanes still to start, by group.
         self.lane_ends: dict[str, int] = {}  # Each lane's last event, apart from the root's.
         self.objected: set[int] = set()  # Their events that a `Decided` follows.
-        self.length = len(events)
+        compact = events if isinstance(events, CompactLog) else CompactLog()
+        self.snapshots, self.restart = compact.snapshots, compact.restart
+        self.length = max(len(events), compact.length)
         self._reopened: dict[str, int] = {}  # Where each lane last parked on a failure.
-        self._index(events)
-        self.old_ends = _old_ends(events)
+        self._index(events, compact.folded)
+        self.old_ends = old_ends_of(events)
         errors = {event.seq for event in self.failed_lanes.values()}
-        asked = [event for event in events if event.kind not in _UNASKED or event.seq in errors]
+        asked = [event for event in events if event.kind not in UNASKED or event.seq in errors]
         self._events = iter(list(filter(self._stands, asked)) if self._reopened else asked)
         self.next: AnyEvent | None = next(self._events, None)
 
@@ -102,10 +101,13 @@ class Cursor:
         self.next = next(self._events, None)
         return event
 
-    def _index(self, events: Sequence[AnyEvent]) -> None:
-        ended = False
-        for position, event in enumerate(events):
-            kind = event.kind
+    def _index(self, events: Sequence[AnyEvent], gaps_before: int) -> None:
+        ended, position = False, -1
+        outcomes: dict[str, Event[kinds.ToolCallCompleted]] = {}  # The last of each lane.
+        for event in events:
+            kind, position = event.kind, position + 1
+            if position and position < event.seq <= gaps_before:
+                position = event.seq
             if event.seq != position or event.run_id != events[0].run_id:
                 raise MalformedLog(position, "the event there is out of place")
             if (kind in HEADS) != (position == 0):
@@ -121,34 +123,25 @@ class Cursor:
                     self.failed_lanes.pop(event.lane, None)
                 if kind == "Decided":
                     self.objected.add(self.lane_ends.get(event.lane, 0))
-                if kind not in _UNASKED:
+                if kind not in UNASKED:
                     self.lane_ends[event.lane] = position
             if kind in TERMINALS:
                 ended = True
             elif event.kind == "Suspended" and "after" in event.payload:
                 self.retried.add(after := event.payload["after"])
                 self._reopened[event.lane] = position
-                outcome = events[min(after, position)]
-                if outcome.kind == "ToolCallCompleted":
+                if (outcome := outcomes.get(event.lane)) and outcome.seq == after:
                     failure = decode_failure(outcome.payload["output"])
                     if failure is not None and failure.kind == "invalid_input":
                         self.never_ran.add(outcome.payload["seq"])
+            elif event.kind == "ToolCallCompleted":
+                outcomes[event.lane] = event
             elif event.kind == "ToolCallInterrupted":
                 self.interrupted.add(event.payload["seq"])
 
     def _stands(self, event: Event) -> bool:
         """False for a `LaneFinished` that was undone, by reopening the lane to retry a failure."""
         return event.kind != "LaneFinished" or event.seq > self._reopened.get(event.lane, 0)
-
-
-def _old_ends(events: Sequence[AnyEvent]) -> dict[str, int]:
-    """Each lane's last event from before the run passed to today's format."""
-    if not events or "format" in events[0].payload:
-        return {}
-    old = list(takewhile(lambda event: event.kind != "FormatChanged", events))
-    # A deploy may still fix a lane's error, unless the whole run has failed because of it.
-    passed_over = _UNASKED - {"LaneFailed"} if old[-1].kind == "RunFailed" else _UNASKED
-    return {event.lane: event.seq for event in old if event.kind not in passed_over}
 
 
 def _contrast(recorded: str, requested: str) -> tuple[str, str]:

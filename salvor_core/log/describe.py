@@ -36,6 +36,7 @@ _TEMPLATES = {
     "RandomObserved": "{value}",
     "Decided": "{name}: {value}",
     "PatchApplied": "patch {name}",
+    "ContinuedAsNew": "generation {generation} input {input}",
     "Suspended": "{reason}",
     "Resumed": "input {input}",
     "WaitExpired": "wait {wait} reached its time",

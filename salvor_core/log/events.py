@@ -242,6 +242,7 @@ if TYPE_CHECKING:
         | Event[kinds.NowObserved, Literal["NowObserved"]]
         | Event[kinds.RandomObserved, Literal["RandomObserved"]]
         | Event[kinds.Decided, Literal["Decided"]]
+        | Event[kinds.ContinuedAsNew, Literal["ContinuedAsNew"]]
         | Event[kinds.PatchApplied, Literal["PatchApplied"]]
         | Event[kinds.SignalReceived, Literal["SignalReceived"]]
         | Event[kinds.BudgetAwaited, Literal["BudgetAwaited"]]
@@ -272,6 +273,15 @@ if TYPE_CHECKING:
     )
 else:
     Head = Intent = CallOutcome = Opening = Closing = Terminal = CustodyNote = AnyEvent = Event
+
+
+def row_of(event: AnyEvent) -> Json:
+    """An event as a checkpoint holds it."""
+    return [event.seq, event.at, event.kind, event.payload, event.lane]
+
+
+def event_of(run_id: str, row: Json) -> Event[Any]:
+    return Event(run_id, *row)
 
 
 def present(**fields: Json) -> dict[str, Json]:

@@ -235,6 +235,13 @@ class PatchApplied(TypedDict):
     name: str
 
 
+class ContinuedAsNew(TypedDict):
+    input: Json
+    generation: int
+    groups: NotRequired[int]
+    carried: NotRequired[dict[str, Json]]
+
+
 class Suspended(TypedDict):
     reason: str
     input_schema: Json
@@ -477,6 +484,7 @@ ALL = (
     RandomObserved,
     Decided,
     PatchApplied,
+    ContinuedAsNew,
     Suspended,
     Resumed,
     WaitExpired,

@@ -3,21 +3,36 @@
 A record is a 32-byte chain hash and then a packed JSON array: the time of its first event,
 followed by `[kind, nanoseconds since then, payload]` for each event, with the lane last if it has
 one. Packed data starts with a byte that says how: 0 is plain, 1 is raw deflate over `_DICTIONARY`.
+
+A record that also holds a checkpoint has 2 there, then `_HEADER`, the packed events and the packed
+checkpoint. So a checkpoint is no event, and a reader of the whole log only hashes it.
 """
 
+import struct
 import zlib
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from ..values import Json, SalvorError, brief_json, decode, serialize_recorded
+from .compaction import CompactLog
 from .events import REQUIRED_FIELDS, ROOT_LANE, AnyEvent, Event
 
 GENESIS = bytes(32)
 
-_PLAIN, _DEFLATED = b"\x00", b"\x01"
+_PLAIN, _DEFLATED, _WITH_CHECKPOINT = b"\x00", b"\x01", b"\x02"
+# That byte, the hash before this record, the position of the last checkpoint, the events' size.
+_HEADER = struct.Struct("<c32sQI")
 _WORTH_DEFLATING = 2**20  # Deflating a larger value costs more time than writing it.
 _MAX_DEFLATED = 2**28  # A long list of small events repeats itself, so it pays even at this size.
-_UNREADABLE = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, zlib.error)
+_UNREADABLE = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    zlib.error,
+    struct.error,
+)
 
 # Part of the stored format: a new dictionary needs a new leading byte.
 _DICTIONARY = (
@@ -71,7 +86,9 @@ def unpack(data: bytes) -> Json:
     raise ValueError("it is packed in a way that only a newer Salvor knows")
 
 
-def seal(events: Sequence[Event], previous: bytes) -> bytes:
+def seal(
+    events: Sequence[Event], previous: bytes, checkpoint: bytes | None = None, earlier: int = 0
+) -> bytes:
     """The record for one commit. Its first 32 bytes are the next record's `previous`."""
     first = events[0]
     rows: list[Json] = [first.at]
@@ -79,7 +96,32 @@ def seal(events: Sequence[Event], previous: bytes) -> bytes:
         row = (event.kind, event.at - first.at, event.payload)
         rows.append((*row, event.lane) if event.lane else row)
     body = pack(rows)
+    if checkpoint is not None:
+        body = _HEADER.pack(_WITH_CHECKPOINT, previous, earlier, len(body)) + body + checkpoint
     return chain_hash(previous, first.run_id, first.seq, body) + body
+
+
+def has_checkpoint(record: bytes) -> bool:
+    return record[32:33] == _WITH_CHECKPOINT and len(record) > 32 + _HEADER.size
+
+
+def checkpoint_before(record: bytes) -> int:
+    """For a record with a checkpoint: where the one before it is, or 0."""
+    return int(_HEADER.unpack_from(record, 32)[2])
+
+
+def read_checkpoint(run_id: str, seq: int, record: bytes) -> CompactLog | None:
+    """The log up to the end of this record. None if it has no checkpoint that can be used."""
+    if not has_checkpoint(record):
+        return None
+    link, body = record[:32], record[32:]
+    _, previous, _, size = _HEADER.unpack_from(body)
+    if link != chain_hash(previous, run_id, seq, body):
+        raise TamperEvident(run_id, seq, "the record that starts there was changed or moved")
+    try:
+        return CompactLog.from_json(run_id, unpack(body[_HEADER.size + size :]))
+    except (*_UNREADABLE, KeyError) as error:
+        raise TamperEvident(run_id, seq, f"its checkpoint cannot be read: {error}") from None
 
 
 def unseal(
@@ -94,6 +136,8 @@ def unseal(
         if link != chain_hash(previous, run_id, seq, body):
             raise TamperEvident(run_id, seq, "the record that starts there was changed or moved")
         try:
+            if body[:1] == _WITH_CHECKPOINT:
+                body = body[_HEADER.size : _HEADER.size + _HEADER.unpack_from(body)[3]]
             start, *rows = unpack(body)
             for row in rows:
                 if len(row) == 3:

@@ -7,6 +7,7 @@ doubt, active, over budget, suspended, sleeping.
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
@@ -27,8 +28,10 @@ from .events import (
     Intent,
     Opening,
     Terminal,
+    event_of,
     in_wire_order,
     present,
+    row_of,
 )
 from .timestamps import parse_time
 
@@ -65,6 +68,12 @@ COPY, MOVED = "copy", "moved"  # Why a store may not act on a run that it holds.
 _WAIT_STATES = (State.BUDGET_EXCEEDED, State.SUSPENDED, State.SLEEPING)
 
 
+_TOTALS = (
+    *("next_seq", "updated_at", "format", "steps", "input_tokens", "output_tokens", "cache_tokens"),
+    *("cost_usd", "unpriced_calls", "open_cost_usd", "questions", "last_question"),
+)
+
+
 def parent_lane(lane: str) -> str:
     return lane.rpartition("/")[0]
 
@@ -72,6 +81,14 @@ def parent_lane(lane: str) -> str:
 def wait_kind(opening: Opening) -> str:
     """gate, ask, tool, approval, budget, timer, signal, failure, claim or child."""
     return "budget" if opening.kind == "BudgetExceeded" else str(opening.payload.get("kind", "ask"))
+
+
+def takes_answer(opening: Opening) -> bool:
+    """Whether somebody may send this wait an answer of their own choosing."""
+    if (kind := wait_kind(opening)) == "failure" and opening.kind == "Suspended":
+        failure: Json = opening.payload.get("value", {})
+        return bool(failure.get("kind") == "cut_off")  # It takes a higher limit.
+    return kind in ("gate", "ask", "tool", "approval", "budget", "signal")
 
 
 def is_write(intent: Intent) -> bool:
@@ -124,6 +141,9 @@ class RunState:
         # Signals that were received, and not yet taken by a wait.
         self.signals: dict[str, deque[Event[kinds.SignalReceived]]] = {}
         self.children = Children()  # Child runs.
+        self.questions = 0  # Waits that took an answer, or could have. A signal is no answer.
+        self.last_question: int | None = None  # The last of those that has closed.
+        self.restart: Event[kinds.ContinuedAsNew] | None = None  # The latest.
         self.open_write_count = self._open_model_calls = 0
         self._writing: tuple[str, ...] = ("write",)  # The effects whose open calls are writes.
         self._wait_of_lane: dict[str, Opening] = {}
@@ -141,6 +161,29 @@ class RunState:
             self._open_lane(event.lane)
         if rule := _RULES.get(event.kind):
             rule(self, event)
+
+    def copy(self) -> RunState:
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, dict | set):
+                setattr(twin, name, value.copy())
+        twin.signals = {name: inbox.copy() for name, inbox in self.signals.items()}
+        twin._sharing = {wait: [*lanes] for wait, lanes in self._sharing.items()}
+        twin.children = Children.from_json(vars(self.children))
+        return twin
+
+    def totals(self) -> dict[str, Json]:
+        """All that the fold of a compacted log would get wrong."""
+        unread = [row_of(event) for inbox in self.signals.values() for event in inbox]
+        totals = {name: getattr(self, name) for name in _TOTALS}
+        return totals | {"signals": unread, "children": self.children.to_json()}
+
+    def restore(self, totals: Mapping[str, Json]) -> None:
+        assert self.head is not None
+        vars(self).update({name: totals[name] for name in _TOTALS}, signals={})
+        self.children = Children.from_json(totals["children"])
+        for row in totals["signals"]:
+            self._receive_signal(event_of(self.head.run_id, row))
 
     def status(self, driven: bool = False) -> State:
         """With `driven`, a write is taken to be executing unless it is marked as in doubt."""
@@ -308,6 +351,7 @@ class RunState:
         self.waits[event.seq] = self._wait_of_lane[event.lane] = event
         self._wait_counts[_wait_state(event)] += 1
         self.children.open_wait(event)
+        self.questions += takes_answer(event)
         self._active.discard(event.lane)
 
     def _share_wait(self, event: Event[kinds.BudgetAwaited]) -> None:
@@ -321,12 +365,15 @@ class RunState:
         self.waits.pop(opening.seq, None)
         self._wait_counts[_wait_state(opening)] -= 1
         self._active.update((event.lane, *self._sharing.pop(opening.seq, ())))
-        if (
-            "signal" in event.payload
-            and opening.kind == "Suspended"
-            and (inbox := self.signals.get(opening.payload.get("name", "")))
-        ):
-            inbox.popleft()
+        if "signal" in event.payload and opening.kind == "Suspended":
+            self.questions -= 1
+            if inbox := self.signals.get(opening.payload.get("name", "")):
+                inbox.popleft()
+        elif takes_answer(opening):
+            self.last_question = opening.seq
+
+    def _continue(self, event: Event[kinds.ContinuedAsNew]) -> None:
+        self.restart = event
 
     def _receive_signal(self, event: Event[kinds.SignalReceived]) -> None:
         self.signals.setdefault(event.payload["name"], deque()).append(event)
@@ -373,6 +420,7 @@ _RULES: dict[str, Callable[[RunState, Any], None]] = {
     "BudgetAwaited": RunState._share_wait,
     "Resumed": RunState._close_wait,
     "WaitExpired": RunState._close_wait,
+    "ContinuedAsNew": RunState._continue,
     "SignalReceived": RunState._receive_signal,
     "LaneFinished": RunState._close_lane,
     "LaneFailed": RunState._close_lane,

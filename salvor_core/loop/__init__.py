@@ -3,7 +3,7 @@
 This package is internal. Import public names from `salvor_core`.
 """
 
-from .dialogue import Dialogue, drive_loop
+from .dialogue import Dialogue, drive_loop, holds_history
 from .failures import AgentStopped, FailureTracker, compact_error_message
 from .history import History
 from .imported import accept_messages
@@ -17,5 +17,6 @@ __all__ = [
     "accept_messages",
     "compact_error_message",
     "drive_loop",
+    "holds_history",
     "unfinished",
 ]

@@ -90,6 +90,25 @@ class Asker:
         if self._history.refused_attachment or given.get("attachments") is False:
             await self._leave_out(ctx)
 
+    def to_json(self) -> Json:
+        """Its state between two replies."""
+        agent, own = self._agent, self._own
+        return {
+            "own": None if own == agent.choice else _change("resume", own),
+            "fallback": self._fallback and _change("fallback", self._fallback),
+            "ceiling": None if self._ceiling == math.inf else self._ceiling,
+            "request": self._request().measures(),
+        }
+
+    def restore(self, saved: Json) -> None:
+        """Its history must have been restored first."""
+        if saved["own"] is not None:
+            self._own = _chosen(saved["own"], self._own)
+        if saved["fallback"] is not None:
+            self._fallback = _chosen(saved["fallback"], self._agent.fallback_choice or self._own)
+        self._ceiling = saved["ceiling"] or math.inf
+        self._request().restore(saved["request"])
+
     @property
     def _choice(self) -> ModelChoice:
         return self._fallback or self._own

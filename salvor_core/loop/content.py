@@ -1,11 +1,15 @@
 """Values as message content. These texts feed request hashes, so they never change."""
 
+import re
+
 from ..values import Json, as_text
 
 MAX_RESULT_CHARACTERS = 100_000  # More is stored whole, and the model gets an excerpt.
 _MAX_MEDIA_CHARACTERS = 6_900_000  # Base64 of the 5 MB that providers accept.
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _PDF_IN_BASE64 = "JVBERi0"  # Servers that know only images call a PDF a stream of octets.
+_ATTACHMENTS = ("image", "document")
+_SHORTENED = re.compile(r"\n\[Shortened from (\d+) characters\. For all, call [^\n]*\]\Z")
 _MCP_RESULT_KEYS = {"content", "structuredContent", "isError", "_meta", "resultType"}
 _FOR_CLIENTS = ("_meta", "annotations", "icons")
 
@@ -115,3 +119,35 @@ def _is_text(item: Json) -> bool:
 
 def _text(text: str) -> Json:
     return {"text": text, "type": "text"}
+
+
+def is_attachment(block: Json) -> bool:
+    return block.get("type") in _ATTACHMENTS
+
+
+def contents_of(block: Json) -> list[Json]:
+    """The blocks inside a result, or else the block itself."""
+    return as_blocks(block.get("content") or []) if block.get("type") == "tool_result" else [block]
+
+
+def text_of(block: Json) -> str:
+    """A block as plain text, with a mark for each attachment. Reasoning gives none."""
+    if block.get("type") == "tool_use":
+        return f"[called `{block.get('name')}` with {as_text(block.get('input'))}]"
+    inner = (b for b in contents_of(block) if b.get("type") in ("text", *_ATTACHMENTS))
+    return "\n".join(
+        f"[{b['type']}]" if is_attachment(b) else as_text(b.get("text")) for b in inner
+    )
+
+
+def cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}…"
+
+
+def shortened_from(block: Json) -> int | None:
+    """The length that a result had, if a view has a note in its place."""
+    content = block.get("content")
+    found = (
+        _SHORTENED.search(content, max(len(content) - 150, 0)) if isinstance(content, str) else None
+    )
+    return int(found[1]) if found else None

@@ -6,8 +6,8 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
-from ..context import Reply, Result, RunCtx, typed_problem
-from ..log import Failure
+from ..context import Loop, Reply, Result, RunCtx, defaults_of, typed_problem
+from ..log import AnyEvent, CompactLog, Failure
 from ..specs import ANSWER_TOOL, Agent, Budgets, Tool, ToolCall
 from ..values import (
     InvalidValue,
@@ -28,8 +28,10 @@ from .imported import import_messages
 from .inputs import object_schema, unwrap_input
 from .notes import writes_made
 from .turn import Turn
+from .writes import NotInSnapshot
 
 DEFAULT_MAX_STEPS = 100
+LOOP = "agent"
 
 # These texts feed request hashes, so they never change.
 _ANSWER_DESCRIPTION = (
@@ -62,7 +64,7 @@ class Dialogue:
 
     `output_schema` is the agent's own if left out; None asks for plain text. `after` is a history
     to continue, which is left as it is, and `messages` is one from elsewhere. `ready` is awaited
-    before the model is asked.
+    before the model is asked. Set `follows` if a snapshot is to stand in for `after`.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Dialogue:
         *,
         output_schema: Json | EllipsisType = ...,
         after: History | None = None,
+        follows: bool = False,
         messages: Sequence[Json] = (),
         ready: Callable[[RunCtx], Awaitable[None]] | None = None,
     ) -> None:
@@ -78,6 +81,8 @@ class Dialogue:
         if messages:
             import_messages(self.history, messages, agent.tools)
         self._first, self._ready, self._wanted = agent, ready, output_schema
+        self._follows = follows or after is not None
+        self._unsaved = self._follows  # Whether it has a history that its own log lacks.
         self._turn: Turn | None = None  # The tool calls that are under way.
         self._tracker = FailureTracker()
         self._empty = 0
@@ -92,12 +97,14 @@ class Dialogue:
         history.ask(user_content(to_json(sort_keys(input) if old else input)))
         if self._ready is not None:
             await self._ready(ctx)
-        with ctx.limit(budgets), ctx.telling_model(history.unconfirmed):
+        with ctx.limit(budgets), ctx.telling_model(history.unconfirmed) as self._unconfirmed:
             async with ctx.batch():
                 agent, handed, history.handed = first, history.handed, None
                 if handed is not None and handed[0] == first.name:
                     history.handed = handed  # It stands if the run is stopped just here.
                     agent = await ctx.hand_off(first, handed[1], required=False) or first
+                elif self._follows and ctx.replaying:
+                    agent = await ctx.hand_off(first, None, required=False) or first
                 while isinstance(answer := await self._speak(ctx, agent, old), Tool):
                     target = answer.agent or str(answer.hands_off_to)
                     history.handed = first.name, str(answer.hands_off_to)
@@ -139,13 +146,45 @@ class Dialogue:
         self._asker = Asker(agent, self.history, system, sort_keys(offers) if old else offers)
         own = None if is_first or agent.budgets == Budgets() else agent.budgets
         with ctx.limit(own, again=self._meters.get(agent.name)) as self._meters[agent.name]:
+            loop, answer = ctx.loop(LOOP), _NO_ANSWER
+            if loop.saved is not None:
+                self._restore(loop.saved)
             try:
-                while (answer := await self._step(ctx)) is _NO_ANSWER:
-                    pass
+                while answer is _NO_ANSWER:
+                    if self._unsaved or loop.due(len(self.history.messages) // 4):
+                        self._save(loop)
+                    answer = await self._step(ctx)
             except AgentStopped as stopped:
                 stopped.writes = writes_made(self.history)
                 raise
+            except NotInSnapshot:
+                raise ctx.need_whole_log() from None
         return answer
+
+    def _save(self, loop: Loop) -> None:
+        history, self._unsaved = self.history, False
+        if self._unconfirmed is not history.unconfirmed and self._unconfirmed.used:
+            return  # They are another agent's, whose replay learns of them from these events.
+        state = {
+            "asker": self._asker.to_json(),
+            "unconfirmed": history.unconfirmed.to_json(),
+            "failures": self._tracker.to_json(),
+            "empty": self._empty,
+        }
+        copy, tools = history.copy(with_request=False), self._tools
+
+        def dump() -> Json:
+            defaults = {name: defaults_of(tool) for name, tool in tools.items()}
+            return state | {"history": copy.to_json(defaults)}
+
+        loop.save(dump, scopes=True)
+
+    def _restore(self, saved: Json) -> None:
+        self.history.restore(saved["history"])
+        self.history.unconfirmed.restore(saved["unconfirmed"])
+        self._asker.restore(saved["asker"])
+        self._tracker.restore(saved["failures"])
+        self._empty, self._unsaved = saved["empty"], False
 
     async def _step(self, ctx: RunCtx) -> Json | Tool:
         await ctx.now()
@@ -216,6 +255,12 @@ class Dialogue:
         if self._schema is not None:
             offers.append(_offer(ANSWER_TOOL, _ANSWER_DESCRIPTION, self._schema))
         return offers
+
+
+def holds_history(log: Sequence[AnyEvent]) -> bool:
+    """Whether a follow-up's snapshots have all that it needs of the runs before it."""
+    snapshots = log.snapshots if isinstance(log, CompactLog) else {}
+    return any(lane == "" and name == LOOP for lane, _, name in snapshots)
 
 
 async def drive_loop(

@@ -4,6 +4,7 @@ These texts feed request hashes, so they never change.
 """
 
 from ..context import CallFailed
+from ..values import Json
 
 _LONGEST, _HEAD, _TAIL = 512, 320, 128
 
@@ -45,6 +46,12 @@ class FailureTracker:
             f"tool `{tool}` has failed {self._count} consecutive times with the same error;"
             " the full error is recorded in the run log"
         )
+
+    def to_json(self) -> Json:
+        return [self._last and list(self._last), self._count]
+
+    def restore(self, saved: Json) -> None:
+        self._last, self._count = saved[0] and (saved[0][0], saved[0][1]), saved[1]
 
     def success(self) -> None:
         self._last = None

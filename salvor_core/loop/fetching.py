@@ -6,9 +6,9 @@ needs no record. These texts feed request hashes, so they never change.
 
 from ..specs import FETCH_TOOL
 from ..values import Json, join_violations, validate_against_schema
-from .content import as_blocks
+from .content import as_blocks, contents_of, is_attachment, text_of
 from .history import History
-from .notes import contents_of, is_attachment, text_block, text_of
+from .notes import text_block
 
 _COUNT = {"type": "integer", "minimum": 0}
 _SCHEMA = {
@@ -39,6 +39,7 @@ def fetch(history: History, input: Json) -> tuple[Json, bool]:
         input = {name: value for name, value in input.items() if value is not None}
     if problems := join_violations(validate_against_schema(input, _SCHEMA)):
         return f"The input does not match its schema: {problems}", True
+    history.require_whole()
     page = min(history.room, _LONGEST_PAGE)  # In characters, so a third of the room at most.
     if input.get("search") and "message" not in input:
         return _search(history, input["search"], page), False

@@ -10,14 +10,15 @@ such decisions it only grows, which keeps the provider's cache useful.
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..context import ModelRequest, UnconfirmedWrites
 from ..values import Json
-from .content import as_blocks, assistant_message
-from .writes import Writes
+from .content import as_blocks, assistant_message, shortened_from
+from .writes import Defaults, NotInSnapshot, Writes
 
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
+_SAVED = ("summary", "room", "owed", "handed", "refused_attachment", "_was_stopped")
 _STOPPED = "[Your last reply was stopped before you had finished it.]"
 
 
@@ -41,6 +42,7 @@ class History:
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
+        self.whole = True  # If not, those from before a snapshot are only placeholders.
         self.view: list[Shown] = []
         self.writes = Writes()
         self.unconfirmed = UnconfirmedWrites()
@@ -49,18 +51,19 @@ class History:
         self.summary = ""
         self.room = 0  # The tokens that it was last shortened for, if it ever was.
         self.owed: list[Json] = []  # Results that must open the next user message.
-        self.handed: tuple[str | None, str] | None = None  # From the first agent, to which other.
+        self.handed: Sequence[Any] | None = None  # From the first agent, to which other.
         self.refused_attachment = False  # Whether its latest request was refused for one.
         self._was_stopped = False
         self._frame: Mapping[str, Json] = {}
         self._request: ModelRequest | None = None
         self._added: list[Json] | None = None  # Set while `_request` is out of date.
 
-    def copy(self) -> "History":
+    def copy(self, with_request: bool = True) -> "History":
         twin = copy.copy(self)
         twin.messages, twin.view = [*self.messages], [*self.view]
         twin.writes, twin.unconfirmed = self.writes.copy(), self.unconfirmed.for_next_run()
-        twin._request, twin._added = self._request and self._request.copy(), copy.copy(self._added)
+        twin._request = self._request.copy() if self._request and with_request else None
+        twin._added = copy.copy(self._added)
         return twin
 
     @property
@@ -68,8 +71,34 @@ class History:
         owed = [{"content": self.owed, "role": "user"}] if self.owed else []
         return self.messages + owed
 
-    def part(self, message: int, part: int) -> Json:
-        return as_blocks(self.messages[message]["content"])[part]
+    def require_whole(self) -> None:
+        if not self.whole:
+            raise NotInSnapshot
+
+    def to_json(self, defaults: Mapping[str, Defaults]) -> Json:
+        """The view, and what else it takes to go on. Call this on a copy."""
+        last = self.messages[-1]
+        tasks = [self.task] if self.first_task is self.task else [self.first_task, self.task]
+        return {
+            **{name: getattr(self, name) for name in _SAVED},
+            "view": list(map(list, self.view)),
+            "length": len(self.messages),
+            "last": [last["role"], len(as_blocks(last["content"]))],
+            "tasks": [task and list(task) for task in tasks],
+            "writes": self.writes.to_json({origin for _, origin in self.view}, defaults),
+        }
+
+    def restore(self, saved: Json) -> None:
+        vars(self).update({name: saved[name] for name in _SAVED})
+        self.view = [Shown(*each) for each in saved["view"]]
+        self.whole, self.writes = not self.room, Writes.from_json(saved["writes"])
+        role, parts = saved["last"]
+        absent = {"content": as_blocks("") * parts, "role": role}
+        whole = [message for message, _ in self.view] if self.whole else None
+        self.messages = whole or [absent] * saved["length"]
+        tasks = [Task(*each) for each in saved["tasks"]]
+        self.first_task, self.task = tasks[0], tasks[-1]
+        self._frame, self._request, self._added = {}, None, None
 
     def append(self, message: Json) -> None:
         self.view.append(Shown(message, len(self.messages)))
@@ -110,7 +139,7 @@ class History:
         self.room, self._added = room, [*(self._added or ()), *added]
         shown = {origin: as_blocks(message["content"]) for message, origin in self.view}
         latest = len(self.messages) - 1
-        self.writes.forget(lambda m, p: m in shown and shown[m][p] == self.part(m, p), latest)
+        self.writes.forget(lambda m, p: m in shown and not shortened_from(shown[m][p]), latest)
 
     def request(self, frame: Mapping[str, Json]) -> ModelRequest:
         """The view in this frame, which is all of a request but its messages."""

@@ -85,7 +85,9 @@ def import_messages(history: History, messages: Sequence[Json], tools: Mapping[s
             elif block["type"] == "tool_result" and not block.get("is_error"):
                 call = calls[block["tool_use_id"]]
                 if call["name"] in tools and tools[call["name"]].effect != "read":
-                    history.writes.add(Write(call["name"], call["input"], None, number, part))
+                    history.writes.add(
+                        Write(call["name"], call["input"], None, block, number, part)
+                    )
 
 
 def _add(messages: list[Json], role: str, content: Json) -> None:

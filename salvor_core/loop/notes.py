@@ -7,13 +7,11 @@ from collections.abc import Container, Iterator
 
 from ..specs import FETCH_TOOL
 from ..values import Json, as_text
-from .content import as_blocks
+from .content import as_blocks, contents_of, cut, is_attachment, shortened_from, text_of
 from .history import History, Shown, Task
-from .writes import Write
+from .writes import LINE, Write
 
-_ATTACHMENTS = ("image", "document")
 _GLIMPSE = 60  # Characters of a cleared result that stay, since they often say how it went.
-_LINE = 160
 _LONGEST_LIST = 8000
 
 _BEGAN = "[This conversation began with:]\n"
@@ -27,53 +25,31 @@ def text_block(text: str) -> Json:
     return {"text": text, "type": "text"}
 
 
-def is_attachment(block: Json) -> bool:
-    return block.get("type") in _ATTACHMENTS
-
-
-def contents_of(block: Json) -> list[Json]:
-    """The blocks inside a result, or else the block itself."""
-    return as_blocks(block.get("content") or []) if block.get("type") == "tool_result" else [block]
-
-
-def text_of(block: Json) -> str:
-    """A block as plain text, with a mark for each attachment. Reasoning gives none."""
-    if block.get("type") == "tool_use":
-        return f"[called `{block.get('name')}` with {as_text(block.get('input'))}]"
-    inner = (b for b in contents_of(block) if b.get("type") in ("text", *_ATTACHMENTS))
-    return "\n".join(
-        f"[{b['type']}]" if is_attachment(b) else as_text(b.get("text")) for b in inner
-    )
-
-
-def cut(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[:length]}…"
-
-
 def pointer(message: int, part: int) -> str:
     return f"`{FETCH_TOOL}` with message {message}, part {part}"
 
 
-def cleared(history: History, shown: Shown, keep: int = _GLIMPSE) -> Shown:
+def cleared(shown: Shown, keep: int = _GLIMPSE) -> Shown:
     """A user message with notes for its attachments, and `keep` characters of each long result."""
     message, origin = shown
     if origin is None or message["role"] != "user" or isinstance(message["content"], str):
         return shown
     blocks = [
-        _cleared(block, history.part(origin, part), pointer(origin, part), keep)
+        _cleared(block, pointer(origin, part), keep)
         for part, block in enumerate(message["content"])
     ]
     return shown if blocks == message["content"] else Shown({**message, "content": blocks}, origin)
 
 
-def _cleared(block: Json, original: Json, pointer: str, keep: int) -> Json:
+def _cleared(block: Json, pointer: str, keep: int) -> Json:
     if is_attachment(block):
         return text_block(f"[This {block['type']} is left out. To see it, call {pointer}.]")
     if block.get("type") != "tool_result":
         return block
-    text = text_of(original)
-    note = f"{cut(text, keep)}\n[Shortened from {len(text)} characters. For all, call {pointer}.]"
-    gains = len(note) < len(text_of(block)) or any(map(is_attachment, contents_of(block)))
+    text = text_of(block)
+    length = shortened_from(block) or len(text)
+    note = f"{cut(text, keep)}\n[Shortened from {length} characters. For all, call {pointer}.]"
+    gains = len(note) < len(text) or any(map(is_attachment, contents_of(block)))
     return {**block, "content": note} if gains else block
 
 
@@ -134,7 +110,7 @@ def _task(history: History, task: Task) -> list[Json]:
     if task.message == len(history.messages) - 1:  # The model has yet to see its attachments.
         return task.blocks
     places = enumerate(task.blocks, task.part)
-    return [_cleared(block, block, pointer(task.message, part), 0) for part, block in places]
+    return [_cleared(block, pointer(task.message, part), 0) for part, block in places]
 
 
 def writes_made(
@@ -144,17 +120,17 @@ def writes_made(
     made = [write for write in history.writes.made if write.message not in shown]
     lines: list[str] = []
     for write in reversed(made):
-        if (length := length - len(line := _line(history, write))) < 0 and lines:
-            lines.append(f"- {len(made) - len(lines)} earlier one(s)")
+        if (length := length - len(line := _line(write))) < 0 and lines:
             break
         lines.append(line)
+    if earlier := len(made) + history.writes.unlisted - len(lines):
+        lines.append(f"- {earlier} earlier one(s)")
     title = "\n\nThese calls have been made already. Do not repeat them:\n"
     return title + "\n".join(reversed(lines)) if lines else ""
 
 
-def _line(history: History, write: Write) -> str:
-    result = history.part(write.message, write.part)
-    input = write.input | write.edits if write.edits else write.input
+def _line(write: Write) -> str:
+    result, input = write.result, [*write.inputs][-1]
     gave = "may have acted, and gave" if result.get("is_error") else "gave"
-    outcome = " ".join(cut(text_of(result), _LINE // 2).split())
-    return f"- `{write.tool}` with {cut(as_text(input), _LINE)} {gave}: {outcome}"
+    outcome = " ".join(cut(text_of(result), LINE // 2).split())
+    return f"- `{write.tool}` with {cut(as_text(input), LINE)} {gave}: {outcome}"

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..context import BYTES_PER_TOKEN, ModelRequest, size_of
 from ..values import InvalidValue, Json, clone, encode, to_json
-from .content import as_blocks
+from .content import as_blocks, is_attachment
 from .fetching import FETCH_OFFER
 from .history import History, Shown
 from .imported import accept_messages
@@ -26,7 +26,6 @@ from .notes import (
     attachments_in,
     beside_opening,
     cleared,
-    is_attachment,
     opening,
     without_attachments,
 )
@@ -70,11 +69,11 @@ def plan(history: History, room: int, capacity: int, refused: bool) -> dict[str,
     found: dict[str, Json] = {}
     if (latest := sizes.pop()) > room // 2 and holder != len(sizes):
         keep = room // 2 * BYTES_PER_TOKEN // len(as_blocks(view[-1].message["content"]))
-        if (excerpt := cleared(history, view[-1], keep)) is not view[-1]:
+        if (excerpt := cleared(view[-1], keep)) is not view[-1]:
             found["excerpt"], latest = keep, size_of(excerpt.message)
     goal, older = (room - latest) // 2, sum(sizes)
     for position, shown in enumerate(view[:-1]):
-        if older > goal and (short := cleared(history, shown)) is not shown:
+        if older > goal and (short := cleared(shown)) is not shown:
             gain = size_of(shown.message) - size_of(short.message)
             found["cleared"], older = position + 1, older - gain
             sizes[position] -= gain
@@ -118,9 +117,9 @@ def clear(history: History, plan: Mapping[str, Json]) -> None:
         _open_with(history, kept, room, [k for k in plan["kept"] if not isinstance(k, int)])
         return
     count = plan.get("cleared", 0)
-    short = [cleared(history, shown) for shown in view[:count]] + view[count:]
+    short = [cleared(shown) for shown in view[:count]] + view[count:]
     if "excerpt" in plan:
-        short[-1] = cleared(history, short[-1], plan["excerpt"])
+        short[-1] = cleared(short[-1], plan["excerpt"])
     history.show(
         short, [new.message for new, old in zip(short, view, strict=True) if new is not old], room
     )

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from ..context import ModelRequest
 from ..log import present
 from ..values import Json
-from .content import as_blocks
+from .content import as_blocks, cut, text_of
 from .history import History
-from .notes import beside_opening, cut, text_of
+from .notes import beside_opening
 
 _PROMPT = (
     "Summarise the record of a conversation between a user and an assistant, for the assistant to"

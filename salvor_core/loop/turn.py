@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..context import CallFailed, Result, RunCtx
+from ..context import CallFailed, Result, RunCtx, defaults_of
 from ..log import Failure
 from ..specs import ANSWER_TOOL, FETCH_TOOL, Tool
 from ..values import Json, as_text
@@ -75,7 +75,7 @@ class Turn:
                 content = _after_note(_EDITED.format(as_text(edits)), content)
             blocks.append(tool_result(call, content, is_error=result.failure is not None))
             if (tool := self._tools[call["name"]]).effect != "read" and _may_have_acted(result):
-                writes.add(Write(tool.name, call.get("input"), edits, message, index))
+                writes.add(Write(tool.name, call.get("input"), edits, blocks[-1], message, index))
         return blocks
 
     async def _call(self, ctx: RunCtx, index: int) -> None:
@@ -104,9 +104,12 @@ class Turn:
                 return tool_result(call, _ONE_HANDOFF, is_error=True)
             self.handoff = tool
             return tool_result(call, _HANDED_OFF.format(tool.hands_off_to))
-        if write := history.writes.forgotten(tool, call.get("input")):
-            self._repeated[index] = write
-            earlier = history.part(write.message, write.part).get("content", "")
+        writes = history.writes
+        if tool.effect == "read" or not writes.any_forgotten(tool.name):
+            return None
+        if write := writes.forgotten(tool.name, call.get("input"), defaults_of(tool)):
+            history.require_whole()
+            self._repeated[index], earlier = write, write.result.get("content", "")
             return tool_result(call, _after_note(_REPEATED.format(write.message - 1), earlier))
         return None
 

@@ -152,16 +152,18 @@ class Conversation:
     ) -> Run[Any] | None:
         """The run of a message that has been sent before."""
         try:
-            row, events = await self._reader.log(run_id)
+            row, loaded = await self._reader.recent(run_id)
         except UnknownRun:
             return None
-        if not same_json(head_of(events).payload["input"], accept_input(program.target, message)):
+        if not same_json(
+            head_of(loaded.log).payload["input"], accept_input(program.target, message)
+        ):
             raise RunIdTaken(
                 f"{self._subject} has had another message with the id {brief_json(message_id)}."
                 " Give each message an id of its own."
             )
         await self._lend(run_id, program)
-        return self._reader.run_of(row, events)
+        return self._reader.run_of(row, loaded.state)
 
     async def _reject_if_busy(self, latest: RunInfo, run_id: str) -> None:
         if (row := await self._supervisor.follow_ups.unsettled(latest.id)) and row.run_id != run_id:
@@ -197,7 +199,7 @@ class Conversation:
         """An earlier message whose process died gets this caller's agent, if that is its own."""
         programs = self._supervisor.programs
         if program.lent is not None:
-            head = head_of((await self._reader.log(run_id))[1])
+            head = await self._reader.head(run_id)
             if await programs.is_same(head, program) and not programs.differs_from_run(
                 head, program
             ):
@@ -215,7 +217,7 @@ class Conversation:
         """The id of the fork that has replaced this run."""
         if run.state is not State.ABANDONED:
             return None
-        fork = replacement_of((await self._reader.log(run.id))[1])
+        fork = replacement_of((await self._reader.recent(run.id))[1].log)
         return fork.encode() if fork else None
 
 

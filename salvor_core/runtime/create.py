@@ -128,8 +128,8 @@ class Starts:
             raise WrongState(
                 f"Run {after} has been followed up already, by run {winner}. {way_on}."
             ) from None
-        row, events = await self._reader.log(run_id)
-        head = head_of(events)
+        row, loaded = await self._reader.recent(run_id)
+        head = head_of(loaded.log)
         inherited = previous.labels if previous else {}
         is_same = await self._programs.is_same(head, program)
         if difference := _difference(head, fields, inherited) if is_same else "another program":
@@ -202,7 +202,7 @@ class Starts:
             )
         if previous.state is not State.ABANDONED and not holds_values(program.target):
             return previous  # Its log has nothing to say, and need not be read.
-        events = (await self._reader.log(after))[1]
+        events = (await self._reader.recent(after))[1].log
         if fork := replacement_of(events):
             raise WrongState(
                 f"Run {after} was replaced by its fork, run {fork}. Continue from there; if there"

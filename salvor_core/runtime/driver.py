@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from ..context import CallKind, Execution, Phase, RunCtx, Services, budgets_of
+from ..context import CallKind, Execution, Phase, RunCtx, Services, budgets_of, cursor_over
 from ..journal import (
     Command,
     Ending,
@@ -19,16 +20,22 @@ from ..journal import (
     release_for,
 )
 from ..log import AnyEvent
+from ..loop import Dialogue
 from ..specs import ClaimChange
 from ..values import Json, SalvorError
 from .follow_ups import FollowUps
+from .offline_replay import NEEDS_WHOLE_LOG
 from .programs.loader import Programs
 from .programs.program import Program
 from .queries import Reader
-from .validation import Request, View, commands_for
+from .validation import Request, View, commands_for, reads_whole_log
 from .views import Run
 
 Act = Callable[[Journal, Sequence[AnyEvent]], Awaitable[Outcome | None]]
+
+_LONG_REPLAY = 10_000  # Events, which take a tenth of a second or more.
+
+logger = logging.getLogger("salvor")
 
 
 class Collaborators(NamedTuple):
@@ -69,7 +76,7 @@ class RunDriver:
         with programs.loans.starting(self.run_id, program.lent, lambda: journal.epoch):
             if detach:
                 return await self._release(journal, Outcome(Ending.RECORDED), program)
-            run = await self._drive(journal, events, program, ())
+            run = await self._drive(journal, program, ())
             return (
                 run or await self.acquire_and_drive() or await self._shared.reader.get(self.run_id)
             )
@@ -80,7 +87,9 @@ class RunDriver:
         """Record what a request asks for, and go on. None if the run has another driver."""
         shared, drove = self._shared, False
         while row := await shared.committer.acquire(self.run_id):
-            journal, events = await Journal.load(shared.committer, row)
+            journal, events = await Journal.load(
+                shared.committer, row, whole=reads_whole_log(request)
+            )
             state, ending = journal.state, Ending.RECORDED
             try:
                 view = View(events, state, False, shared.services.clock.now())
@@ -100,15 +109,15 @@ class RunDriver:
                 raise
             if program is None:
                 return await self._release(journal, Outcome(ending), None)
-            if run := await self._drive(journal, events, program, commands):
+            if run := await self._drive(journal, program, commands):
                 return run
             request, drove = None, True
         return await shared.reader.get(self.run_id) if drove else None
 
-    async def with_journal(self, act: Act) -> None:
+    async def with_journal(self, act: Act, whole: bool) -> None:
         """Own a run without driving it. Nothing happens if it has a driver, or is not ours."""
         if row := await self._shared.committer.acquire(self.run_id):
-            journal, events = await Journal.load(self._shared.committer, row)
+            journal, events = await Journal.load(self._shared.committer, row, whole=whole)
             outcome = None
             try:
                 outcome = None if journal.state.custody else await act(journal, events)
@@ -132,46 +141,62 @@ class RunDriver:
             scheduler.journal.commit_soon()
 
     async def _drive(
-        self,
-        journal: Journal,
-        events: Sequence[AnyEvent],
-        program: Program,
-        commands: Sequence[Command],
+        self, journal: Journal, program: Program, commands: Sequence[Command]
     ) -> Run[Any] | None:
         """None if something came for a lane that had stopped, which only a new drive reaches."""
-        shared, head = self._shared, head_of(events)
+        shared, unapplied = self._shared, list(commands)
 
         def apply_commands() -> None:  # Only once it is live, so that a divergence changes nothing.
-            for command in commands:
-                journal.apply(command)
+            while unapplied:
+                journal.apply(unapplied.pop(0))
 
-        try:
-            is_agent = head.kind == "RunStarted"
-            is_new = not journal.epoch
-            dialogue = (
-                await shared.follow_ups.dialogue_for(head, program, is_new) if is_agent else None
+        for whole in (False, True):
+            execution, dialogue, skipped = await self._execute(
+                journal, program, apply_commands, whole
             )
-            on_live = apply_commands if commands else None
-            execution = Execution(self.run_id, events, shared.services, journal, on_live)
-        except BaseException as error:
-            journal.fail(error)
-            await journal.close()
-            raise
-        self._execution = execution
-        if self.spare is not None:
-            execution.scheduler.stop(self.spare)
-        async with execution as lane:
-            await program.run(RunCtx(lane), head.payload["input"], dialogue)
-        self._execution, outcome = None, execution.outcome
-        if commands and execution.scheduler.phase is Phase.REPLAYING and outcome.error is None:
+            outcome = execution.outcome
+            if not (skipped and isinstance(outcome.error, NEEDS_WHOLE_LOG)):
+                break
+            logger.debug("Run %s is replayed with no snapshot: %r", self.run_id, outcome.error)
+        if outcome.error is None:
             apply_commands()
         run = await self._release(journal, outcome, program)
         if outcome.error is not None:
             raise outcome.error
         if dialogue is not None:
-            shared.follow_ups.keep(journal.state, dialogue)
+            shared.follow_ups.keep(journal, dialogue)
         stopped = self.spare is not None or execution.scheduler.told_to_stop
         return None if journal.release.runnable and not (stopped or journal.state.terminal) else run
+
+    async def _execute(
+        self, journal: Journal, program: Program, on_live: Callable[[], None], whole: bool
+    ) -> tuple[Execution, Dialogue | None, bool]:
+        """Run the code once. Also returns whether it went on from any snapshot."""
+        shared, dialogue = self._shared, None
+        try:
+            if whole:
+                await journal.read_whole()
+            head = head_of(log := journal.to_replay())
+            if head.kind == "RunStarted":
+                dialogue = await shared.follow_ups.dialogue_for(journal, log, program, whole)
+            elif head.kind == "FlowRunStarted" and len(log) > _LONG_REPLAY:
+                shared.programs.warn_of_long_replays(head, len(log))
+            cursor = await cursor_over(log)
+            execution = Execution(
+                self.run_id, log, shared.services, journal, on_live, cursor=cursor
+            )
+        except BaseException as error:
+            journal.fail(error)
+            await journal.close()
+            raise
+        skipped = log.skips or (dialogue is not None and not dialogue.history.whole)
+        self._execution = execution
+        if self.spare is not None:
+            execution.scheduler.stop(self.spare)
+        async with execution as lane:
+            await program.run(RunCtx(lane), head.payload["input"], dialogue)
+        self._execution = None
+        return execution, dialogue, skipped
 
     async def _release(
         self, journal: Journal, outcome: Outcome, program: Program | None

@@ -30,7 +30,7 @@ from ..journal import (
     follow_up_key,
     head_of,
 )
-from ..log import AnyEvent, Head, RunState, State
+from ..log import AnyEvent, CompactLog, Head, RunState, State
 from ..loop import Dialogue
 from ..specs import Agent, RunQuery, RunRow, Store, Tool
 from ..values import Json, SalvorError
@@ -48,7 +48,10 @@ class Drivers(Protocol):
     """The supervisor, as follow-ups use it."""
 
     async def with_journal(
-        self, run_id: str, act: Callable[[Journal, Sequence[AnyEvent]], Awaitable[None]]
+        self,
+        run_id: str,
+        act: Callable[[Journal, Sequence[AnyEvent]], Awaitable[None]],
+        whole: bool = False,
     ) -> None: ...
 
     def is_stopping(self, run_id: str) -> bool: ...
@@ -71,17 +74,24 @@ class FollowUps:
         self._store, self._services, self._programs = store, services, programs
         self._reader, self._replays, self._drivers = reader, replays, drivers
 
-    async def dialogue_for(self, head: Head, program: Program, is_new: bool) -> Dialogue | None:
+    async def dialogue_for(
+        self, journal: Journal, log: CompactLog, program: Program, whole: bool
+    ) -> Dialogue | None:
         """What an agent run goes on from. It parks that run until the earlier ones are at rest."""
+        head = head_of(log)
         holdup = await self._holdup(head, program.target) if may_wait(head) else None
-        if holdup is None and "conversation" in head.payload and not is_new:
+        if holdup is None and "conversation" in head.payload and journal.epoch:
             await self._wake_follow_up(head)  # So that it looks often, now that this run goes on.
-        return await self._replays.dialogue_for(head, program, holdup)
+        dialogue, backlog = await self._replays.dialogue_for(log, program, whole, holdup)
+        if backlog.events and not whole:
+            journal.checkpointer.inherit(backlog)
+        return dialogue
 
-    def keep(self, state: RunState, dialogue: Dialogue) -> None:
+    def keep(self, journal: Journal, dialogue: Dialogue) -> None:
         """Cache a completed run's conversation, so that its follow-up need not replay it."""
-        if state.head is not None and state.status() is State.COMPLETED:
-            self._replays.keep(state.head.run_id, state.next_seq, dialogue.history)
+        if (state := journal.state).status() is State.COMPLETED:
+            backlog = journal.checkpointer.backlog
+            self._replays.keep(journal.run_id, state.next_seq, dialogue.history, backlog)
 
     async def settled_length(
         self,
@@ -151,14 +161,16 @@ class FollowUps:
         await self._wait_in_place(head.run_id, after)
         pauses = [_LOOK_AGAIN]
         if (row := await self.unsettled(after)) and _has_ended(row):
-            await self._drivers.with_journal(row.run_id, partial(self._inquire, agent, pauses))
+            await self._drivers.with_journal(
+                row.run_id, partial(self._inquire, agent, pauses), whole=True
+            )
         if (row := await self.unsettled(after)) is None:
             return None
         if not _has_ended(row):
             reason = f"this message is queued until run {row.run_id} has answered an earlier one"
             at_work = not self._reader.is_resting(row)
             return Holdup(row.run_id, reason, _LOOK_AGAIN_SOON if at_work else _LOOK_AGAIN)
-        writes = RunState((await self._reader.log(row.run_id))[1]).open_writes()
+        writes = (await self._reader.recent(row.run_id))[1].state.open_writes()
         what = f"its write `{writes[0].payload['tool']}`" if writes else "a write"
         reason = (
             f"run {row.run_id} was abandoned with {what} open, and this run goes on once that is"

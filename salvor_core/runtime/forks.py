@@ -140,7 +140,7 @@ class Fork:
         def check(view: View) -> None:
             self._plan_from(view.events, relatives=family.relatives).check()
 
-        request = Send(Abandon(replacement_reason(child[0].run_id)), check)
+        request = Send(Abandon(replacement_reason(child[0].run_id)), check, whole_log=True)
         try:
             run = await self._supervisor.send(self._origin, request, by, False)
         except WrongState:

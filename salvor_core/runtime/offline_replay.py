@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..context import Execution, ModelRequest, ReplayObserver, Result, RunCtx, Services
-from ..journal import WrongState, head_of
-from ..log import AnyEvent, Failure, Head, Intent
-from ..loop import Dialogue, History
+from ..context import Execution, ModelRequest, ReplayObserver, Result, RunCtx, Services, cursor_over
+from ..journal import Backlog, Loaded, WholeLogNeeded, WrongState, head_of
+from ..log import AnyEvent, CompactLog, Divergence, Failure, Head, Intent, RunState, State
+from ..loop import Dialogue, History, holds_history
 from ..specs import Agent
 from ..values import Json, clone
 from .bounded_cache import BoundedCache
@@ -18,6 +19,9 @@ from .programs.loader import Programs
 from .programs.program import Program
 from .queries import Reader
 from .unfinished_calls import note_late_errors, result_of_unfinished
+
+# The log is the authority, so a replay from snapshots does not have the last word.
+NEEDS_WHOLE_LOG = (WholeLogNeeded, Divergence)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,13 @@ class Holdup(NamedTuple):
     look_again: float
 
 
+class _Earlier(NamedTuple):
+    """A conversation so far, and how much of it has no checkpoint."""
+
+    history: History | None
+    backlog: Backlog
+
+
 def may_wait(head: Head) -> bool:
     """Whether the run is a follow-up that was sent before its conversation had come to rest."""
     return "after" in head.payload and "after_events" not in head.payload
@@ -76,7 +87,7 @@ class Replays:
     def __init__(self, programs: Programs, reader: Reader, services: Services) -> None:
         self._programs, self._reader = programs, reader
         self._services = replace(services, run_child=partial(programs.run_child, live=False))
-        self._histories: BoundedCache[History] = BoundedCache(256)  # By run id and length of log.
+        self._histories: BoundedCache[_Earlier] = BoundedCache(256)  # By run id and length of log.
 
     async def replay(
         self,
@@ -89,55 +100,106 @@ class Replays:
         """Run code against a log. Raises what a drive of that log would before it went live."""
         head = head_of(events)
         if dialogue is None:
-            dialogue = await self.dialogue_for(head, program)
+            dialogue = (await self.dialogue_for(events, program, whole=not _skips(events)))[0]
         hand_off = partial(self._programs.hand_off, live=with_code)
         services = replace(self._services, replay_observer=observer, hand_off=hand_off)
-        async with (execution := Execution(head.run_id, events, services)) as lane:
+        execution = Execution(head.run_id, events, services, cursor=await cursor_over(events))
+        async with execution as lane:
             await program.run(RunCtx(lane), head.payload["input"], dialogue)
         if execution.outcome.error is not None:
             raise execution.outcome.error
 
+    async def check(self, run_id: str, full: bool) -> None:
+        """Replay a run with today's code, as its next drive would, or in `full` from its start."""
+        log = (await self._reader.recent(run_id))[1].log
+        program = await self._programs.load(head_of(log))
+        if not full:
+            with suppress(*NEEDS_WHOLE_LOG if log.skips else ()):
+                await self.replay(log, program, with_code=True)
+                return
+        events = (await self._reader.log(run_id))[1]
+        await self.replay(events if full else generation_at(events), program, with_code=True)
+
     async def dialogue_for(
-        self, head: Head, program: Program, holdup: Holdup | None = None
-    ) -> Dialogue | None:
-        """A fresh dialogue for an agent run, holding the history that the run continues."""
+        self, log: Sequence[AnyEvent], program: Program, whole: bool, holdup: Holdup | None = None
+    ) -> tuple[Dialogue | None, Backlog]:
+        """A fresh dialogue for an agent run, and what had to be read of the runs that it continues.
+
+        Unless `whole`, its history may come from a snapshot.
+        """
         if not isinstance(program.target, Agent):
-            return None
-        previous = None if holdup else _continued_by(head)  # One that is held up needs none yet.
-        earlier = None if previous is None else await self.conversation(*previous)
-        return _following(head, program.target, earlier, holdup)
+            return None, Backlog()
+        head, earlier = head_of(log), _Earlier(None, Backlog())
+        # One that is held up needs no history yet.
+        if not (holdup or holds_history(log)) and (previous := _continued_by(head)):
+            earlier = await self._conversation(*previous, whole)
+        return _following(head, program.target, earlier.history, holdup), earlier.backlog
 
-    def keep(self, run_id: str, event_count: int, history: History) -> None:
-        self._histories.put((run_id, event_count), history)
+    def keep(self, run_id: str, event_count: int, history: History, backlog: Backlog) -> None:
+        self._histories.put((run_id, event_count), _Earlier(history, backlog))
 
-    async def conversation(self, run_id: str, event_count: int | None) -> History:
-        """The conversation up to this point of a run, rebuilt from each run that it continues."""
-        logs: list[list[AnyEvent]] = []
-        earlier: tuple[str, int | None] | None = run_id, event_count
-        history = None
-        while earlier is not None:
-            if earlier[1] is None:
-                earlier = earlier[0], (await self._reader.info(earlier[0])).event_count
-            if (history := self._histories.get(earlier)) is not None:
-                break
-            events = (await self._reader.log(earlier[0]))[1][: earlier[1]]
-            if events[0].kind != "RunStarted":
-                raise WrongState(f"Run {run_id} is not an agent run, so it has no conversation.")
-            logs.append(events)
-            earlier = _continued_by(head_of(events))
-        for events in reversed(logs):
-            program = await self._programs.load(head_of(events), with_code=False)
-            assert isinstance(program.target, Agent)
-            dialogue = _following(head_of(events), program.target, history, None)
-            await self.replay(events, program, dialogue=dialogue)
-            dialogue.close(partial(result_of_unfinished, events))
-            history = dialogue.history
-            note_late_errors(events, history.unconfirmed)
+    async def transcript(self, run_id: str, event_count: int) -> list[Json]:
+        """Every message up to this point of a run, with those of each run that it continues."""
+        history = (await self._conversation(run_id, event_count, whole=True)).history
         assert history is not None
+        return history.transcript
+
+    async def _conversation(self, run_id: str, event_count: int | None, whole: bool) -> _Earlier:
+        """Rebuild it from each run, back to one that is cached or that has a snapshot."""
+        logs: list[Loaded] = []
+        previous: tuple[str, int | None] | None = run_id, event_count
+        earlier = _Earlier(None, Backlog())
+        while previous is not None:
+            if previous[1] is None:
+                previous = previous[0], (await self._reader.info(previous[0])).event_count
+            cached = self._histories.get(previous)
+            if cached and cached.history and (cached.history.whole or not whole):
+                earlier = cached
+                break
+            logs.append(loaded := await self._log_of(*previous, whole))
+            if loaded.log[0].kind != "RunStarted":
+                raise WrongState(f"Run {run_id} is not an agent run, so it has no conversation.")
+            previous = None if holds_history(loaded.log) else _continued_by(head_of(loaded.log))
+        try:
+            for loaded in reversed(logs):
+                history = await self._history_after(loaded.log, earlier.history)
+                earlier = _Earlier(history, loaded.backlog.plus(earlier.backlog))
+        except NEEDS_WHOLE_LOG:
+            if whole:
+                raise
+            return await self._conversation(run_id, event_count, whole=True)
         # A run that has yet to ask its model may follow one that has not come to rest.
-        if logs and any(event.kind == "ModelCallRequested" for event in logs[0]):
-            self.keep(run_id, len(logs[0]), history)
-        return history
+        if logs and any(event.kind == "ModelCallRequested" for event in logs[0].log):
+            self._histories.put((run_id, logs[0].log.length), earlier)
+        return earlier
+
+    async def _log_of(self, run_id: str, length: int | None, whole: bool) -> Loaded:
+        """What a run that was stopped had done is told from its whole log."""
+        if not whole:
+            loaded = (await self._reader.recent(run_id))[1]
+            if loaded.state.status() is State.COMPLETED and loaded.state.next_seq == length:
+                return loaded
+        loaded = await self._reader.whole(run_id)
+        return replace(loaded, log=CompactLog(loaded.log[:length]))
+
+    async def _history_after(self, log: CompactLog, earlier: History | None) -> History:
+        program = await self._programs.load(head := head_of(log), with_code=False)
+        assert isinstance(program.target, Agent)
+        dialogue = _following(head, program.target, earlier, None)
+        await self.replay(log, program, dialogue=dialogue)
+        dialogue.close(partial(result_of_unfinished, log))
+        note_late_errors(log, dialogue.history.unconfirmed)
+        return dialogue.history
+
+
+def generation_at(events: Sequence[AnyEvent], seq: int | None = None) -> CompactLog:
+    """A whole log up to an event, less all before the last `ContinuedAsNew` there."""
+    log = CompactLog(events if seq is None else events[: seq + 1])
+    return log.since_restart(RunState(log))
+
+
+def _skips(events: Sequence[AnyEvent]) -> bool:
+    return isinstance(events, CompactLog) and events.skips
 
 
 def _following(
@@ -147,8 +209,13 @@ def _following(
         await ctx.await_other_run(*holdup or ("", None, 0.0))
 
     messages = head.payload.get("messages", ()) if head.kind == "RunStarted" else ()
+    follows = "after" in head.payload
     return Dialogue(
-        agent, after=earlier, messages=messages, ready=ready if may_wait(head) else None
+        agent,
+        after=earlier,
+        follows=follows,
+        messages=messages,
+        ready=ready if may_wait(head) else None,
     )
 
 

@@ -15,8 +15,21 @@ from collections.abc import (
 from time import monotonic
 from typing import Any, TypeAlias
 
-from ..journal import ACTIVE, Summary, UnknownRun, find_row, read_log
-from ..log import GENESIS, AnyEvent, RunState, State, TamperEvident, unseal
+from ..journal import (
+    ACTIVE,
+    Loaded,
+    LogCache,
+    Summary,
+    UnknownRun,
+    find_row,
+    head_of,
+    load,
+    load_from,
+    load_whole,
+    read_log,
+    unseal_in_turns,
+)
+from ..log import GENESIS, AnyEvent, Head, RunState, State, TamperEvident
 from ..specs import Clock, RunQuery, RunRow, Store
 from ..values import InvalidValue
 from .programs.loader import Programs
@@ -27,6 +40,7 @@ from .views import Run, RunInfo
 Names: TypeAlias = str | Iterable[str] | None  # One, several, or none given.
 
 _PAGE = 1000
+_EVENTS_AT_ONCE = 500  # A reader that never waits must still let other work go on.
 _START_TIMEOUT = 1.0  # Seconds for which a stream waits for a run that is only now being started.
 _DAMAGED = Summary(
     state="running",
@@ -56,26 +70,44 @@ class Reader:
     def __init__(
         self,
         store: Store,
+        cache: LogCache,
         programs: Programs,
         subscriptions: Subscriptions,
         clock: Clock,
         is_active: Callable[[str], bool],
     ) -> None:
         self._store, self._programs, self._subscriptions = store, programs, subscriptions
-        self._clock, self._is_active = clock, is_active
+        self._cache, self._clock, self._is_active = cache, clock, is_active
 
     async def log(self, run_id: str) -> tuple[RunRow, list[AnyEvent]]:
         row = await find_row(self._store, run_id)
         return row, await read_log(self._store, row)
 
+    async def recent(self, run_id: str) -> tuple[RunRow, Loaded]:
+        """Only what a replay and the fold need of a log. It must not be changed."""
+        row = await find_row(self._store, run_id)
+        return row, await load(self._store, row, self._cache)
+
+    async def whole(self, run_id: str) -> Loaded:
+        return await load_whole(self._store, await find_row(self._store, run_id))
+
+    async def head(self, run_id: str) -> Head:
+        return head_of((await self.recent(run_id))[1].log)
+
+    async def since(self, run_id: str, seen: Loaded) -> list[AnyEvent]:
+        """The events that have come after those."""
+        row, seq = await find_row(self._store, run_id), seen.state.next_seq
+        return (await unseal_in_turns(row, await self._store.read(run_id, seq), seq, seen.chain))[0]
+
     async def info(self, run_id: str) -> RunInfo:
         return info_of(await find_row(self._store, run_id))
 
     async def get(self, run_id: str) -> Run[Any]:
-        return self.run_of(*await self.log(run_id))
+        row, loaded = await self.recent(run_id)
+        return self.run_of(row, loaded.state)
 
-    def run_of(self, row: RunRow, events: Sequence[AnyEvent]) -> Run[Any]:
-        state, summary = RunState(events), Summary.of(row)
+    def run_of(self, row: RunRow, state: RunState) -> Run[Any]:
+        summary = Summary.of(row)
         output_type = self._programs.output_type(state.head) if state.head else None
         self._programs.loans.release_if_over(row.run_id, summary)
         return Run(state, summary, row.driven, output_type)
@@ -122,9 +154,12 @@ class Reader:
                 await subscription.pause()
 
     async def stream(
-        self, run_id: str, until_ended: bool, replies: Replies
+        self, run_id: str, from_seq: int, until_ended: bool, replies: Replies
     ) -> AsyncGenerator[AnyEvent | Live]:
-        """All of a run's events, and the text that `replies` shows, internal or not."""
+        """A run's events, and the text that `replies` shows, internal or not.
+
+        Of those before `from_seq`, it may give only what says who is speaking.
+        """
         seq, chain, give_up_at = 0, GENESIS, monotonic() + _START_TIMEOUT
         with self._subscriptions.follow(run_id, text=True) as subscription:
             await asyncio.sleep(0)  # A resume that was started as a task just now gets to begin.
@@ -139,11 +174,16 @@ class Reader:
                     continue
                 replies.join_at(row.next_seq)
                 done = self._is_over(row, until_ended)
-                records = await self._store.read(run_id, seq) if row.next_seq > seq else ()
-                events, chain = unseal(run_id, records, seq, chain)
-                if seq + len(events) < row.next_seq:
-                    raise TamperEvident(run_id, seq + len(events), "the end of the log is missing")
-                for event in events:
+                events: Sequence[AnyEvent] = ()
+                if from_seq and not seq:
+                    loaded = await load_from(self._store, row, self._cache, from_seq)
+                    events, chain = loaded.log, loaded.chain
+                elif row.next_seq > seq:
+                    records = await self._store.read(run_id, seq)
+                    events, chain = await unseal_in_turns(row, records, seq, chain)
+                for count, event in enumerate(events, 1):
+                    if not count % _EVENTS_AT_ONCE:
+                        await asyncio.sleep(0)
                     # Text comes after its call's intent, and before its outcome.
                     for item in _text_before(event.seq, subscription, replies):
                         yield item
@@ -151,7 +191,7 @@ class Reader:
                         yield item
                     yield event
                 if events:
-                    seq += len(events)
+                    seq = row.next_seq
                     subscription.saw_events()
                 intents = replies.intents if row.driven else ()
                 pause = self._subscriptions.watch(subscription, intents, seq, self.is_resting(row))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import builtins
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -24,7 +24,7 @@ from .code.agent_definitions import with_approvals
 from .code.flow import Flow
 from .conversations import Conversation, IfBusy, answer_queued
 from .create import Options, Starts
-from .offline_replay import Item, Problem, ReplayCollector
+from .offline_replay import Item, Problem, ReplayCollector, generation_at
 from .plugins.catalog import Catalog
 from .plugins.manager import Plugins, checked_interceptor
 from .programs.loader import Programs
@@ -248,7 +248,7 @@ class Runtime:
 
         It may be a newer version, of the same name. It serves that run alone, until the run ends.
         """
-        head = head_of(await self.history(run_id))
+        head = await self._supervisor.reader.head(run_uuid(run_id))
         self._supervisor.programs.lend(head, program, replace=True)
 
     async def recover(self, run_id: str, *, detach: bool = False) -> Run[Any]:
@@ -258,14 +258,13 @@ class Runtime:
             return await supervisor.send(run_id, Recover(), None, False)
         if (await supervisor.reader.info(run_id)).state is not State.COMPLETED:
             return await answer_queued(supervisor, await supervisor.recover(run_id, Recover()))
-        row, events = await supervisor.reader.log(run_id)
         try:
-            await supervisor.replays.replay(events, await supervisor.programs.load(head_of(events)))
+            await supervisor.replays.check(run_id, full=False)
         except SalvorError as error:
             # Its output stands, with or without the code.
             if error.code not in MISSING_DEPENDENCY_CODES:
                 raise
-        return supervisor.reader.run_of(row, events)
+        return await supervisor.reader.get(run_id)
 
     async def signal(
         self,
@@ -366,7 +365,10 @@ class Runtime:
 
     async def preflight_run(self, run_id: str) -> None:
         """`preflight` for the program of a recorded run."""
-        head, programs = head_of(await self.history(run_id)), self._supervisor.programs
+        head, programs = (
+            await self._supervisor.reader.head(run_uuid(run_id)),
+            self._supervisor.programs,
+        )
         programs.preflight(await programs.load(head), budgets_of(head))
 
     async def save_graph(self, graph: Graph) -> None:
@@ -492,7 +494,9 @@ class Runtime:
         in between, for the replies that are not recorded yet; with an `offset`, for all after it.
         """
         supervisor = self._supervisor
-        items = supervisor.reader.stream(run_uuid(run_id), until_ended, Replies(from_seq, offset))
+        items = supervisor.reader.stream(
+            run_uuid(run_id), from_seq, until_ended, Replies(from_seq, offset)
+        )
         return with_speakers(items, supervisor.programs.document, from_seq, sub_agents)
 
     def stream_text(
@@ -530,8 +534,8 @@ class Runtime:
     async def messages(self, run_id: str) -> builtins.list[Json]:
         """An agent run's conversation, with all the runs that it continues."""
         run = await self._supervisor.reader.info(run_uuid(run_id))
-        history = await self._supervisor.replays.conversation(run.id, run.event_count)
-        return builtins.list(map(clone, history.transcript))
+        transcript = await self._supervisor.replays.transcript(run.id, run.event_count)
+        return builtins.list(map(clone, transcript))
 
     async def conversation(self, name: str) -> builtins.list[Json]:
         """All the messages of the conversation that `send` knows by this name."""
@@ -541,23 +545,29 @@ class Runtime:
     async def items(self, run_id: str) -> builtins.list[Item]:
         """The finished items of a run's maps, even if it has not ended. A replay finds them."""
         collector = ReplayCollector()
-        await self._replay(run_uuid(run_id), collector, with_code=True)
+        await self._replay(await self.history(run_id), collector, with_code=True)
         return sorted(collector.items, key=lambda item: (item.map, item.index))
 
     async def request(self, run_id: str, seq: int) -> dict[str, Json]:
         """The model request at `seq`, rebuilt by replay from the hash that was stored."""
         collector = ReplayCollector(seq)
-        await self._replay(run_uuid(run_id), collector, with_code=False)
+        events = generation_at(await self.history(run_id), max(seq, 0))
+        await self._replay(events, collector, with_code=False)
         if collector.body is None:
             raise InvalidValue(f"Event {seq} of run {run_uuid(run_id)} is not a model request.")
         return collector.body
 
-    async def check(self, *, labels: Mapping[str, str] | None = None) -> builtins.list[Problem]:
-        """Replay every unfinished run against the installed code, with no live call or commit."""
+    async def check(
+        self, *, labels: Mapping[str, str] | None = None, full: bool = False
+    ) -> builtins.list[Problem]:
+        """Replay every unfinished run against the installed code, with no live call or commit.
+
+        It replays what a resume would. With `full` it starts at each run's first event.
+        """
         problems = []
         for run in await self.list(labels=labels, state=[s for s in State if not s.terminal]):
             try:
-                await self._replay(run.id, None, with_code=True)
+                await self._supervisor.replays.check(run.id, full)
             except Exception as error:
                 code = error.code if isinstance(error, SalvorError) else "exception"
                 position = getattr(error, "position", None)
@@ -689,10 +699,9 @@ class Runtime:
         return await self.get(run_id)
 
     async def _replay(
-        self, run_id: str, collector: ReplayCollector | None, with_code: bool
+        self, events: Sequence[AnyEvent], collector: ReplayCollector, with_code: bool
     ) -> None:
         supervisor = self._supervisor
-        events = (await supervisor.reader.log(run_id))[1]
         program = await supervisor.programs.load(head_of(events), with_code=with_code)
         await supervisor.replays.replay(events, program, collector, with_code=with_code)
 

@@ -221,7 +221,7 @@ class Subscriptions:
                 self._writer.drop(left)
             while driven.early:
                 self._tell_observers(driven.early.pop(0), driven)
-        driven.unfolded += events[max(len(earlier) - events[0].seq, 0) :]
+        driven.unfolded += events[max(events.tenure.length - events[0].seq, 0) :]
         if len(driven.unfolded) > len(earlier) + _MAX_UNFOLDED:
             driven.fold()
         for seq in _track_intents(driven.intents, events):

@@ -13,8 +13,18 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from ..context import COSTLY_CALLS, EFFECTS_ONLY, EVERY_CALL, Services
-from ..journal import Command, GroupCommitter, RunBusy, Summary, end_tasks, find_row, start_task
-from ..log import RunState
+from ..journal import (
+    Command,
+    GroupCommitter,
+    Loaded,
+    RunBusy,
+    Summary,
+    end_tasks,
+    find_row,
+    read_log,
+    start_task,
+)
+from ..log import AnyEvent
 from ..specs import RunExists, RunQuery, Store, StoreError
 from ..values import Json, describe_exception
 from .driver import Act, Collaborators, RunDriver
@@ -23,7 +33,7 @@ from .offline_replay import Replays
 from .programs.loader import Programs
 from .queries import Reader
 from .subscriptions import Subscriptions
-from .validation import Request, View, commands_for, confirm
+from .validation import Request, View, commands_for, confirm, reads_whole_log
 from .views import Run
 
 T = TypeVar("T")
@@ -45,12 +55,13 @@ class Supervisor:
         self.active: dict[str, RunDriver] = {}
         self.closing = False
         self.store, self.clock, self.programs = store, services.clock, programs
-        self.reader = Reader(store, programs, subscriptions, self.clock, self.active.__contains__)
+        self._committer = GroupCommitter(store, self.clock, subscriptions.on_events)
+        cache, is_active = self._committer.cache, self.active.__contains__
+        self.reader = Reader(store, cache, programs, subscriptions, self.clock, is_active)
         self.replays = Replays(programs, self.reader, services)
         self.follow_ups = FollowUps(store, services, programs, self.reader, self.replays, self)
         self.on_runnable: list[Callable[[], None]] = []
         self._subscriptions = subscriptions
-        self._committer = GroupCommitter(store, self.clock, subscriptions.on_events)
         self.committing = self._committer.committing
         self._shared = Collaborators(
             self._committer, services, programs, self.reader, self.follow_ups, self.on_runnable
@@ -105,8 +116,9 @@ class Supervisor:
         """None if the run has a driver, here or elsewhere."""
         return await self.submit(run_id, lambda d: d.acquire_and_drive(request, by, drive))
 
-    async def with_journal(self, run_id: str, act: Act) -> None:
-        await self.submit(run_id, lambda driver: driver.with_journal(act))
+    async def with_journal(self, run_id: str, act: Act, whole: bool = False) -> None:
+        """Unless `whole`, `act` is given only the events that a replay needs."""
+        await self.submit(run_id, lambda driver: driver.with_journal(act, whole))
 
     def is_stopping(self, run_id: str) -> bool:
         return self.active[run_id].spare is not None
@@ -114,12 +126,15 @@ class Supervisor:
     async def send(self, run_id: str, request: Request, by: Json, drive: bool) -> Run[Any]:
         """Record what a request asks for, through the mailbox if the run has a driver."""
         while (run := await self.acquire_and_drive(run_id, request, by, drive)) is None:
-            row, events = await self.reader.log(run_id)
+            row, seen = await self.reader.recent(run_id)
             if row.driven or run_id in self.active:
                 # An owner that has committed nothing cannot be in the middle of a write.
                 executing = Summary.of(row).epoch == row.epoch and row.driven
-                view = View(events, RunState(events), executing, self.clock.now(), driven=True)
-                await self._post(run_id, commands_for(request, view, by), len(events))
+                events: Sequence[AnyEvent] = seen.log
+                if reads_whole_log(request):
+                    events = await read_log(self.store, row)
+                view = View(events, seen.state, executing, self.clock.now(), driven=True)
+                await self._post(run_id, commands_for(request, view, by), seen)
                 return await (self.drive_or_wait(run_id) if drive else self.reader.get(run_id))
         return run
 
@@ -170,8 +185,8 @@ class Supervisor:
         if self.active:
             await asyncio.wait([driver.task for driver in self.active.values()], timeout=seconds)
 
-    async def _post(self, run_id: str, commands: Sequence[Command], seen: int) -> None:
-        """Mail commands to a run, and raise if something since event `seen` got there first."""
+    async def _post(self, run_id: str, commands: Sequence[Command], seen: Loaded) -> None:
+        """Mail commands to a run, and raise if something since `seen` got there first."""
         if not (commands := [replace(command, id=uuid.uuid4().hex) for command in commands]):
             return
         for command in commands:
@@ -183,7 +198,7 @@ class Supervisor:
                 if row.driven or not await self.acquire_and_drive(run_id, drive=False):
                     await subscription.pause()
         unread = [Command.from_bytes(each) for each in await self.store.mail(run_id)]
-        confirm(commands, (await self.reader.log(run_id))[1][seen:], unread, run_id)
+        confirm(commands, await self.reader.since(run_id, seen), unread, run_id)
 
     def _check_mail(self, run_id: str) -> None:
         if (driver := self.active.get(run_id)) is not None:

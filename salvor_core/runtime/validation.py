@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from ..context import QUESTIONS, answer_schema, check_answer
+from ..context import answer_schema, check_answer
 from ..journal import (
     NO_OUTPUT,
     Abandon,
@@ -21,7 +23,18 @@ from ..journal import (
     not_ours,
     still_running,
 )
-from ..log import COPY, AnyEvent, Event, Opening, RunState, State, encode_output, kinds, wait_kind
+from ..log import (
+    COPY,
+    AnyEvent,
+    Event,
+    Opening,
+    RunState,
+    State,
+    encode_output,
+    kinds,
+    takes_answer,
+    wait_kind,
+)
 from ..specs import Store
 from ..values import InvalidValue, Json, SalvorError, brief, brief_json, to_input, to_json
 from .queries import Reader
@@ -34,7 +47,7 @@ _SETTLERS = ("resolve", "reconcile")
 class View(NamedTuple):
     """A run as a request finds it."""
 
-    events: Sequence[AnyEvent]
+    events: Sequence[AnyEvent]  # With gaps, unless the request `reads_whole_log`.
     state: RunState
     executing: bool  # Whether an open write may be another driver's, and so not in doubt.
     now: int
@@ -50,6 +63,10 @@ class Request(Protocol):
 
     def commands(self, view: View) -> list[Command]:
         """What to record, given the run as it is now. Raises if the run cannot take it."""
+
+
+def reads_whole_log(request: Request | None) -> bool:
+    return isinstance(request, Resolution) or (isinstance(request, Send) and request.whole_log)
 
 
 def commands_for(request: Request, view: View, by: Json) -> list[Command]:
@@ -68,6 +85,7 @@ class Send(NamedTuple):
 
     command: Command
     check: Callable[[View], object] = lambda _: None
+    whole_log: bool = False  # Whether `check` needs that.
 
     def commands(self, view: View) -> list[Command]:
         self.check(view)
@@ -93,7 +111,7 @@ class Resume:
 
     def commands(self, view: View) -> list[Command]:
         given, wait, value = self._given, self._wait, self._value
-        waits, failures = view.state.waits, _retryable(view.state)
+        waits, failures = view.state.waits, _retryable(view.state) if wait is None else []
         if wait is None and not given and view.state.terminal is not None:
             return []
         only_failures = not given or len(failures) == len(waits)
@@ -104,7 +122,7 @@ class Resume:
                 for opening in waits.values():
                     _require_answer(opening)
             return _wake(view)
-        if wait is not None and _came_due(view, wait):
+        if wait is not None and wait not in waits and _came_due(view, wait):
             return _wake(view)
         opening = _choose(view, _implied(view, value) if wait is None else wait)
         if not given or opening.payload.get("performed"):
@@ -220,9 +238,12 @@ def _require_answer(wait: Opening) -> None:
 
 def _came_due(view: View, wait: int) -> bool:
     """Whether this is a failure whose own retry has come due, and is yet to be made."""
-    if not 0 <= wait < len(view.events) or view.events[wait].payload.get("kind") != "failure":
+    at = bisect_left(view.events, wait, key=attrgetter("seq"))
+    if at == len(view.events) or (opening := view.events[at]).seq != wait:
         return False
-    later = [e.kind for e in view.events[wait + 1 :] if e.lane == view.events[wait].lane]
+    if opening.payload.get("kind") != "failure":
+        return False
+    later = [e.kind for e in view.events[at + 1 :] if e.lane == opening.lane]
     return later == ["WaitExpired"]
 
 
@@ -236,24 +257,15 @@ def _implied(view: View, answer: Json) -> int | None:
     budgets = [seq for seq, wait in waits.items() if wait_kind(wait) == "budget"]
     if len(budgets) == 1 and isinstance(answer, dict) and "extend" in answer:
         return budgets[0]
-    asked: dict[int, None] = {}
-    for event in view.events:
-        if event.kind == "Suspended" or event.kind == "BudgetExceeded":
-            takes_answer = wait_kind(event) in (*QUESTIONS, "budget", "signal")
-            if event.kind == "Suspended" and wait_kind(event) == "failure":
-                takes_answer = event.payload["value"]["kind"] == "cut_off"  # A higher limit.
-            if takes_answer and "fails" not in event.payload:
-                asked[event.seq] = None
-        elif event.kind == "Resumed" and "signal" in event.payload:
-            asked.pop(event.payload["wait"])  # A signal closed it, so no answer was meant for it.
-    if len(asked) > 1 and (open_now := [seq for seq in asked if seq in waits]):
+    open_now = [seq for seq, wait in waits.items() if takes_answer(wait)]
+    if view.state.questions > 1 and open_now:
         listed = brief(", ".join(map(str, open_now)), 200)
         why = f"{len(open_now)} open waits" if len(open_now) > 1 else "asked before"
         raise WrongState(
             f"Run {view.run_id} has {why}, so say which wait this answers, with wait= or --wait."
             f" Open: {listed}."
         )
-    return max(asked, default=None)
+    return open_now[0] if open_now else view.state.last_question
 
 
 def _choose(view: View, wait: int | None) -> Opening:
@@ -269,6 +281,8 @@ def _choose(view: View, wait: int | None) -> Opening:
     if last := next((e for e in closings if wait in (None, e.payload.get("wait"))), None):
         what = "has expired" if last.kind == "WaitExpired" else "was answered already"
         detail = f"wait {last.payload.get('wait')} {what}"
+    elif wait is not None and wait < view.state.next_seq != len(view.events):
+        detail = "if it was one, it has been answered or has expired"
     else:
         detail = f"it is {view.state.status(view.driven)}"
     which = "no open wait" if wait is None else f"no open wait {wait}"

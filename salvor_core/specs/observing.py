@@ -11,7 +11,10 @@ from ..log import AnyEvent
 class Tenure:
     """One process's hold on one run. Keep state under a weak reference to it, and none leaks."""
 
-    earlier: Sequence[AnyEvent] = ()  # The log as it was found, or as a fork copied it.
+    # The log as it was found, or as a fork copied it. In a long run, finished passes of a loop are
+    # left out, and so is all before a `ContinuedAsNew` but the head.
+    earlier: Sequence[AnyEvent] = ()
+    length: int = 0  # Of that log, with nothing left out.
 
 
 class Committed(list[AnyEvent]):

@@ -69,7 +69,7 @@ class Emitter:
             self._outlines[tenure] = self._catch_up(events)
         if (outline := self._outlines[tenure]) is not None:
             for event in events:
-                for span in outline.apply(event) if event.seq >= len(tenure.earlier) else ():
+                for span in outline.apply(event) if event.seq >= tenure.length else ():
                     self._emit(span, outline)
 
     def _catch_up(self, events: Committed) -> Outline | None:

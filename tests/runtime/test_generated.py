@@ -146,6 +146,7 @@ async def run_to_the_end(program, seed, crashes):
             ) as runtime:
                 run = await runtime.start(program, {"n": seed % 100}, run_id="r")
                 while not run.state.terminal:
+                    assert not await runtime.check(full=True)
                     wait = dice.choice(run.waits)
                     answer = {"n": len(repr(wait.value)), "approved": len(repr(wait.value)) % 5 > 0}
                     run = await runtime.resume("r", answer, wait=wait.id)
@@ -154,7 +155,7 @@ async def run_to_the_end(program, seed, crashes):
                 ledger = dict(outside.ledger)
                 await runtime.recover("r")
                 assert (await runtime.history("r"), outside.ledger) == (log, ledger)
-                assert not outside.repeats
+                assert not outside.repeats and await runtime.verify()
                 return run.output, Counter(ledger.values())
         except Died:
             continue
@@ -164,6 +165,28 @@ async def run_to_the_end(program, seed, crashes):
 async def test_a_shuffled_run_with_crashes_equals_a_plain_sequential_one(seed):
     plain, wild = (Graph.parse(generate(random.Random(seed), wide)) for wide in (False, True))
     assert await run_to_the_end(wild, seed, crashes=6) == await run_to_the_end(plain, seed, 0)
+
+
+@pytest.mark.parametrize("seed", range(60))
+async def test_resuming_from_any_checkpoint_equals_replaying_from_the_start(seed, request):
+    """Each commit has one. What a resume records must also pass a replay of the whole log."""
+    plain, wild = (Graph.parse(generate(random.Random(seed), wide)) for wide in (False, True))
+
+    @flow
+    async def thrice(ctx, state):
+        outputs = [*state.get("outputs", ()), await ctx.run(wild, {"n": state["n"]})]
+        if len(outputs) < 3:
+            await ctx.continue_as_new({"n": state["n"], "outputs": outputs})
+        return outputs
+
+    output, ledger = await run_to_the_end(plain, seed, 0)
+    fallbacks = request.getfixturevalue("eager")
+    assert await run_to_the_end(wild, seed, crashes=20) == (output, ledger)
+    assert await run_to_the_end(thrice, seed, crashes=20) == (
+        [output] * 3,
+        ledger + ledger + ledger,
+    )
+    assert not fallbacks()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -117,9 +117,9 @@ class ModelCall:
         response: Json = outcome.payload.get("response", {})
         usage = response.get("usage", {})
         tokens = sum(usage.get(name) or 0 for name in _TOKEN_COUNTS)
-        failed, cost = outcome.kind == "ModelCallFailed", outcome.payload.get("cost_usd", 0.0)
+        cost = outcome.payload.get("cost_usd", 0.0)
         for meter in lane.scope.meters:
-            meter.charge(intent, failed, tokens, cost)
+            meter.charge(intent, outcome, tokens, cost)
             meter.add_time(intent, outcome)
         if usage.get("input_tokens"):
             self.request.measured(tokens - usage["output_tokens"], usage["output_tokens"])

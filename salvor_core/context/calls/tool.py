@@ -138,7 +138,7 @@ class RecordedCall:
         output = decode_output(outcome.payload["output"])
         if isinstance(output, Failure):
             if key := outcome.payload.get("open_key"):
-                lane.open_keys[self._identity] = key
+                self._keep_key(key)
             if output.kind == "unconfirmed" and unconfirmed is not None:
                 unconfirmed.add(self.tool.name, self.input, output.message, outcome.seq)
             return self._failed(output)
@@ -171,11 +171,16 @@ class RecordedCall:
     def _failed(self, failure: Failure) -> Result:
         if failure.kind == "output_serialization" and self.used_key and not failure.performed:
             # An idempotent call that has happened. A write's failure says so itself.
-            self.lane.open_keys[self._identity] = self.used_key
+            self._keep_key(self.used_key)
         schema = True if self.schema is None else self.schema
         error = ToolFailed(failure, self.lane.last, output_schema=schema)
         self.lane.expect_examined([error])
         return self._finished(None, error)
+
+    def _keep_key(self, key: str) -> None:
+        lane = self.lane
+        if lane.last is not None and lane.last.seq >= lane.scheduler.carried.base:
+            lane.open_keys[self._identity] = key
 
     def _finished(self, output: object, error: ToolFailed | None) -> Result:
         old = bool(self.lane.cursor.old_ends) and self.lane.before_upgrade
@@ -201,7 +206,7 @@ class RecordedCall:
             self.ran |= intent.seq not in lane.cursor.never_ran
             self.filled = intent.payload.get("filled")
             self.used_key = intent.payload["idempotency_key"]
-            if lane.open_keys and self.used_key:
+            if lane.open_keys and self.used_key and intent.seq >= lane.scheduler.carried.base:
                 lane.open_keys.pop(self._identity, None)
             # A rule's verdict is for one attempt, since a deploy may come before the next.
             self.approval = "granted" if intent.payload.get("approval") == "granted" else None

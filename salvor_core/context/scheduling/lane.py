@@ -13,7 +13,19 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...journal import Journal, Stop
-from ...log import CALL_NOTES, INTENTS, AnyEvent, Event, Failure, Head, Intent, Opening, kinds
+from ...log import (
+    CALL_NOTES,
+    INTENTS,
+    AnyEvent,
+    Event,
+    Failure,
+    Head,
+    Intent,
+    Opening,
+    event_of,
+    kinds,
+    row_of,
+)
 from ...specs import ClaimChange
 from ...values import Json, SalvorError
 from ..errors import CallFailed, ContextError, ErrorStands, OperationCancelled
@@ -51,6 +63,12 @@ class Position:
     def next_call(self) -> str:
         self._calls += 1
         return f"{self.text}/#{self._calls - 1}"
+
+    def to_json(self, scopes: bool) -> Json:
+        return [self._calls, dict(self._entered) if scopes else {}]
+
+    def restore(self, saved: Json) -> None:
+        self._calls, self._entered = saved[0], self._entered | saved[1]
 
     def enter(self, name: str) -> Position:
         earlier = self._entered.get(name, 0)
@@ -97,12 +115,12 @@ class Lane:
         self.joined: Joined | None = None
         self.task: asyncio.Task[Any] | None = None
         self.interruptions = 0  # Times that a stop has cancelled the task.
-        # What earlier calls mean for later ones. All the lanes of a run share these two.
-        self.withheld: set[str] = set()  # Fields that outputs have left out.
-        self.open_keys: dict[str, str] = {}  # Keys of failed calls that may have happened.
+        self.withheld, self.open_keys = scheduler.carried.withheld, scheduler.carried.open_keys
+        self.generation: Position | None = None  # That of the run's own flow, if this is its lane.
+        self.next_state: list[object] = []  # What that flow has asked to continue with.
         self._group: Slots | None = None
         self._children: Slots | None = None
-        self._groups_opened = 0
+        self.groups_opened = 0
         self._queued = False  # For a slot.
         self._call: CallKind | None = None
         self._delivered: AnyEvent | None = None
@@ -115,7 +133,7 @@ class Lane:
 
     def branch(self, name: str, group: Slots, position: str, is_caught: Callable[[], bool]) -> Lane:
         lane = Lane(self.scheduler, self.services, name)
-        lane.head, lane.withheld, lane.open_keys = self.head, self.withheld, self.open_keys
+        lane.head = self.head
         lane.scope, lane.position = self.scope._replace(is_caught=is_caught), Position(position)
         lane._group, lane.has_slot = group, False
         return lane
@@ -207,7 +225,8 @@ class Lane:
 
     def begin(self, head: Head, meters: tuple[BudgetMeter, ...]) -> None:
         self.head = head
-        if meters:
+        for meter in meters:
+            self.scheduler.carried.begin(meter, self.name, head, 0)
             self.rescope(meters=meters)
 
     def rescope(self, **changes: Any) -> dict[str, Any]:
@@ -217,6 +236,28 @@ class Lane:
 
     def move_to(self, position: Position) -> None:
         self.position = position
+
+    # Snapshots and generations
+
+    def progress(self, scopes: bool) -> Callable[[], Json]:
+        """How far the lane has come, for `skip_to`."""
+        last, position, groups = self.last, self.position.to_json(scopes), self.groups_opened
+        assert last is not None
+        return lambda: {"last": row_of(last), "position": position, "groups": groups}
+
+    def skip_to(self, progress: Json) -> None:
+        self.last, self.groups_opened = event_of(self.run_id, progress["last"]), progress["groups"]
+        self.position.restore(progress["position"])
+
+    def restart_with(self, state: list[object]) -> None:
+        self.next_state = state
+
+    def begin_generation(self, restart: Event[kinds.ContinuedAsNew] | None) -> None:
+        if restart is not None:
+            self.position = Position(f"/#generation{restart.payload['generation']}")
+            self.groups_opened = restart.payload.get("groups", 0)
+            self.rescope(patches={})
+        self.generation, self.next_state, self.joined = self.position, [], None
 
     # Replaying
 
@@ -297,6 +338,8 @@ class Lane:
         self, kind: type[P], payload: Mapping[str, Json], compared: Mapping[str, Json] | None = None
     ) -> Event[P]:
         """Match the next recorded event, or emit this one. By default every field is compared."""
+        if self.scheduler.phase is REPLAYING and self.scheduler.should_pause():
+            await self._pause()
         if self.scheduler.phase is REPLAYING and (self.next_if(kind) or await self.peek_recorded()):
             event = self.take(kind, payload if compared is None else compared)
         else:
@@ -332,10 +375,17 @@ class Lane:
         if not self.scope.batched:
             if scheduler.phase is not REPLAYING:
                 await self.journal.commit(scheduler.running == 1)
+            elif scheduler.should_pause():
+                await self._pause()
             if scheduler.result_order:
                 await scheduler.await_turn(self)
         if scheduler.halted:
             raise self.halt()
+
+    async def _pause(self) -> None:
+        """Let the event loop's other work go on during a long replay."""
+        await asyncio.sleep(0)
+        self.check_not_halted()
 
     # Calls
 
@@ -447,8 +497,8 @@ class Lane:
             self._group.hold(change)
 
     def name_next_group(self) -> str:
-        self._groups_opened += 1
-        return f"{self.name}/{self._groups_opened - 1}".lstrip("/")
+        self.groups_opened += 1
+        return f"{self.name}/{self.groups_opened - 1}".lstrip("/")
 
     def set_children(self, group: Slots | None) -> None:
         self._children = group

@@ -26,14 +26,18 @@ import enum
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple, Protocol
 
 from ...journal import Ending, Journal, Outcome, Stop, deadline_of
-from ...log import SECOND, AnyEvent, Cursor, Divergence, wait_kind
+from ...log import SECOND, AnyEvent, CompactLog, Cursor, Divergence, wait_kind
 from ...specs import Clock
+from ...values import Json
+from ..carried import Carried
 from .place import place_of
 
 SHORT_SLEEP = 5.0  # Seconds. A longer sleep parks the run and frees its process.
+_LONGEST_TURN = 0.005
 
 
 class Phase(enum.Enum):
@@ -111,9 +115,11 @@ class Scheduler:
         clock: Clock,
         journal: Journal | None,
         on_live: Callable[[], None] | None,
+        cursor: Cursor | None = None,
     ) -> None:
         self.run_id, self.journal = run_id, journal
-        self.cursor = Cursor(events)
+        self.cursor = cursor or Cursor(events)
+        self.carried = Carried(events if isinstance(events, CompactLog) else None)
         self.phase = Phase.LIVE if journal and self.cursor.next is None else REPLAYING
         self.halted: Halt | None = None
         self.told_to_stop = False  # Even after it had halted. Nobody here should drive it again.
@@ -125,6 +131,7 @@ class Scheduler:
         self._blocked: dict[Ticket, tuple[Blocked, asyncio.Future[None]]] = {}
         self._retry_at: int | None = None
         self._expiring = False
+        self._pause_at = 0.0
         self._sleeper: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._unwound: asyncio.Future[None] | None = None
@@ -133,6 +140,20 @@ class Scheduler:
             self._place.attach(self)
         if journal is not None:
             journal.attach(self)
+
+    @property
+    def reached(self) -> int:
+        """The position of the last event that the drive has come to."""
+        if self.phase is not REPLAYING and self.journal is not None:
+            return self.journal.state.next_seq - 1
+        return (self.cursor.next.seq if self.cursor.next else self.cursor.length) - 1
+
+    def should_pause(self) -> bool:
+        """Whether a replay has had the event loop to itself for long enough."""
+        if (now := monotonic()) < self._pause_at:
+            return False
+        due, self._pause_at = self._pause_at > 0, now + _LONGEST_TURN
+        return due
 
     # Lanes and groups
 
@@ -303,6 +324,14 @@ class Scheduler:
             self._unwound.set_result(None)
 
     # As its journal's listener
+
+    @property
+    def replaying(self) -> bool:
+        return self.phase is REPLAYING
+
+    def sums(self, log: CompactLog) -> Json:
+        assert self.journal is not None
+        return self.carried.to_json(self.journal.state, log)
 
     def delivered(self, event: AnyEvent) -> bool:
         lane = self.lanes.get(event.lane)

@@ -10,7 +10,17 @@ from operator import itemgetter
 
 from ...graph import Graph
 from ...journal import ACTIVE, Summary
-from ...log import COPY, AnyEvent, Event, RunState, TamperEvident, unpack, unseal
+from ...log import (
+    COPY,
+    AnyEvent,
+    Event,
+    RunState,
+    TamperEvident,
+    has_checkpoint,
+    read_checkpoint,
+    unpack,
+    unseal,
+)
 from ...specs import RunRow, Store
 from ...values import SalvorError, brief, brief_json, hash_value
 from .results import Damage, Verified
@@ -92,6 +102,7 @@ def check_run(row: RunRow, records: Records) -> SoundRun:
     try:
         state = RunState(events)
         truth = Summary.from_state(state, summary.epoch, chain, summary.held)
+        truth = truth._replace(checkpoint=_last_checkpoint(run_id, records, state))
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError):
         raise TamperEvident(run_id, 0, "its events do not make a run") from None
     status = state.status().value
@@ -106,6 +117,21 @@ def check_run(row: RunRow, records: Records) -> SoundRun:
             detail = f"its summary has {name} {brief_json(said)}, but its log {brief_json(true)}"
             raise TamperEvident(run_id, len(events) - 1, detail)
     return SoundRun(row, list(records), events, state)
+
+
+def _last_checkpoint(run_id: str, records: Records, state: RunState) -> int | None:
+    """Where it is. With the records after it, it must add up to what the whole log does."""
+    for at in reversed(range(len(records))):
+        seq, record = records[at]
+        if has_checkpoint(record):
+            if (log := read_checkpoint(run_id, seq, record)) is not None:
+                log += unseal(run_id, records[at + 1 :], log.length, record[:32])[0]
+                if (
+                    fold := log.fold()
+                ).totals() != state.totals() or fold.to_dict() != state.to_dict():
+                    raise TamperEvident(run_id, seq, "its checkpoint differs from its events")
+            return seq
+    return None
 
 
 async def read_run(store: Store, row: RunRow) -> SoundRun | None:

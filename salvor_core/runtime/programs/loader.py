@@ -9,6 +9,7 @@ recorded. Either way, the run keeps the prompts and approval rules that it start
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from ...graph import Graph
 from ...journal import program_of
 from ...log import Head, kinds, pack, present, unpack
 from ...specs import Agent, Budgets, ConfigError, Store, StoreError, Tool
-from ...values import InvalidValue, Json, SalvorError, Typed, clone, masked, to_json
+from ...values import InvalidValue, Json, SalvorError, Typed, clone, masked, printable, to_json
 from ..bounded_cache import BoundedCache
 from ..code.agent_definitions import (
     AgentUnavailable,
@@ -44,6 +45,8 @@ from .program import AgentProgram, FlowProgram, GraphProgram, Program, Target, o
 _ATTACHED = Plugin("the graph")
 _CHILD_DEFINITION = ("hash", "definition", "definitions", "approvals")
 
+logger = logging.getLogger("salvor")
+
 
 class Programs:
     """Makes the `Program` of a new run from what a caller passed, or of an old one from its log."""
@@ -52,6 +55,7 @@ class Programs:
         self.loans = Loans(store)
         self._catalog = catalog
         self._store = store
+        self._warned: set[str] = set()
         self._saving: asyncio.Event | None = None
         # These caches hold no tool and no client, so they keep nobody's credentials alive.
         self._stored = BoundedCache[Json](1024)  # Documents that are known to be in the store.
@@ -172,6 +176,15 @@ class Programs:
         program.lent = lent
         return program
 
+    def warn_of_long_replays(self, head: Head, events: int) -> None:
+        if (name := program_of(head)[1]) not in self._warned:
+            self._warned.add(name)
+            logger.warning(
+                "Flow `%s` replays %d events each time that run %s goes on, and that grows with its"
+                " age. Have its loop call `await ctx.continue_as_new(state)` now and then.",
+                *(printable(name), events, head.run_id),
+            )
+
     def output_type(self, head: Head) -> Typed[Any] | None:
         """The type of a run's output, if its code is at hand and declares one."""
         if self.loans.knows(head.run_id):
@@ -216,12 +229,20 @@ class Programs:
         return output
 
     async def hand_off(
-        self, ctx: RunCtx, first: Agent[Any], target: Agent[Any] | str, required: bool, live: bool
+        self,
+        ctx: RunCtx,
+        first: Agent[Any],
+        target: Agent[Any] | str | None,
+        required: bool,
+        live: bool,
     ) -> Agent[Any] | None:
         """`ctx.hand_off`. Once it is recorded, the agent keeps the definition that it had then."""
 
+        def resolve(wanted: Agent[Any] | str | None) -> Agent[Any] | None:
+            return self.in_reach(first, live).get(wanted) if isinstance(wanted, str) else wanted
+
         async def find() -> dict[str, Json] | None:
-            if today is None and not required:
+            if (today := resolve(target)) is None and not required:
                 return None
             program = AgentProgram.of(today or self._catalog.find_agent(str(target)))
             await self.save(program.documents)
@@ -233,9 +254,9 @@ class Programs:
             }
 
         try:
-            today = target if isinstance(target, Agent) else self.in_reach(first, live).get(target)
             if (handed := await ctx.decide(kinds.HandedOff, find)) is None:
                 return None
+            today = resolve(target or handed["agent"])
             program = await self._load_agent(handed["hash"], handed["definition"], today, live)
         except SalvorError as error:  # What is installed is not recorded, so it cannot be caught.
             raise ctx.stop(error) from None

@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 from ...context import CallFailed, RunCtx
@@ -23,6 +24,7 @@ from ..code.agent_definitions import describe_agent
 from ..code.flow import Flow
 from ..code.namesakes import Part
 from .flow_approvals import flow_approvals
+from .inputs import accept_input
 
 Target: TypeAlias = Agent[Any] | Graph | Flow[Any]
 ReadDocument: TypeAlias = Callable[[str], Awaitable[Json]]
@@ -173,9 +175,14 @@ class FlowProgram(Program):
         return head.kind == "FlowRunStarted" and head.payload["flow"] == self.target.name
 
     async def run(self, ctx: RunCtx, input: Json, dialogue: Dialogue | None = None) -> None:
-        input = await ctx.begin_flow(self.target.name, input)
+        flow = self.target
+        input = await ctx.begin_flow(flow.name, input)
         try:
-            output = await self.target.run(ctx, input, ctx.before_upgrade)
+            output = await ctx.generations(
+                input,
+                lambda state: flow.run(ctx, state, ctx.before_upgrade),
+                partial(accept_input, flow),
+            )
         except NodeError as error:  # A graph that it ran would fail again on the recorded values.
             await ctx.fail_run(str(error))
         await ctx.complete_run(output)

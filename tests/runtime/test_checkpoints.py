@@ -1,0 +1,244 @@
+"""What a wake-up reads does not grow with a run's age, and nothing else about the run changes."""
+
+import asyncio
+import itertools
+import sqlite3
+from contextlib import asynccontextmanager
+
+import pytest
+from documents import call, document, each, fold, gate
+from strict_model import StrictModel
+
+from salvor_core import Agent, Budgets, Graph, Runtime, TamperEvident, flow, tool
+from salvor_core.journal import checkpointer
+from salvor_core.testing import ScriptedModel, calls
+from salvor_plugins.memory import MemoryStore
+
+YES = {"approved": True}
+
+
+class Metered(MemoryStore):
+    """Counts the records that are read."""
+
+    records = 0
+
+    async def read(self, *args, **options):
+        found = await super().read(*args, **options)
+        self.records += len(found)
+        return found
+
+
+class Fleet:
+    """Runtimes that share a store and nothing else."""
+
+    def __init__(self, **options):
+        self.first, self.options = MemoryStore(), options
+
+    @asynccontextmanager
+    async def process(self):
+        store = Metered()
+        store._tables, store._closed = self.first._tables, self.first._closed
+        async with Runtime.open(store, plugins=[], **self.options) as runtime:
+            yield runtime, store
+
+
+def stepper(ledger):
+    @tool
+    async def step(n: int):
+        ledger.append(n)
+        return {"n": n + 1}
+
+    return step
+
+
+@tool(effect="read")
+async def spread(n: int):
+    return [{"n": i} for i in range(n)]
+
+
+def a_fold(n):
+    return fold("count", document(call("one", "step")), f"n >= {n}", 10**6)
+
+
+def shapes(n):
+    """Programs that make `n` steps and then wait, each with its input."""
+
+    @flow(name="main")
+    async def continuing(ctx, done):
+        for i in range(done, done + 10):
+            await ctx.tool_call("step", {"n": i})
+        if done + 10 < n:
+            await ctx.continue_as_new(done + 10)
+        await ctx.ask("?")
+
+    chain = [call(f"n{i}", "step") for i in range(n)]
+    links = " ".join(f"n{i}>n{i + 1}" for i in range(n - 1))
+    nested = document(a_fold(n), gate("g"), edges="count>g")
+
+    @flow(name="main")
+    async def around(ctx, _):
+        await ctx.run(Graph.parse(nested), {"n": 0})
+
+    graphs = {
+        "fold": (nested, {"n": 0}),
+        "chain": (document(*chain, gate("g"), edges=f"{links} n{n - 1}>g"), {"n": 0}),
+        "fold in a map": (document(each("m", nested, concurrency=2)), [{"n": 0}]),
+        "map": (
+            document(
+                each("m", document(call("one", "step")), concurrency=4), gate("g"), edges="m>g"
+            ),
+            [{"n": i} for i in range(n)],
+        ),
+    }
+    parsed = {name: (Graph.parse(graph), input) for name, (graph, input) in graphs.items()}
+    return parsed | {"flow": (continuing, 0), "graph in a flow": (around, None)}
+
+
+async def stored(store, run):
+    return [record for _, record in await store.read(run.id)]
+
+
+@pytest.mark.parametrize("shape", shapes(1))
+async def test_a_new_process_reads_little_to_answer_get_and_list(shape, caplog):
+    caplog.set_level("DEBUG", "salvor")
+    (program, input), ledger = shapes(1000)[shape], []
+    fleet = Fleet(tools=[stepper(ledger)], flows=[] if isinstance(program, Graph) else [program])
+    async with fleet.process() as (runtime, _):
+        run = await runtime.start(program, input)
+    async with fleet.process() as (runtime, store):
+        assert (await runtime.get(run.id)).waits == await runtime.waits() == run.waits
+        tail = [event.seq async for event in runtime.stream(run.id, from_seq=run.event_count - 2)]
+        assert tail == [run.event_count - 2, run.event_count - 1]
+        assert not await runtime.check()
+        assert store.records < 20
+        assert not await runtime.check(full=True)
+    async with fleet.process() as (runtime, store):
+        assert (await runtime.resume(run.id, YES)).state == "completed"
+        assert store.records < 20
+        assert await runtime.verify()
+    assert sorted(ledger) == list(range(1000))
+    assert not [each for each in caplog.messages if "no snapshot" in each]
+
+
+@pytest.mark.parametrize("shape", shapes(1))
+async def test_checkpoints_add_at_most_a_quarter(shape, monkeypatch):
+    async def size():
+        program, input = shapes(3000)[shape]
+        async with Fleet(tools=[stepper([])]).process() as (runtime, store):
+            return sum(map(len, await stored(store, await runtime.start(program, input))))
+
+    with_them = await size()
+    monkeypatch.setattr(checkpointer, "SHARE", 10**9)
+    assert with_them < 1.25 * await size()
+
+
+async def test_a_process_reads_only_what_another_has_added():
+    @flow
+    async def main(ctx):
+        for _ in range(300):
+            await ctx.signal("go")
+
+    fleet = Fleet(flows=[main])
+    async with fleet.process() as (one, store), fleet.process() as (other, _):
+        run = await one.start(main)
+        for _ in range(100):
+            await one.signal(run.id, "go")
+        store.records = 0
+        for runtime in itertools.islice(itertools.cycle([other, one]), 200):
+            run = await runtime.signal(run.id, "go")
+        assert run.state == "completed" and store.records <= 200
+
+
+async def test_an_agent_and_its_follow_up_go_on_from_a_checkpoint(world):
+    turns = iter([*(calls("pay", n=n) for n in range(600)), calls("approve"), "done", "welcome"])
+    model = StrictModel(lambda request: next(turns))
+
+    @tool(approval=True)
+    async def approve():
+        return "fine"
+
+    agent = Agent("m", tools=[world.pay, approve], budgets=Budgets(max_steps=2000), client=model)
+    fleet = Fleet(agents=[agent])
+    async with fleet.process() as (runtime, _):
+        run = await runtime.start(agent, "Pay all of them.")
+    async with fleet.process() as (runtime, store):
+        assert (await runtime.resume(run.id, YES)).output == "done" and store.records < 200
+    async with fleet.process() as (runtime, store):
+        after = await runtime.start(agent, "Thanks.", after=run.id)
+        assert after.output == "welcome" and store.records < 200
+        assert len(await runtime.messages(after.id)) == 1206
+        last = [e for e in await runtime.history(after.id) if e.kind == "ModelCallRequested"][-1]
+        assert (await runtime.request(after.id, last.seq))["messages"] == model.taken[-1][
+            "messages"
+        ]
+    assert world.ledger == list(range(600))
+
+
+async def test_a_long_conversation_is_not_read_from_its_first_message():
+    model = StrictModel(lambda request: "An answer of a few words.", window=2500)
+    agent = Agent("m", client=model)
+    fleet = Fleet(agents=[agent])
+    async with fleet.process() as (runtime, _):
+        for n in range(800):
+            await runtime.send(agent, "c", f"Message {n}.")
+    async with fleet.process() as (runtime, store):
+        assert (await runtime.send(agent, "c", "And one more.")).state == "completed"
+        assert store.records < 300
+        assert "Message 799." in str(model.taken[-1]["messages"])
+        assert len(await runtime.conversation("c")) == 1602
+
+
+async def test_a_budget_counts_what_a_checkpoint_stands_for():
+    model = ScriptedModel(lambda request: "again")
+    agent = Agent("m", name="writer", client=model)
+
+    @flow
+    async def main(ctx):
+        body = document({"kind": "agent", "payload": {"id": "a", "agent": "writer"}})
+        with ctx.limit(Budgets(max_steps=150)):
+            await ctx.run(Graph.parse(document(fold("f", body, "false", 1000))), "Write.")
+
+    fleet = Fleet(agents=[agent], flows=[main])
+    async with fleet.process() as (runtime, _):
+        run = await runtime.start(main, budgets=Budgets(max_steps=200))
+    for made in (150, 180, 200):
+        assert (run.state, len(model.requests)) == ("budget_exceeded", made)
+        async with fleet.process() as (runtime, store):
+            run = await runtime.resume(run.id, {"extend": {"steps": 30}}, wait=run.waits[0].id)
+            assert store.records < 100
+
+
+async def test_a_changed_checkpoint_is_noticed(tmp_path):
+    url, (graph, input) = f"sqlite:///{tmp_path / 's.db'}", shapes(200)["fold"]
+    async with Runtime.open(url, tools=[stepper([])]) as runtime:
+        run = await runtime.start(graph, input)
+    with sqlite3.connect(tmp_path / "s.db") as db:
+        key, body = db.execute("SELECT * FROM records ORDER BY id DESC").fetchone()
+        assert body[32] == 2  # It holds a checkpoint, which comes last.
+        db.execute("UPDATE records SET body = ? WHERE id = ?", (body[:-1] + b"!", key))
+    db.close()
+    async with Runtime.open(url, tools=[stepper([])]) as runtime:
+        with pytest.raises(TamperEvident):
+            await runtime.resume(run.id, YES)
+        assert not await runtime.verify()
+
+
+async def test_a_long_read_and_replay_let_other_work_go_on(world):
+    """It counts the turns that another task gets. The benchmarks time them."""
+
+    @flow
+    async def main(ctx):
+        for n in range(10_000):
+            await ctx.tool_call(world.pay, {"n": n})
+        await ctx.ask("?")
+
+    fleet = Fleet(flows=[main])
+    async with fleet.process() as (runtime, _):
+        run = await runtime.start(main)
+    async with fleet.process() as (runtime, _):
+        for work in (runtime.history(run.id), runtime.resume(run.id, 1)):
+            task, turns = asyncio.create_task(work), 0
+            while not task.done():
+                await asyncio.sleep(0)
+                turns += 1
+            assert task.result() and turns > 40
