@@ -135,14 +135,19 @@ async def load(store: Store, row: RunRow, cache: LogCache) -> Loaded:
 
 async def load_from(store: Store, row: RunRow, cache: LogCache, seq: int) -> Loaded:
     """Like `load`, with every event from `seq` on."""
-    if (latest := Summary.of(row).checkpoint) is None or latest >= seq:
-        later = [record for _, record in await store.read(row.run_id, seq - 1)] if latest else []
-        first = next(filter(has_checkpoint, later), None)
-        latest = checkpoint_before(first) if first else None
-    elif (loaded := await load(store, row, cache)).log.folded <= seq:
-        return loaded
-    loaded = await _from_checkpoint(store, row, latest or None)
-    return loaded if loaded.log.folded <= seq else await load_whole(store, row)
+    if (latest := Summary.of(row).checkpoint) is not None:
+        if (loaded := await load(store, row, cache)).log.is_whole_from(seq):
+            return loaded
+        # The first checkpoint that is too late says where the one before it is.
+        for at, record in await store.read(row.run_id, min(latest, seq - 1)):
+            if has_checkpoint(record):
+                for start in (at, checkpoint_before(record)):
+                    if 0 < start < seq:
+                        loaded = await _from_checkpoint(store, row, start)
+                        if loaded.log.is_whole_from(seq):
+                            return loaded
+                break
+    return await load_whole(store, row)
 
 
 async def _from_checkpoint(store: Store, row: RunRow, seq: int | None) -> Loaded:

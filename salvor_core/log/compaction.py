@@ -85,6 +85,10 @@ class CompactLog(list[AnyEvent]):
         """Whether a replay of it rests on snapshots."""
         return bool(self.snapshots)
 
+    def is_whole_from(self, seq: int) -> bool:
+        count = self.length - seq
+        return count <= 0 or (count <= len(self) and self[-count].seq == seq)
+
     def plus(self, events: Iterable[AnyEvent] = ()) -> CompactLog:
         twin = CompactLog(self)
         vars(twin).update(vars(self))
