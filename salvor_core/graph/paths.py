@@ -28,6 +28,8 @@ _TOKEN = (
     r'|(?P<string>"(?:[^"\\]|\\["\\/ntr])*")'
     r"|(?P<symbol>@input\b|[=!<>]=|&&|\|\||[!<>().$?\[\]])|(?P<end>\Z)|(?P<stray>.))"
 )
+# Compiled on import, since that takes longer than a short resume's whole replay.
+_TOKENS, _LOOSE_TOKENS = (re.compile(_TOKEN % name) for name in (_NAME, _LOOSE_NAME))
 
 
 class ExpressionError(InvalidValue):
@@ -86,7 +88,7 @@ class Tokens:
             raise ExpressionError(
                 f"it has {len(source):,} characters; the limit is {MAX_SOURCE_LENGTH}"
             )
-        self._matches = re.finditer(_TOKEN % (_LOOSE_NAME if loose_names else _NAME), source)
+        self._matches = (_LOOSE_TOKENS if loose_names else _TOKENS).finditer(source)
         self.kind = self.text = ""
         self.take()
 
