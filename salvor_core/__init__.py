@@ -11,6 +11,8 @@ from .authoring import flow, tool
 from .context import (
     BudgetExhausted,
     CallFailed,
+    Child,
+    ChildFailed,
     ContextError,
     Expired,
     ModelFailed,
@@ -133,6 +135,8 @@ __all__ = [
     "BudgetExhausted",
     "Budgets",
     "CallFailed",
+    "Child",
+    "ChildFailed",
     "ConfigError",
     "ContextError",
     "Damage",

@@ -21,6 +21,12 @@ _SAMPLES = {
     **dict.fromkeys(("retryable", "retrying", "unpriced", "rewritten", "interrupts"), True),
     "approvals": {"pay": "always"},
     **{name: {} for name in ("definitions", "pricing", "settings", "carried")},
+    **{name: {} for name in ("spent", "wanted", "allowance")},
+    "report": {"number": 1, "spent": {}, "held": {}},
+    "grant": {"number": 1, "granted": True, "room": {}},
+    "number": 1,
+    "granted": True,
+    "accounts": [],
     "effect": "write",
     "labels": {"desk": "eu"},
     "usage": {"input_tokens": 3, "output_tokens": 2},
@@ -35,6 +41,8 @@ _RARE = {"scope", "fails", "kind", "after", "signal", "unresolved_write", "text"
 def step(kind, lane="", /, **fields):
     """An event with a sample in each field that is not given."""
     samples = {name: _SAMPLES.get(name, "x") for name in EVENT_FIELDS[kind] if name not in _RARE}
+    if kind in ("BudgetReported", "BudgetGranted"):  # Other kinds use these names for other things.
+        samples |= {name: {} for name in ("held", "room") if name in samples}
     return kind, lane, samples | fields, "seq" in fields
 
 

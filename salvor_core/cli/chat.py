@@ -23,7 +23,7 @@ from .reports import describe, run_ahead, went_wrong
 from .shell_hints import Invocation
 from .turns import Turns
 
-_NEED_NOBODY = ("claim", "timer")
+_NEED_NOBODY = ("claim", "timer", "child")
 
 
 class Chat:

@@ -1,6 +1,6 @@
 """Looking across runs: `list` and `waits`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import click
 
@@ -23,6 +23,13 @@ _COLOURS = {
     spelled(State.COMPLETED): "green",
 }
 _COLUMNS = ("RUN ID", "STATUS", "EVENTS", "STARTED", "LAST ACTIVITY", "TOKENS", "COST", "PROGRAM")
+_IF_ANY: dict[str, Callable[[RunInfo], str]] = {  # Columns that are shown if some run fills them.
+    "PARENT": lambda run: run.parent or "",
+    "CHILDREN": lambda run: (
+        f"{run.child_count} ({run.open_children} open)" if run.child_count else ""
+    ),
+    "HELD": lambda run: brief(run.held or "", 200),
+}
 
 
 class _StateName(click.Choice[str]):
@@ -53,6 +60,7 @@ def dollars(amount: float, unpriced_calls: int) -> str:
 @click.option(
     "--agent", metavar="TEXT", help="Only runs with this in their program's hash or name."
 )
+@click.option("--parent", metavar="RUN_ID", help="Only the children of this run.")
 @label_option()
 @click.option("--limit", type=click.IntRange(min=0), metavar="N", help="Only the last N.")
 @json_option
@@ -61,6 +69,7 @@ async def list_runs(
     states: tuple[State, ...],
     group: str | None,
     agent: str | None,
+    parent: str | None,
     labels: dict[str, str],
     limit: int | None,
     as_json: bool,
@@ -75,18 +84,17 @@ async def list_runs(
                 state=wanted if states or group else None,
                 limit=None if agent else limit,
                 newest_first=True,
+                parent=parent,
             )
     except NoStore as missing:
         complain(missing)
     runs = [run for run in runs if not agent or _is_of(run, agent)][:limit][::-1]
     if as_json:
         echo_json([run.to_dict() for run in runs])
-    elif any(run.held for run in runs):
-        echo_table(
-            (*_COLUMNS, "HELD"), ((*_row(r), brief(r.held or "", 200)) for r in runs), _COLOURS
-        )
     else:
-        echo_table(_COLUMNS, map(_row, runs), _COLOURS)
+        more = {name: show for name, show in _IF_ANY.items() if any(map(show, runs))}
+        rows = ((*_row(run), *(show(run) for show in more.values())) for run in runs)
+        echo_table((*_COLUMNS, *more), rows, _COLOURS)
 
 
 def _is_of(run: RunInfo, text: str) -> bool:

@@ -142,6 +142,10 @@ def _continuation(wait: Wait) -> tuple[str, tuple[object, ...]]:
     match wait.kind:
         case "timer":
             return "A worker wakes it then. Or, once it is due", ("resume", wait.run_id)
+        case "child" if "run_id" in wait.value:
+            return "See what it waits for with", ("waits", wait.value["run_id"])
+        case "child":
+            return "See them with", ("list", "--parent", wait.run_id)
         case "claim" if wait.value.get("stranded"):
             resolve = ("resolve", wait.run_id, "--seq", wait.id, "--output", _PLACEHOLDER)
             return "Give the write's output with this, or else use --not-performed", resolve

@@ -33,7 +33,7 @@ def check_answer(wait: Opening, answer: Json, at: int) -> None:
     """Raise unless `answer`, given at time `at`, may close this open wait."""
     subject = f"wait {wait.seq} of run {wait.run_id}"
     deadline = deadline_of(wait)
-    if wait_kind(wait) in ("timer", "claim"):
+    if wait_kind(wait) in ("timer", "claim", "child"):
         raise WrongState(f"No answer is wanted for {subject}: {wait.payload.get('reason')}.")
     if deadline is not None and deadline <= at and wait_kind(wait) != "failure":
         raise WrongState(

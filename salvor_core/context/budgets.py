@@ -44,9 +44,12 @@ async def await_budget(
 
 
 async def _hold_for_budget(lane: Lane, worst_case: WorstCase | None) -> bool:
+    runs = lane.services.child_runs
     for depth, meter in enumerate(lane.scope.meters):
         crossing = meter.crossing(worst_case)
-        if meter.wait is not None and (crossing or worst_case is not None):
+        if worst_case and runs and runs.funds and runs.funds.holds_up(meter, worst_case):
+            pass  # The parent's answer wakes it.
+        elif meter.wait is not None and (crossing or worst_case is not None):
             shared, last = {"wait": meter.wait.seq}, lane.last
             if not (last and last.kind == "BudgetAwaited" and last.payload == shared):
                 lane.emit(kinds.BudgetAwaited, shared)

@@ -63,8 +63,10 @@ from .calls.dedupe import end_claim_wait, skip_claim_wait
 from .calls.model import ModelCall
 from .calls.reads import Read
 from .calls.tool import RecordedCall
+from .children import Child, await_children, join_child, start_child
 from .errors import CallFailed, Expired
 from .execution import drive_by_hand
+from .funds import allowance_of
 from .generations import ask_to_restart, run_generations
 from .lane_group import MAX_ITEMS, LaneGroup, OnError
 from .meters import BudgetMeter
@@ -259,6 +261,51 @@ class RunCtx:
     async def run(self, program: object, input: object = None) -> Any:
         """Run an agent, a graph or a flow in this log and under these budgets, for its output."""
         return await self._lane.services.run_child(self, program, input)
+
+    @overload
+    async def start(
+        self,
+        program: Agent[T] | _Flow[T],
+        input: object = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        budgets: Budgets | None = None,
+    ) -> Child[T]: ...
+    @overload
+    async def start(
+        self,
+        program: object,
+        input: object = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        budgets: Budgets | None = None,
+    ) -> Child[Any]: ...
+    @must_be_awaited
+    async def start(
+        self,
+        program: object,
+        input: object = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        budgets: Budgets | None = None,
+    ) -> Child[Any]:
+        """Start an agent, a graph or a flow as a run of its own, once, whatever crashes.
+
+        It has this run's labels and `labels`, and spends from the budgets around this call as well
+        as from `budgets`. This run does not complete while it is open, and abandons it on failing.
+        """
+        with self._lane:
+            return await start_child(self._lane, program, input, labels, budgets)
+
+    @overload
+    async def join(self, child: Child[T]) -> T: ...
+    @overload
+    async def join(self, child: str) -> Any: ...
+    @must_be_awaited
+    async def join(self, child: Child[Any] | str) -> Any:
+        """A child's output, once it has one. Raises `ChildFailed` if it fails or is abandoned."""
+        with self._lane:
+            return await join_child(self._lane, child)
 
     @overload
     async def map(
@@ -831,7 +878,10 @@ class RunCtx:
                 head = lane.emit(kind, {**program, "input": to_json(input), **fields}, urgent=True)
             budgets = budgets_of(head)
             meters = (BudgetMeter(budgets, fails=False, whole_run=True),) if budgets else ()
-            lane.begin(head, meters)
+            allowance, runs = allowance_of(head), lane.services.child_runs
+            if runs is not None and runs.funds is not None:
+                runs.funds.begin(head, allowance, meters)
+            lane.begin(head, (allowance, *meters) if allowance else meters)
             await lane.commit_result()
         return clone(head.payload["input"])
 
@@ -842,6 +892,8 @@ class RunCtx:
         if not lane.scope.batched:
             await asyncio.sleep(0)  # So that a task which the flow left behind shows itself.
         with lane:
+            if kind is kinds.RunCompleted:
+                await await_children(lane)
             worded_earlier = kind is kinds.RunFailed and lane.before_upgrade
             await lane.record(kind, payload, {} if worded_earlier else None)
             if lane.live:

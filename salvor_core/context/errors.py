@@ -49,6 +49,14 @@ class BudgetExhausted(CallFailed):
     """A budget that is set to fail, rather than park, was reached."""
 
 
+class ChildFailed(CallFailed):
+    """A child run failed or was abandoned. It has ended for good, so uncaught, this run fails."""
+
+    def __init__(self, failure: Failure, run_id: str, state: str) -> None:
+        super().__init__(failure)
+        self.run_id, self.state = run_id, state
+
+
 class Expired(SalvorError):
     """A wait reached its deadline with no answer. This is recorded, and is not a refusal."""
 

@@ -18,6 +18,8 @@ from ..specs import (
     TextDelta,
     Tool,
 )
+from ..values import Json, Typed
+from .funds import Funds
 from .request import ModelRequest
 from .results import Result
 from .threads import Threads
@@ -29,6 +31,32 @@ class ReplayObserver(Protocol):
     def request(self, intent: Intent, request: ModelRequest) -> None: ...
 
     def item(self, position: str, index: int, result: Result[Any]) -> None: ...
+
+
+class ChildProgram(Protocol):
+    """What `ctx.start` needs to know of a program."""
+
+    label: str
+    output_type: Typed[Any] | None
+
+    def accept(self, input: object) -> Json: ...
+
+    def check(self, input: Json) -> None: ...
+
+
+class ChildRuns(Protocol):
+    """Makes one drive's children. A replay that never goes live has no `funds`."""
+
+    @property
+    def funds(self) -> Funds | None: ...
+
+    def prepare(self, target: object) -> ChildProgram: ...
+
+    async def create(self, child: str, program: ChildProgram, head: Mapping[str, Json]) -> None: ...
+
+    def lend(self, child: str, program: ChildProgram) -> None: ...
+
+    async def end_of(self, child: str) -> Mapping[str, Json] | None: ...
 
 
 def _needs_runtime(*_: object) -> NoReturn:
@@ -66,4 +94,5 @@ class Services:
     on_text: Callable[[TextDelta | AttemptRestarted], None] = lambda _: None
     interceptors: Sequence[Interceptor] = ()  # Outermost first.
     replay_observer: ReplayObserver | None = None
+    child_runs: ChildRuns | None = None  # Each drive has its own.
     threads: Threads = field(default_factory=Threads)

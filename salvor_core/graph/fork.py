@@ -8,13 +8,16 @@ each way in which both copies could act:
 - A *relative* is another run that goes on from the same start: an earlier fork, a follow-up, or the
   origin's own origin. One that has made writes, or still can, is named in `alongside`.
 - No `all` covers an earlier fork at the same point, or a request sent twice would write twice.
+- A child run is never shared. One started before the point must have ended, and the fork copies
+  that end. One started after it is started anew, so its descendants' writes need consent too.
 - An approval covers one call, so it is copied only together with that call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from dataclasses import replace as changed
 from typing import Literal, NamedTuple
 
 from msgspec import structs
@@ -54,6 +57,7 @@ class WriteHazard:
     input: Json
     idempotency_key: str | None
     recorded_at: str
+    run_id: str | None = None  # The descendant that made it. `seq` is then its child's start.
 
     @classmethod
     def of(cls, intent: Event[kinds.ToolCallRequested]) -> WriteHazard:
@@ -63,7 +67,34 @@ class WriteHazard:
         )
 
     def to_dict(self) -> dict[str, Json]:
-        return dict(vars(self))
+        return {k: v for k, v in vars(self).items() if k != "run_id" or v is not None}
+
+
+@dataclass
+class Offspring:
+    """What a child run and its own descendants have done."""
+
+    end: Mapping[str, Json] | None = None  # The child's, as a parent records it.
+    writes: list[WriteHazard] = field(default_factory=list)
+    idempotent_calls: list[WriteHazard] = field(default_factory=list)
+    unsettled: list[str] = field(default_factory=list)  # Those with a write that has no outcome.
+    open: list[str] = field(default_factory=list)
+
+    def add(self, start: AnyEvent, run_id: str, events: Sequence[AnyEvent]) -> None:
+        """Count one of them. With no events, its log is gone, and it may have written anything."""
+        if not events:
+            unknown = WriteHazard(start.seq, "unknown", None, None, start.recorded_at, run_id)
+            self.writes.append(unknown)
+            return
+        state = RunState(events)
+        for call in (event for event in events if event.kind == "ToolCallRequested"):
+            if (effect := call.payload["effect"]) != "read":
+                found = changed(WriteHazard.of(call), seq=start.seq, run_id=run_id)
+                (self.writes if effect == "write" else self.idempotent_calls).append(found)
+        if any(map(is_write, state.open_writes())) or state.writes_moved:
+            self.unsettled.append(run_id)
+        if not any(event.kind in TERMINALS for event in reversed(events)):
+            self.open.append(run_id)
 
 
 class Relative(NamedTuple):
@@ -73,6 +104,7 @@ class Relative(NamedTuple):
     events: Sequence[AnyEvent]  # Empty if its log is deleted, damaged or in another store.
     ancestor: bool = False
     deleted: bool = False
+    children: Mapping[str, Offspring] = {}
 
 
 @dataclass(frozen=True)
@@ -140,7 +172,7 @@ class ForkPlan:
             "prefix_event_count": len(self.prefix),
             "writes": [write.to_dict() for write in self.writes],
             "idempotent_calls": [call.to_dict() for call in self.idempotent_calls],
-            "unacknowledged_writes": [write.seq for write in self.unacknowledged],
+            "unacknowledged_writes": _positions(self.unacknowledged),
             "origin_open": self.origin_open,
             "needs_choice": self.needs_choice,
             "other_runs": [run.to_dict() for run in self.other_runs],
@@ -169,7 +201,7 @@ class ForkPlan:
         origin: kinds.ForkOrigin = {
             "run_id": self.origin,
             "through_seq": self.through_seq,
-            "acknowledged_writes": [write.seq for write in self.writes],
+            "acknowledged_writes": _positions(self.writes),
             "copied": len(events),
         }
         if self.from_node is not None:
@@ -181,12 +213,18 @@ class ForkPlan:
         assert head.kind in HEADS
         head.payload = head.payload.copy()
         head.payload["forked_from"] = origin
+        head.payload.pop("parent", None)  # A child has one end, which is its origin's to give.
         head.payload.setdefault("lineage", self.origin)
         return events
 
     def _problems(self) -> Iterator[tuple[str, str]]:
         if self.unacknowledged:
-            named = _some([f"{w.seq} ({brief(w.tool)})" for w in self.unacknowledged])
+            named = _some(
+                [
+                    f"{w.seq} ({brief(w.tool)}{f', in run {w.run_id}' if w.run_id else ''})"
+                    for w in self.unacknowledged
+                ]
+            )
             yield (
                 "write_replay_hazard",
                 f"The fork would make these writes again: {named}. Acknowledge them by position to"
@@ -216,6 +254,7 @@ def plan_fork(
     replace: bool = False,
     alongside: Alongside = (),
     relatives: Iterable[Relative] = (),
+    children: Mapping[str, Offspring] = {},
 ) -> ForkPlan:
     """Plan a fork that starts again at a top-level node, or at the call with this position."""
     if not events:
@@ -238,10 +277,16 @@ def plan_fork(
     if approvals := _unused_approvals(prefix, events):
         dropped = {seq for _, positions in approvals for seq in positions}
         prefix = [event for event in prefix if event.seq not in dropped]
+    prefix += _ends_of_children(prefix, events, children)
+    again = _offspring_in(rest, children)
+    _require_at_rest(head.run_id, again, origin_ended=state.terminal is not None)
 
     calls = [event for event in rest if event.kind == "ToolCallRequested"]
     writes = [WriteHazard.of(call) for call in calls if is_write(call)]
-    others = _other_runs(relatives := list(relatives), prefix, events)
+    writes = sorted([*writes, *(w for each in again for w in each.writes)], key=lambda w: w.seq)
+    idempotent = [WriteHazard.of(c) for c in calls if c.payload["effect"] == "idempotent"]
+    idempotent += (call for each in again for call in each.idempotent_calls)
+    others = _other_runs(relatives := list(relatives), prefix, events, children)
     repeats = {r.run_id for r in relatives if _is_fork_at(r.events, head.run_id, cut)}
     covered = [run for run in others if run.run_id not in repeats]  # By an `all`.
     kept = {head.run_id, *(r.run_id for r in covered)} if alongside == "all" else set(alongside)
@@ -258,7 +303,7 @@ def plan_fork(
         through_seq=cut - 1,
         graph_hash=head.payload["graph_hash"] if head.kind == "GraphRunStarted" else None,
         writes=writes,
-        idempotent_calls=[WriteHazard.of(c) for c in calls if c.payload["effect"] == "idempotent"],
+        idempotent_calls=idempotent,
         unacknowledged=[write for write in writes if write.seq not in consent],
         prefix=prefix,
         origin_open=state.terminal is None,
@@ -267,6 +312,68 @@ def plan_fork(
         unacknowledged_runs=[run for run in others if run.run_id not in kept],
         approvals=sorted(wait for wait, _ in approvals),
     )
+
+
+def _positions(writes: Iterable[WriteHazard]) -> list[int]:
+    return list(dict.fromkeys(write.seq for write in writes))
+
+
+def _offspring_in(events: Iterable[AnyEvent], children: Mapping[str, Offspring]) -> list[Offspring]:
+    found = []
+    for event in events:
+        if event.kind == "ChildRunRequested":
+            if (known := children.get(child := event.payload["child"])) is None:
+                (known := Offspring()).add(event, child, ())
+            found.append(known)
+    return found
+
+
+def _require_at_rest(origin: str, offspring: Sequence[Offspring], origin_ended: bool) -> None:
+    if writing := [run_id for each in offspring for run_id in each.unsettled]:
+        raise ForkError(
+            "child_needs_reconciliation",
+            f"Run {origin} cannot be forked while these of its descendants have a write with no"
+            f" outcome: {_some(writing)}. Let each finish, or resolve it.",
+        )
+    if origin_ended and (going := [run_id for each in offspring for run_id in each.open]):
+        raise ForkError(
+            "child_still_open",
+            f"Run {origin} has ended, but these of its descendants have not: {_some(going)}."
+            " Abandon them first.",
+        )
+
+
+def _ends_of_children(
+    prefix: Sequence[AnyEvent], events: Sequence[AnyEvent], children: Mapping[str, Offspring]
+) -> list[AnyEvent]:
+    """The events that end each child which is open at the fork point, as it really ended."""
+    state, last, added = RunState(prefix), events[-1], list[AnyEvent]()
+    if not state.children.open:
+        return []
+
+    def add(kind: str, payload: Mapping[str, Json], lane: str = "") -> None:
+        event: Event[Json] = Event(
+            last.run_id, last.seq + 1 + len(added), last.at, kind, payload, lane
+        )
+        added.append(event)
+
+    ends = {e.payload["child"]: e.payload for e in events if e.kind == "ChildRunEnded"}
+    started = {e.payload["child"] for e in prefix if e.kind == "ChildRunStarted"}
+    for start in (event for event in prefix if event.kind == "ChildRunRequested"):
+        if (child := start.payload["child"]) not in state.children.open:
+            continue
+        if (end := ends.get(child) or children.get(child, Offspring()).end) is None:
+            raise ForkError(
+                "child_still_open",
+                f"Run {last.run_id} started run {child} before this point, and a fork cannot share"
+                f" it. Let it end, abandon it, or fork at event {start.seq} or earlier.",
+            )
+        if child not in started:
+            add("ChildRunStarted", {"child": child}, start.lane)
+        add("ChildRunEnded", end)
+        for wait in state.children.joins.get(child, ()):
+            add("Resumed", {"input": None, "wait": wait}, state.waits[wait].lane)
+    return added
 
 
 def _unused_approvals(
@@ -305,16 +412,19 @@ def _origin_of(events: Sequence[AnyEvent]) -> kinds.ForkOrigin | None:
 
 
 def _other_runs(
-    relatives: Sequence[Relative], prefix: Sequence[AnyEvent], origin: Sequence[AnyEvent]
+    relatives: Sequence[Relative],
+    prefix: Sequence[AnyEvent],
+    origin: Sequence[AnyEvent],
+    children: Mapping[str, Offspring],
 ) -> list[RunHazard]:
     if not relatives:
         return []
     # The fork does not make a write that it copies. One that the origin repeated from its own
     # origin is listed as the origin's.
-    copied = {write.idempotency_key for write in _writes_made(prefix)}
-    listed = {write.idempotency_key for write in _writes_made(origin)}
+    copied = {write.idempotency_key for write in _writes_made(prefix, children)}
+    listed = {write.idempotency_key for write in _writes_made(origin, children)}
     found = []
-    for run_id, events, ancestor, deleted in relatives:
+    for run_id, events, ancestor, deleted, theirs in relatives:
         if not events:
             found.append(RunHazard(run_id, "unknown", not deleted, []))
             continue
@@ -322,16 +432,21 @@ def _other_runs(
         # A fork that an earlier release made does not say how many events it copied.
         through = made.get("through_seq", 0) if (made := _origin_of(events)) else 0
         own = events[(copied_count(state.head) if state.head else 0) or through :]
-        writes = [write for write in _writes_made(own) if write.idempotency_key not in known]
+        writes = [
+            write for write in _writes_made(own, theirs) if write.idempotency_key not in known
+        ]
         # A run that was moved to another store goes on there, though it has ended here.
         ended = any(event.kind in TERMINALS for event in reversed(events))
         may_act = not ended or state.open_write_count + state.writes_moved > 0
+        may_act |= any(each.open or each.unsettled for each in _offspring_in(own, theirs))
         if may_act or writes:
             found.append(RunHazard(run_id, state.status().value, may_act, writes))
     return found
 
 
-def _writes_made(events: Sequence[AnyEvent]) -> list[WriteHazard]:
+def _writes_made(
+    events: Sequence[AnyEvent], children: Mapping[str, Offspring]
+) -> list[WriteHazard]:
     """The writes among these events, less those that are known not to have happened."""
     intents = {}
     for event in map(_as_outcome, events):
@@ -341,7 +456,8 @@ def _writes_made(events: Sequence[AnyEvent]) -> list[WriteHazard]:
             failure = decode_failure(event.payload.get("output"))
             if event.kind == "ToolCallNotPerformed" or (failure and not failure.performed):
                 del intents[event.payload["seq"]]
-    return [WriteHazard.of(intent) for intent in intents.values()]
+    below = [write for each in _offspring_in(events, children) for write in each.writes]
+    return [*map(WriteHazard.of, intents.values()), *below]
 
 
 def _some(names: Sequence[str]) -> str:
@@ -370,10 +486,11 @@ def _node_position(events: Sequence[AnyEvent], node: str) -> int:
 
 
 def _call_position(events: Sequence[AnyEvent], seq: int) -> int:
-    if not 0 <= seq < len(events) or events[seq].kind not in INTENTS:
+    if not 0 <= seq < len(events) or events[seq].kind not in (*INTENTS, "ChildRunRequested"):
         raise ForkError(
             "invalid_fork_point",
-            f"Event {seq} of run {events[0].run_id} is not the request of a model or tool call.",
+            f"Event {seq} of run {events[0].run_id} is not the request of a model or tool call,"
+            " or of a child run.",
         )
     return seq
 

@@ -191,6 +191,10 @@ class Journal:
         """The run's code is about to run, so what the last driver left to do no longer counts."""
         self._listener, self.release = listener, _NOTHING_TO_DO
 
+    def rest(self) -> None:
+        """The mail that made the run due has turned out to need no drive."""
+        self.release = _NOTHING_TO_DO
+
     # Recording
 
     def record(
@@ -278,7 +282,7 @@ class Journal:
         return bool(state.children.open or (state.head and "parent" in state.head.payload))
 
     def mark_announced(self) -> None:
-        self._announced = self.state.terminal and self.state.terminal.seq
+        self._announced = self.state.terminal.seq if self.state.terminal else None
 
     def next_deadline(self) -> int | None:
         first = None if self.state.custody else self._deadlines.first(self.state.waits)

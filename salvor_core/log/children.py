@@ -62,7 +62,8 @@ class Children:
         return Tally(report.get("spent", {}), held_after(report, answer))
 
     def request(self, event: Event[kinds.ChildRunRequested]) -> None:
-        accounts = [WHOLE_RUN, *event.payload.get("accounts", ())]
+        blocks = event.payload.get("accounts")
+        accounts = [WHOLE_RUN, *map(str, blocks if isinstance(blocks, list) else ())]
         self.count += 1
         self.open[event.payload["child"]] = {"accounts": accounts}
         for name in accounts:
@@ -70,7 +71,8 @@ class Children:
 
     def open_wait(self, wait: Opening) -> None:
         if wait.kind == "Suspended" and wait.payload.get("kind") == "child":
-            child = wait.payload.get("value", {}).get("run_id", ALL_CHILDREN)
+            value: Json = wait.payload.get("value")
+            child = str(value.get("run_id", "")) if isinstance(value, dict) else ALL_CHILDREN
             self.joins.setdefault(child, []).append(wait.seq)
             self.join_count += 1
 
@@ -100,6 +102,12 @@ class Children:
         if (child := event.payload["child"]) in self.open:
             self._update(child, answer=event.payload["grant"])
             self.asking.pop(child, None)
+
+    def restart(self) -> None:
+        """After `continue_as_new`, only open children can still spend from a block's budget."""
+        if len(self.accounts) > 1:
+            used = {WHOLE_RUN}.union(*(known["accounts"] for known in self.open.values()))
+            self.accounts = {name: sums for name, sums in self.accounts.items() if name in used}
 
     def tell_parent(self, event: Event[kinds.BudgetReported]) -> None:
         self.report = event.payload

@@ -374,6 +374,7 @@ class RunState:
 
     def _continue(self, event: Event[kinds.ContinuedAsNew]) -> None:
         self.restart = event
+        self.children.restart()
 
     def _receive_signal(self, event: Event[kinds.SignalReceived]) -> None:
         self.signals.setdefault(event.payload["name"], deque()).append(event)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..context import CallKind, Execution, Phase, RunCtx, Services, budgets_of, cursor_over
@@ -17,12 +18,13 @@ from ..journal import (
     Summary,
     Wake,
     head_of,
-    release_for,
 )
 from ..log import AnyEvent
 from ..loop import Dialogue
 from ..specs import ClaimChange
 from ..values import Json, SalvorError
+from .children.family import Family, has_only_news
+from .children.minder import Minder
 from .follow_ups import FollowUps
 from .offline_replay import NEEDS_WHOLE_LOG
 from .programs.loader import Programs
@@ -46,6 +48,7 @@ class Collaborators(NamedTuple):
     programs: Programs
     reader: Reader
     follow_ups: FollowUps
+    family: Family
     on_runnable: Sequence[Callable[[], None]]  # Called when a run is released with work to do.
 
 
@@ -58,6 +61,7 @@ class RunDriver:
         self.run_id, self._shared = run_id, shared
         self.spare: Collection[CallKind] | None = None  # Set once it has been told to stop.
         self._execution: Execution | None = None
+        self._for_caller = True  # Somebody waits for this drive, so it sees to its children too.
 
     async def create(
         self,
@@ -78,14 +82,21 @@ class RunDriver:
                 return await self._release(journal, Outcome(Ending.RECORDED), program)
             run = await self._drive(journal, program, ())
             return (
-                run or await self.acquire_and_drive() or await self._shared.reader.get(self.run_id)
+                run
+                or await self.acquire_and_drive(for_caller=True)
+                or await self._shared.reader.get(self.run_id)
             )
 
     async def acquire_and_drive(
-        self, request: Request | None = None, by: Json = None, drive: bool = True
+        self,
+        request: Request | None = None,
+        by: Json = None,
+        drive: bool = True,
+        for_caller: bool = False,
     ) -> Run[Any] | None:
         """Record what a request asks for, and go on. None if the run has another driver."""
         shared, drove = self._shared, False
+        self._for_caller = for_caller = for_caller or request is not None
         while row := await shared.committer.acquire(self.run_id):
             journal, events = await Journal.load(
                 shared.committer, row, whole=reads_whole_log(request)
@@ -99,9 +110,12 @@ class RunDriver:
                     for command in commands:
                         journal.apply(command)
                         ending = Ending.WOKEN if isinstance(command, Wake) else ending
+                elif not for_caller and has_only_news(row, journal, events):
+                    program, ending = None, Ending.EXECUTED
+                    journal.rest()
                 else:
                     ending = Ending.NOT_LOADED
-                    program = await shared.programs.load(head := head_of(events))
+                    program = await shared.family.load(head := head_of(events))
                     shared.programs.preflight(program, budgets_of(head))
             except BaseException as error:
                 ending = ending if isinstance(error, SalvorError) else Ending.RECORDED
@@ -122,7 +136,7 @@ class RunDriver:
             try:
                 outcome = None if journal.state.custody else await act(journal, events)
             finally:
-                await journal.close(outcome and release_for(outcome, journal.release))
+                await self._shared.family.close(journal, outcome or Outcome(Ending.RECORDED))
 
     def stop(self, spare: Collection[CallKind]) -> None:
         """Leave the run for another driver, letting calls of these kinds finish."""
@@ -173,6 +187,11 @@ class RunDriver:
     ) -> tuple[Execution, Dialogue | None, bool]:
         """Run the code once. Also returns whether it went on from any snapshot."""
         shared, dialogue = self._shared, None
+
+        def go_live() -> None:
+            minder.go_live()
+            on_live()
+
         try:
             if whole:
                 await journal.read_whole()
@@ -182,9 +201,10 @@ class RunDriver:
             elif head.kind == "FlowRunStarted" and len(log) > _LONG_REPLAY:
                 shared.programs.warn_of_long_replays(head, len(log))
             cursor = await cursor_over(log)
-            execution = Execution(
-                self.run_id, log, shared.services, journal, on_live, cursor=cursor
-            )
+            minder = Minder(shared.family, journal, len(log), self._for_caller)
+            services = replace(shared.services, child_runs=minder)
+            execution = Execution(self.run_id, log, services, journal, go_live, cursor=cursor)
+            minder.attach(execution)
         except BaseException as error:
             journal.fail(error)
             await journal.close()
@@ -196,6 +216,7 @@ class RunDriver:
         async with execution as lane:
             await program.run(RunCtx(lane), head.payload["input"], dialogue)
         self._execution = None
+        await minder.close()
         return execution, dialogue, skipped
 
     async def _release(
@@ -204,7 +225,7 @@ class RunDriver:
         """Let the run go, and return it as it was left."""
         shared = self._shared
         try:
-            await journal.close(release_for(outcome, journal.release))
+            await shared.family.close(journal, outcome)
         finally:
             for wake in shared.on_runnable if journal.release.runnable else ():
                 wake()

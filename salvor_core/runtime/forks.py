@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..graph.fork import Alongside, Consent, ForkError, ForkPlan, Relative, plan_fork
+from ..graph.fork import Alongside, Consent, ForkError, ForkPlan, Offspring, Relative, plan_fork
 from ..journal import (
     Abandon,
     UnknownRun,
@@ -27,10 +27,11 @@ from ..journal import (
     head_of,
     require_ours,
 )
-from ..log import AnyEvent, Head, RunState, TamperEvident
+from ..log import TERMINALS, AnyEvent, Head, RunState, TamperEvident
 from ..specs import ClaimChange, ClaimTaken, RunQuery
 from .create import RunDeleted, RunIdTaken, Starts, run_deleted
 from .queries import as_list, info_of
+from .relatives import children_in, end_of, lost_end
 from .replacing import replacement_of, replacement_reason
 from .supervisor import Supervisor
 from .validation import Send, View
@@ -48,6 +49,7 @@ class _Family:
 
     relatives: list[Relative] = field(default_factory=list)
     claims: dict[str, bytes | None] = field(default_factory=dict)  # As they were read.
+    children: dict[str, Offspring] = field(default_factory=dict)  # The origin's.
 
 
 class Fork:
@@ -113,7 +115,12 @@ class Fork:
         events = (await self._reader.log(self._origin))[1]
         require_ours(RunState(events))
         family = await self._family_of(head_of(events))
-        plan = self._plan_from(events, relatives=family.relatives)
+        family.children = await self._offspring_of(events)
+        family.relatives = [
+            each._replace(children=await self._offspring_of(each.events))
+            for each in family.relatives
+        ]
+        plan = self._plan_from(events, relatives=family.relatives, children=family.children)
         replacement = replacement_of(events)
         if replacement and all(relative.run_id != replacement for relative in family.relatives):
             with suppress(RunIdTaken, RunDeleted):
@@ -138,7 +145,9 @@ class Fork:
         await self._supervisor.replays.replay(child, program)
 
         def check(view: View) -> None:
-            self._plan_from(view.events, relatives=family.relatives).check()
+            self._plan_from(
+                view.events, relatives=family.relatives, children=family.children
+            ).check()
 
         request = Send(Abandon(replacement_reason(child[0].run_id)), check, whole_log=True)
         try:
@@ -149,6 +158,9 @@ class Fork:
             return False
         if not run.state.terminal or run.driven:  # A write in flight gets to finish.
             await self._supervisor.drive_or_wait(self._origin)
+        for each in (await self._offspring_of(await self._log_of(self._origin))).values():
+            for run_id in {*each.open, *each.unsettled}:  # And so do those of its descendants.
+                await self._supervisor.family.attend(run_id)
         return True
 
     async def _claims_for(self, head: Head, family: _Family, takes_over: bool) -> list[ClaimChange]:
@@ -191,6 +203,22 @@ class Fork:
                     deleted = not logs[each] and bool(await self._store.claim(deletion_key(each)))
                     family.relatives.append(Relative(each, logs[each], deleted=deleted))
         return family
+
+    async def _offspring_of(self, events: Sequence[AnyEvent]) -> dict[str, Offspring]:
+        found: dict[str, Offspring] = {}
+        made, ended = set(children_in(events)), any(e.kind in TERMINALS for e in events)
+        for start in (event for event in events if event.kind == "ChildRunRequested"):
+            offspring = found[child := start.payload["child"]] = Offspring()
+            for run_id in (members := [child]):  # It grows as their children are found.
+                log = await self._log_of(run_id)
+                if log or run_id != child or child in made:
+                    offspring.add(start, run_id, log)
+                members += children_in(log)
+                if run_id == child and log and child not in offspring.open:
+                    offspring.end = end_of(RunState(log))
+                elif run_id == child and ended and not (log or child in made):
+                    offspring.end = lost_end(child, "its parent ended before it began")
+        return found
 
     async def _unlisted_forks(self) -> dict[str, list[str]]:
         """Forks by their origins, from the listing: format 1 recorded them in no claim."""

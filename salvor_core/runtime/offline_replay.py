@@ -15,6 +15,7 @@ from ..loop import Dialogue, History, holds_history
 from ..specs import Agent
 from ..values import Json, clone
 from .bounded_cache import BoundedCache
+from .programs.child_code import ChildCode
 from .programs.loader import Programs
 from .programs.program import Program
 from .queries import Reader
@@ -102,7 +103,12 @@ class Replays:
         if dialogue is None:
             dialogue = (await self.dialogue_for(events, program, whole=not _skips(events)))[0]
         hand_off = partial(self._programs.hand_off, live=with_code)
-        services = replace(self._services, replay_observer=observer, hand_off=hand_off)
+        services = replace(
+            self._services,
+            replay_observer=observer,
+            hand_off=hand_off,
+            child_runs=ChildCode(self._programs),
+        )
         execution = Execution(head.run_id, events, services, cursor=await cursor_over(events))
         async with execution as lane:
             await program.run(RunCtx(lane), head.payload["input"], dialogue)

@@ -33,6 +33,7 @@ from ..log import GENESIS, AnyEvent, Head, RunState, State, TamperEvident
 from ..specs import Clock, RunQuery, RunRow, Store
 from ..values import InvalidValue
 from .programs.loader import Programs
+from .relatives import is_at_work
 from .subscriptions import POLL_SECONDS, Subscription, Subscriptions
 from .text.replies import Live, Replies
 from .views import Run, RunInfo
@@ -147,7 +148,7 @@ class Reader:
         with self._subscriptions.follow(run_id) as subscription:
             while True:
                 row = await find_row(self._store, run_id)
-                if self._is_over(row, until_ended):
+                if await self._is_over(row, until_ended):
                     run = await self.get(run_id)
                     if run.event_count == row.next_seq:
                         return run
@@ -173,7 +174,7 @@ class Reader:
                     await subscription.pause()
                     continue
                 replies.join_at(row.next_seq)
-                done = self._is_over(row, until_ended)
+                done = await self._is_over(row, until_ended)
                 events: Sequence[AnyEvent] = ()
                 if from_seq and not seq:
                     loaded = await load_from(self._store, row, self._cache, from_seq)
@@ -205,9 +206,11 @@ class Reader:
                     left = look_at - monotonic()
                     look = left <= 0 or await subscription.pause(left)
 
-    def _is_over(self, row: RunRow, until_ended: bool) -> bool:
+    async def _is_over(self, row: RunRow, until_ended: bool) -> bool:
         """Whether somebody who follows the run has seen all that they asked for."""
-        return self.is_resting(row) and (not until_ended or info_of(row).state.terminal)
+        if until_ended:
+            return self.is_resting(row) and info_of(row).state.terminal
+        return not await is_at_work(self._store, row, self.is_resting)
 
 
 def _text_before(seq: int, subscription: Subscription, replies: Replies) -> Iterator[Live]:

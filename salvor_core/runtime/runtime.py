@@ -241,7 +241,9 @@ class Runtime:
         """
         supervisor, request = self._supervisor, Resume(input, wait)
         run = await supervisor.send(run_uuid(run_id), request, to_json(by), not detach)
-        return run if detach else await answer_queued(supervisor, run)
+        return (
+            run if detach else await answer_queued(supervisor, await supervisor.family.pass_up(run))
+        )
 
     async def lend(self, run_id: str, program: Agent[Any] | Flow[Any] | Graph) -> None:
         """Give one run its code, as `start` did: after a restart, say. This drives nothing.
@@ -257,7 +259,8 @@ class Runtime:
         if detach:
             return await supervisor.send(run_id, Recover(), None, False)
         if (await supervisor.reader.info(run_id)).state is not State.COMPLETED:
-            return await answer_queued(supervisor, await supervisor.recover(run_id, Recover()))
+            run = await supervisor.family.pass_up(await supervisor.recover(run_id, Recover()))
+            return await answer_queued(supervisor, run)
         try:
             await supervisor.replays.check(run_id, full=False)
         except SalvorError as error:
@@ -281,7 +284,8 @@ class Runtime:
         run = await supervisor.send(run_id, Send(signal), to_json(by), False)
         try:
             woken = not (detach or run.driven or run.state.terminal)
-            return (woken and await supervisor.acquire_and_drive(run_id)) or run
+            driven = woken and await supervisor.acquire_and_drive(run_id, for_caller=True)
+            return await supervisor.family.pass_up(driven) if driven else run
         except SalvorError as error:
             if error.code in MISSING_DEPENDENCY_CODES:  # A worker that has the code will go on.
                 return run
@@ -308,9 +312,11 @@ class Runtime:
     async def abandon(
         self, run_id: str, reason: str | None = None, *, by: str | None = None
     ) -> Run[Any]:
-        """End a run for good. Once this returns, the run starts no further call."""
+        """End a run and its descendants for good. Once this returns, they start no further call."""
         request = Send(Abandon(reason and to_json(str(reason))))
-        return await self._supervisor.send(run_uuid(run_id), request, to_json(by), False)
+        run = await self._supervisor.send(run_uuid(run_id), request, to_json(by), False)
+        await self._supervisor.family.abandon_below(run.id)
+        return run
 
     @overload
     async def fork(
@@ -444,15 +450,21 @@ class Runtime:
         limit: int | None = None,
         after: str | None = None,
         newest_first: bool = False,
+        parent: str | None = None,
     ) -> builtins.list[RunInfo]:
         """Summaries, oldest first, read from no log. For the next page pass the last id as `after`.
 
         `waiting` keeps the runs that have an open wait or a write in doubt, or are held.
+        `parent` keeps the children of one run.
         """
         states = parse_states(state)
         after = None if after is None else run_uuid(after)
         reader = self._supervisor.reader
-        return await reader.list(to_json(labels or {}), states, waiting, limit, after, newest_first)
+        of = None if parent is None else run_uuid(parent)
+        keep = None if of is None else lambda run: run.parent == of
+        return await reader.list(
+            to_json(labels or {}), states, waiting, limit, after, newest_first, keep
+        )
 
     async def schedules(self) -> builtins.list[ScheduleInfo]:
         """The schedules in the settings, with their next and last ticks."""
@@ -462,14 +474,17 @@ class Runtime:
     async def waits(
         self, *, labels: Mapping[str, str] | None = None, limit: int | None = None
     ) -> builtins.list[Wait]:
-        """The open waits of all runs, or of the first `limit` runs that have any."""
+        """The open waits of all runs, or of the first `limit` runs that have any, but for joins."""
         found: builtins.list[Wait] = []
         runs = await self._supervisor.reader.list(
-            to_json(labels or {}), waiting=True, limit=limit, keep=lambda run: run.open_waits
+            to_json(labels or {}),
+            waiting=True,
+            limit=limit,
+            keep=lambda run: run.open_waits > run.open_joins,
         )
         for run in runs:
             with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
-                found += (await self.get(run.id)).waits
+                found += (w for w in (await self.get(run.id)).waits if w.kind != "child")
         return found
 
     async def wait(

@@ -27,6 +27,7 @@ from ..journal import (
 from ..log import AnyEvent
 from ..specs import RunExists, RunQuery, Store, StoreError
 from ..values import Json, describe_exception
+from .children.family import Family
 from .driver import Act, Collaborators, RunDriver
 from .follow_ups import FollowUps
 from .offline_replay import Replays
@@ -60,11 +61,18 @@ class Supervisor:
         self.reader = Reader(store, cache, programs, subscriptions, self.clock, is_active)
         self.replays = Replays(programs, self.reader, services)
         self.follow_ups = FollowUps(store, services, programs, self.reader, self.replays, self)
+        self.family = Family(store, self.clock, programs, self.reader, self.replays, self)
         self.on_runnable: list[Callable[[], None]] = []
         self._subscriptions = subscriptions
         self.committing = self._committer.committing
         self._shared = Collaborators(
-            self._committer, services, programs, self.reader, self.follow_ups, self.on_runnable
+            self._committer,
+            services,
+            programs,
+            self.reader,
+            self.follow_ups,
+            self.family,
+            self.on_runnable,
         )
         self._ticker: asyncio.Task[None] | None = None
 
@@ -111,14 +119,25 @@ class Supervisor:
             raise
 
     async def acquire_and_drive(
-        self, run_id: str, request: Request | None = None, by: Json = None, drive: bool = True
+        self,
+        run_id: str,
+        request: Request | None = None,
+        by: Json = None,
+        drive: bool = True,
+        *,
+        for_caller: bool = False,
     ) -> Run[Any] | None:
         """None if the run has a driver, here or elsewhere."""
-        return await self.submit(run_id, lambda d: d.acquire_and_drive(request, by, drive))
+        return await self.submit(
+            run_id, lambda d: d.acquire_and_drive(request, by, drive, for_caller)
+        )
 
     async def with_journal(self, run_id: str, act: Act, whole: bool = False) -> None:
         """Unless `whole`, `act` is given only the events that a replay needs."""
         await self.submit(run_id, lambda driver: driver.with_journal(act, whole))
+
+    def is_active(self, run_id: str) -> bool:
+        return run_id in self.active
 
     def is_stopping(self, run_id: str) -> bool:
         return self.active[run_id].spare is not None
@@ -151,9 +170,11 @@ class Supervisor:
         with self._subscriptions.follow(run_id) as subscription:
             while True:
                 row = await find_row(self.store, run_id)
-                if self.reader.is_resting(row):
+                if self.reader.is_resting(row) and not await self.family.attend_children(row):
                     return await self.reader.get(run_id)
-                if not row.driven and (run := await self.acquire_and_drive(run_id)):
+                if not row.driven and (
+                    run := await self.acquire_and_drive(run_id, for_caller=True)
+                ):
                     return run
                 await subscription.pause()
 
@@ -194,13 +215,13 @@ class Supervisor:
         give_up_at = monotonic() + _MAIL_TIMEOUT
         with self._subscriptions.follow(run_id) as subscription:
             while (row := await find_row(self.store, run_id)).unread and monotonic() < give_up_at:
-                self._check_mail(run_id)
+                self.check_mail(run_id)
                 if row.driven or not await self.acquire_and_drive(run_id, drive=False):
                     await subscription.pause()
         unread = [Command.from_bytes(each) for each in await self.store.mail(run_id)]
         confirm(commands, await self.reader.since(run_id, seen), unread, run_id)
 
-    def _check_mail(self, run_id: str) -> None:
+    def check_mail(self, run_id: str) -> None:
         if (driver := self.active.get(run_id)) is not None:
             driver.check_mail()
 
@@ -213,4 +234,4 @@ class Supervisor:
                 driver.tick()
             with suppress(StoreError):  # The runs' own commits will report it.
                 for row in await self.store.runs(RunQuery(with_mail=True)) if self.active else ():
-                    self._check_mail(row.run_id)
+                    self.check_mail(row.run_id)

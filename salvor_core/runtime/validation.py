@@ -229,7 +229,7 @@ def _require_answer(wait: Opening) -> None:
             f"{subject} is for a write that happened, so it is not made again. Use resolve to"
             " replace its output."
         )
-    if wait_kind(wait) not in ("failure", "timer", "claim"):
+    if wait_kind(wait) not in ("failure", "timer", "claim", "child"):
         raise InvalidValue(
             f"{subject} needs an answer, and none was given. Resume with an input that fits"
             f" {brief_json(answer_schema(wait), 600)}."

@@ -48,7 +48,7 @@ class Wait:
     """Something that a run waits for. Answer it with `resume(run_id, answer, wait=id)`."""
 
     id: int
-    kind: str  # gate, ask, tool, approval, budget, timer, signal, failure or claim
+    kind: str  # gate, ask, tool, approval, budget, timer, signal, failure, claim or child
     reason: str
     input_schema: Json
     value: Json  # What is under review.
@@ -148,6 +148,11 @@ class RunInfo:
         self.custody = summary.custody  # `copy` or `moved`, if this store may not act on it.
         self.forked_from = summary.forked_from
         self.after = summary.after
+        self.parent = summary.parent
+        # How many children it has started, how many have not ended, and its waits for them.
+        self.child_count, self.open_children, self.open_joins = summary.children or (0, 0, 0)
+        if self.state.terminal:  # Its end has abandoned them.
+            self.open_children = self.open_joins = 0
         self._summary = summary
 
     @property
@@ -181,6 +186,9 @@ class RunInfo:
                 custody=self.custody,
                 forked_from=self.forked_from,
                 after=self.after,
+                parent=self.parent,
+                child_count=self.child_count or None,
+                open_children=self.open_children if self.child_count else None,
             ),
         }
 
@@ -230,6 +238,11 @@ class Run(RunInfo, Generic[T]):
         return [Wait.of(event) for event in self._fold.waits.values()]
 
     @property
+    def open_child_ids(self) -> list[str]:
+        """The children whose end it has not recorded. `list(parent=)` gives them all."""
+        return [*self._fold.children.open]
+
+    @property
     def conversation(self) -> str | None:
         """The name by which `send` knows its conversation."""
         return self._head.payload.get("conversation") if self._head.kind == "RunStarted" else None
@@ -264,6 +277,7 @@ class Run(RunInfo, Generic[T]):
 
     def __str__(self) -> str:
         lines = [f"Run {self.id}: {self.state}"]
+        lines += [f"  child of run {self.parent}"] if self.parent else []
         if self.state is State.COMPLETED:
             output = self.status["output"]
             text = output if isinstance(output, str) else brief_json(output, 2000)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -15,8 +15,11 @@ from .wire import reply, until_client_leaves
 
 router = APIRouter(tags=["runs"])
 
-Kind = Literal["gate", "ask", "tool", "approval", "budget", "timer", "signal", "failure", "claim"]
+Kind = Literal[
+    "gate", "ask", "tool", "approval", "budget", "timer", "signal", "failure", "claim", "child"
+]
 
+_USUAL = set(get_args(Kind)) - {"child"}  # A child's own waits are the ones to act on.
 _AWAKE: list[State] = [state for state in State if state is not State.SLEEPING]
 # A driver that died in a write could not mark its run as waiting, so runs in doubt are searched for
 # separately, and first.
@@ -39,7 +42,7 @@ async def list_waits(
     async def add(info: RunInfo) -> None:
         with suppress(UnknownRun, TamperEvident):  # One run must not hide the others.
             run = await server.read(info)
-            waits = [wait.to_dict() for wait in run.waits if not kind or wait.kind in kind]
+            waits = [wait.to_dict() for wait in run.waits if wait.kind in (kind or _USUAL)]
             if waits or run.doubts or _is_held(run):
                 found["waits"] += waits
                 found["doubts"] += [{**d.to_dict(), "run_id": run.id} for d in run.doubts]

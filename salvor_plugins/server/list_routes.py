@@ -31,6 +31,7 @@ async def list_runs(
     labels: Labels,
     state: Annotated[list[State], Query(description="Any of these.")] = [],  # noqa: B006
     waiting: Annotated[bool, Query(description="Only waiting, in doubt or held.")] = False,
+    parent: Annotated[str | None, Query(min_length=1, description="Only its children.")] = None,
     order: Literal["oldest", "newest"] = "oldest",
     limit: Annotated[int | None, Query(ge=1, le=MAX_PAGE)] = None,
     after: After = None,
@@ -39,6 +40,7 @@ async def list_runs(
     """One page of runs. Without `limit` all of them, and a full `status` for the newest 1,000."""
     runtime, newest_first = server.runtime, order == "newest"
     query: dict[str, Any] = {"labels": labels, "state": state or None, "waiting": waiting}
+    query["parent"] = parent
     with until_client_leaves(request):
         if limit is not None:
             found = await runtime.list(
@@ -66,7 +68,7 @@ async def pages_of_runs(
     runtime: Runtime, after: str | None, **query: Any
 ) -> AsyncIterator[list[RunInfo]]:
     # To filter by state the runtime reads a whole page, however few runs are asked for.
-    limit = MAX_PAGE if query.get("state") else _SLICE
+    limit = MAX_PAGE if query.get("state") or query.get("parent") else _SLICE
     while page := await runtime.list(**query, after=after, limit=limit):
         yield page
         if len(page) < limit:

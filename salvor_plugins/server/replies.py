@@ -56,6 +56,9 @@ class Row(TypedDict):
     held: NotRequired[str]
     custody: NotRequired[Literal["copy", "moved"]]
     forked_from: NotRequired[str]
+    parent: NotRequired[str]
+    child_count: NotRequired[int]
+    open_children: NotRequired[int]
     after: NotRequired[str]
 
 

@@ -147,9 +147,10 @@ async def run_to_the_end(program, seed, crashes):
                 run = await runtime.start(program, {"n": seed % 100}, run_id="r")
                 while not run.state.terminal:
                     assert not await runtime.check(full=True)
-                    wait = dice.choice(run.waits)
+                    wait = dice.choice(await runtime.waits())
                     answer = {"n": len(repr(wait.value)), "approved": len(repr(wait.value)) % 5 > 0}
-                    run = await runtime.resume("r", answer, wait=wait.id)
+                    await runtime.resume(wait.run_id, answer, wait=wait.id)
+                    run = await runtime.start(program, {"n": seed % 100}, run_id="r")
                 log = await runtime.history("r")
                 assert check_log(log).status() == run.state == "completed", run.error
                 ledger = dict(outside.ledger)
@@ -159,6 +160,22 @@ async def run_to_the_end(program, seed, crashes):
                 return run.output, Counter(ledger.values())
         except Died:
             continue
+
+
+@pytest.mark.parametrize("seed", range(15))
+async def test_graphs_as_child_runs_with_crashes_equal_the_same_graphs_in_one_log(seed):
+    graphs = [Graph.parse(generate(random.Random(seed + 100 * i), True)) for i in range(3)]
+
+    @flow
+    async def parent(ctx, input):
+        children = [await ctx.start(graph, input) for graph in graphs]
+        return [await ctx.join(child) for child in children]
+
+    @flow
+    async def inline(ctx, input):
+        return [await ctx.run(graph, input) for graph in graphs]
+
+    assert await run_to_the_end(parent, seed, crashes=8) == await run_to_the_end(inline, seed, 0)
 
 
 @pytest.mark.parametrize("seed", range(40))

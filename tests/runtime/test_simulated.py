@@ -32,6 +32,8 @@ from salvor_plugins.memory import MemoryStore
 
 SEEDS = int(os.environ.get("SALVOR_TEST_SEEDS", 60))
 PLAIN = ["write", "write", "slow", "read", "keyed", "approved", "edited", "ask", "sleep", "agent"]
+CATCHING = ["collect", "try"]
+FORK_POINTS = ["ToolCallRequested", "ChildRunRequested"]
 FAILING = ["declined", "refused", "bug"]
 
 
@@ -40,11 +42,11 @@ def generate(dice, name, caught=False):
     steps = []
     for index in range(dice.randint(1, 3)):
         step = f"{name}{index}"
-        nested = ["map", "map", "collect", "try", "try"] if len(name) < 5 else []
+        nested = ["map", "map", "collect", "try", "try", "children"] if len(name) < 5 else []
         kind = dice.choice([*PLAIN, *nested, *([] if caught else ["flaky"])])
-        width = {"map": dice.randint(2, 3), "collect": 2, "try": 1}.get(kind, 0)
-        bodies = [generate(dice, step + "abc"[i], caught or kind != "map") for i in range(width)]
-        for i, body in enumerate(bodies if kind != "map" else ()):
+        width = {"map": dice.randint(2, 3), "collect": 2, "try": 1, "children": 2}.get(kind, 0)
+        bodies = [generate(dice, step + "abc"[i], caught or kind in CATCHING) for i in range(width)]
+        for i, body in enumerate(bodies if kind in CATCHING else ()):
             if dice.random() < 0.7:
                 failing = [(dice.choice(FAILING), f"{step}{i}!", [])]
                 body += failing if dice.random() < 0.5 else [("map", f"{step}{i}m", [failing])]
@@ -167,7 +169,7 @@ def program(steps, bank):
     clerk = Agent("m", name="clerk", tools=[pay], client=ScriptedModel(reply))
 
     @flow
-    async def main(ctx):
+    async def main(ctx, given=None):
         order = []  # Shared by all branches, so a replay in another order diverges.
 
         async def run(ctx, steps):
@@ -181,6 +183,9 @@ def program(steps, bank):
             match kind:
                 case "map":
                     return await ctx.map(run, bodies, concurrency=2)
+                case "children":
+                    children = [await ctx.start(main, body) for body in bodies]
+                    return await ctx.map(lambda ctx, child: ctx.join(child), children)
                 case "collect":
                     results = await ctx.map(run, bodies, on_error="collect")
                     return ["failed" if result.failure else result.output for result in results]
@@ -206,7 +211,7 @@ def program(steps, bank):
                     return await ctx.call(pay, name, kind=kind)
             return name
 
-        return await run(ctx, steps)
+        return await run(ctx, given or steps)
 
     return main
 
@@ -254,7 +259,7 @@ class Simulation:
 
     async def fork(self, run):
         reader = self.runtimes[0]
-        intents = [e.seq for e in await reader.history(run.id) if e.kind == "ToolCallRequested"]
+        intents = [e.seq for e in await reader.history(run.id) if e.kind in FORK_POINTS]
         at, self.forks = self.dice.choice(intents[-3:] or [0]), self.forks - 1
         with suppress(ForkError):
             plan = await reader.fork(run.id, at, dry_run=True)
@@ -268,13 +273,16 @@ class Simulation:
 
     async def step(self, run):
         dice = self.dice
-        waits = [wait for wait in run.waits if wait.kind not in ("timer", "claim")]
+        inbox = await self.runtimes[0].waits()
+        waits = [wait for wait in inbox if wait.kind not in ("timer", "claim")]
         if self.forks and dice.random() < 0.15:
             await self.fork(run)
         elif waits and dice.random() < 0.8:
             wait, detach = dice.choice(waits), dice.random() < 0.3
             answer = answer_to(wait)
-            await self.on_both(lambda rt: rt.resume(run.id, answer, wait=wait.id, detach=detach))
+            await self.on_both(
+                lambda rt: rt.resume(wait.run_id, answer, wait=wait.id, detach=detach)
+            )
         else:
             self.clock.advance(dice.choice([1, 30, 200]))
             await self.on_both(lambda runtime: runtime.work(once=True))
@@ -305,3 +313,4 @@ async def test_two_runtimes_with_crashes_and_forks_equal_plain_python(seed):
             log = await auditor.history(run.id)
             assert (await auditor.recover(run.id)).event_count == check_log(log).next_seq
             assert (await auditor.verify()).ok
+            assert all(each.state.terminal for each in await auditor.list() if each.parent)

@@ -225,8 +225,8 @@ class Lane:
 
     def begin(self, head: Head, meters: tuple[BudgetMeter, ...]) -> None:
         self.head = head
-        for meter in meters:
-            self.scheduler.carried.begin(meter, self.name, head, 0)
+        for depth, meter in enumerate(meters):
+            self.scheduler.carried.begin(meter, self.name, head, depth)
             self.rescope(meters=meters)
 
     def rescope(self, **changes: Any) -> dict[str, Any]:

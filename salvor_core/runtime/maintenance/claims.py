@@ -11,11 +11,11 @@ from ...specs import ClaimChange, Store
 from ...values import hash_value
 from ..forks import forks_key
 from ..queries import info_of
+from ..relatives import row_of
 from .results import ImportConflict
-from .selection import row_of
 from .verifying import SoundRun
 
-_LOCAL_PREFIXES = ("away:", "import:", "schedule:")  # Claims that mean nothing in another store.
+_LOCAL_PREFIXES = ("away:", "import:", "schedule:", "unborn:")  # These mean nothing elsewhere.
 _FORKS = forks_key("")
 
 

@@ -1,7 +1,8 @@
 """Deleting runs that have ended, and nothing that another run or a promise depends on.
 
 A fork has its own copy of its origin's events, and a claim keeps its own outcome, so neither needs
-the run. A follow-up does: its conversation is rebuilt from the runs before it.
+the run. A follow-up does: its conversation is rebuilt from the runs before it. A child stays
+until its parent has ended, and a parent until its children have.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from ...journal import RunBusy, UnknownRun, WrongState, deletion_key, find_row, 
 from ...log import COPY, MOVED, TamperEvident
 from ...specs import ClaimChange, Commit, RunQuery, RunRow, Store
 from ..queries import info_of
+from ..relatives import row_of
 from ..views import run_uuid
 from ..worker.schedules.progress import before_deleting
 from .handing_over import has_arrived
@@ -87,6 +89,7 @@ class Deleter:
                 raise TamperEvident(run_id, error.seq, f"{hint} (--damaged)") from None
         if run is not None and run.state.custody != COPY:  # A copy's original is elsewhere.
             self._require_ended(run, named)
+            await self._require_family_ended(run)
         words = last_words(run) if run else await self._damaged_last_words(row)
         wrote = run is None or any(e.payload.get("effect", "read") != "read" for e in run.events)
         claims = [ClaimChange(deletion_key(run_id), words)]
@@ -124,6 +127,16 @@ class Deleter:
                 f"Run {row.run_id} is the only record of the write at event {write.seq}, which may"
                 " or may not have happened. Resolve it before deleting the run."
             )
+
+    async def _require_family_ended(self, run: SoundRun) -> None:
+        run_id, parent = run.row.run_id, info_of(run.row).parent
+        for other in filter(None, (parent, *run.state.children.open)):
+            row = await row_of(self._store, other)
+            if row and not (info := info_of(row)).state.terminal and not info.custody:
+                raise WrongState(
+                    f"Run {run_id} is {'a child' if other == parent else 'the parent'} of run"
+                    f" {other}, which is {info.state}. Let that finish, or abandon it, first."
+                )
 
     async def _leave_conversation(self, row: RunRow, wrote: bool) -> list[ClaimChange]:
         """The claim changes that take a run out of its conversation, if nothing follows it up.

@@ -17,6 +17,7 @@ from ...journal import RunBusy, UnknownRun, find_row, read_log
 from ...log import COPY, MOVED, RunState, TamperEvident
 from ...specs import RunRow, Store
 from ..queries import info_of
+from ..relatives import row_of
 from .archive import Entry, Item, StoredRun, writing
 from .claims import Outgoing
 from .handing_over import Handovers, being_driven, has_arrived, left_from
@@ -39,7 +40,7 @@ async def export_runs(
         export = _Export(hands.store, write, claims, move_away)
         if move and named:  # A refusal must come before any run has ended.
             async for row in export.rows(selection):
-                for run_id in await export.conversation(row):
+                for run_id in await export.with_relatives(row):
                     await export.read(run_id)
         await export.add_runs(selection, strict=named and not move)
         if move:  # Meanwhile some runs have come to rest, and others have been started.
@@ -81,6 +82,29 @@ class _Export:
                     continue
             yield row
 
+    async def with_relatives(self, row: RunRow) -> list[str]:
+        """A run and all that must go with it: its conversation, and its descendants.
+
+        A family cannot work from two stores, so a move begins at the top of it.
+        """
+        store = self._store
+        if row.run_id in self._written:
+            return []
+        while self._move and (parent := info_of(row).parent) and parent not in self._written:
+            if parent in self.moved.skipped:
+                raise RunBusy(f"Run {row.run_id} stays with its parent, run {parent}.")
+            if (above := await row_of(store, parent)) is None:
+                break
+            row = above
+        found = await self.conversation(row)
+        for member in (members := [row]):  # It grows as their children are found.
+            for event in await read_log(store, member) if info_of(member).child_count else ():
+                if event.kind == "ChildRunRequested":
+                    child = await row_of(store, event.payload["child"])
+                    # A fork's log also names the children of its origin.
+                    members += [child] if child and info_of(child).parent == member.run_id else []
+        return found + [each.run_id for each in members[1:] if each.run_id not in self._written]
+
     async def conversation(self, row: RunRow) -> list[str]:
         """A run, after the runs that it continues. Those in the file already are left out."""
         found: dict[str, None] = {}
@@ -107,7 +131,10 @@ class _Export:
         self.moved.skipped.clear()
         async for row in self.rows(selection):
             try:
-                for run_id in await self.conversation(row):
+                family = await self.with_relatives(row)
+                for run_id in family if self._move and len(family) > 1 else ():
+                    await self.read(run_id)  # None leaves unless all of them can.
+                for run_id in family:
                     await self._add_run(run_id)
             except (RunBusy, TamperEvident, UnknownRun) as error:
                 if strict:

@@ -33,13 +33,13 @@ from ...log import COPY, MOVED, TamperEvident, kinds
 from ...specs import ClaimChange, Commit, Listing, RunRow
 from ...values import Json, brief, encode
 from ..queries import info_of
+from ..relatives import row_of
 from ..views import run_uuid
 from .archive import Archive, Entry, StoredRun, add_receipt, receipt_in
 from .claims import Incoming
 from .deleting import LINK, NEVER_ACTED, last_words, remove
 from .handing_over import Handovers, arrived_elsewhere, left_from
 from .results import ImportConflict, Moved
-from .selection import row_of
 from .verifying import IMPORTING, SoundRun, check_run, is_genuine, read_run
 
 T = TypeVar("T", StoredRun, Entry)

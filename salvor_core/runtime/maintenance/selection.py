@@ -27,10 +27,6 @@ async def each_row(store: Store, query: RunQuery) -> AsyncIterator[RunRow]:
         query.after = rows[-1].position
 
 
-async def row_of(store: Store, run_id: str) -> RunRow | None:
-    return next(iter(await store.runs(RunQuery(run_id=run_id))), None)
-
-
 @dataclass
 class RunFilter:
     """Which runs a maintenance verb applies to. A run must meet every condition that is set."""

@@ -23,8 +23,9 @@ from ...log import (
 )
 from ...specs import RunRow, Store
 from ...values import SalvorError, brief, brief_json, hash_value
+from ..relatives import row_of
 from .results import Damage, Verified
-from .selection import RunFilter, row_of
+from .selection import RunFilter
 
 IMPORTING = "importing"  # The phase of a run that has not yet arrived whole.
 

@@ -119,7 +119,9 @@ class Incarnation:
         name, detail = self.number("call"), f"{call.kind} `{brief(call.name)}`"
 
         async def make() -> T:
-            self.note({"started": call.seq, "kind": call.kind, "detail": detail})
+            self.note(
+                {"started": call.seq, "run": call.run_id, "kind": call.kind, "detail": detail}
+            )
             try:
                 output = await proceed(stream=True)
             except Exception:
@@ -183,7 +185,7 @@ class _CrashingStore(Store):
 
     async def acquire(self, run_id: str) -> RunRow | None:
         if row := await self._use(lambda: self._store.acquire(run_id)):
-            self._incarnation.note({"found": row.next_seq})
+            self._incarnation.note({"found": row.next_seq, "run": run_id})
         return row
 
     async def release(self, run_id: str, epoch: int) -> None:
@@ -195,7 +197,11 @@ class _CrashingStore(Store):
     async def post(self, run_id: str, message: bytes) -> bool:
         if self._incarnation.dead:
             return False  # What a dead process had not stored is lost.
-        return await self._use(lambda: self._store.post(run_id, message))
+        name = self._incarnation.number("message")
+        self._incarnation.reach(f"before {name}", "mail to a run")
+        posted = await self._use(lambda: self._store.post(run_id, message))
+        self._incarnation.reach(f"after {name}", "mail to a run")
+        return posted
 
     async def mail(self, run_id: str) -> Sequence[bytes]:
         return await self._use(lambda: self._store.mail(run_id))
@@ -223,7 +229,8 @@ class _CrashingStore(Store):
 
     def _is_idle(self, commits: Sequence[Commit]) -> bool:
         """Starting a run that exists is refused, and so is no point at which to crash."""
-        return self._exists and commits[0].epoch == 0
+        own = self._incarnation.subject.run_id
+        return self._exists and all(c.epoch == 0 and c.run_id == own for c in commits)
 
     def _own(self, commits: Sequence[Commit]) -> list[Commit]:
         return [
@@ -234,6 +241,8 @@ class _CrashingStore(Store):
     def _before(self, commits: Sequence[Commit]) -> None:
         if self._begun is None and not self._incarnation.dead:
             self._begun = self._incarnation.number("commit")
+            if made := [commit.run_id for commit in commits if commit.epoch == 0]:
+                self._incarnation.note({"made": made})
             if keys := [change.key for commit in self._own(commits) for change in commit.claims]:
                 self._incarnation.note({"claims": keys})
             self._incarnation.reach(f"before {self._begun}", _describe(commits[0]))
@@ -245,9 +254,8 @@ class _CrashingStore(Store):
         for commit, refusal in zip(commits, results, strict=True):
             if refusal is None and commit.record:
                 chain = commit.record[:32].hex()
-                self._incarnation.note(
-                    {"committed": commit.seq, "next": commit.next_seq, "chain": chain}
-                )
+                place = {"committed": commit.seq, "next": commit.next_seq, "run": commit.run_id}
+                self._incarnation.note(place | {"chain": chain})
         self._incarnation.reach(f"after {name}", _describe(commits[0]))
         return [
             ClaimTaken(r.key.removeprefix(self._prefix)) if isinstance(r, ClaimTaken) else r

@@ -34,11 +34,13 @@ class Trial:
     run: Run[Any] | None  # As it ended. None if nothing was ever recorded.
     observed: object
     faults: list[Fault] = field(default_factory=list)
+    descendants: list[Run[Any]] = field(default_factory=list)
 
     @property
     def in_doubt(self) -> list[str]:
-        """The tools of the writes on which the run rests."""
-        return [doubt.tool for doubt in self.run.doubts] if self.run else []
+        """The tools of the writes on which the run, or one of its descendants, rests."""
+        runs = [self.run, *self.descendants] if self.run else []
+        return [doubt.tool for run in runs for doubt in run.doubts]
 
 
 @dataclass(repr=False)

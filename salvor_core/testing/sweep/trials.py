@@ -24,7 +24,15 @@ from ...values import InvalidValue, SalvorError, describe_exception
 from .incarnation import Incarnation, Note
 from .report import Fault, SweepReport, Trial
 from .subject import Answers, Subject, outcome_of
-from .verdicts import Verdict, broken_promises, compare_worlds, ending_of, repeated_writes, show
+from .verdicts import (
+    Verdict,
+    broken_promises,
+    compare_worlds,
+    ending_of,
+    orphans,
+    repeated_writes,
+    show,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -196,15 +204,17 @@ class _Sweep:
                 if not any(note.get("crashed") for note in incarnations[-1]):
                     break
         finally:
-            run, records = await self._take_run(
+            runs, records = await self._take_runs(
                 [note for incarnation in incarnations for note in incarnation]
             )
         met = [note for incarnation in incarnations for note in incarnation if note.get("crashed")]
         point = _THEN.join(note["point"] for note in met) or "no crash"
         detail = "; ".join(note["detail"] for note in met)
-        trial = Trial(point, detail, len(met), run, await self._observe())
+        run = runs[0] if runs else None
+        trial = Trial(point, detail, len(met), run, await self._observe(), descendants=runs[1:])
         played = _Played(trial, incarnations, None)
         played.blame(broken_promises(played.notes, records))
+        played.blame(orphans(runs))
         if run is not None and not trial.faults and not (crashes and trial.in_doubt):
             played.ending = await outcome_of(options.get("compare") or ending_of, run)
             played.blame(await self._check(run))
@@ -227,27 +237,38 @@ class _Sweep:
             return [("check", describe_exception(error))]
         return []
 
-    async def _take_run(self, notes: list[Note]) -> tuple[Run[Any] | None, dict[int, bytes]]:
-        """Read the run, and remove it and its claims so that the next trial starts from nothing."""
-        run_id, store = self._subject.run_id, self.store
+    async def _take_runs(
+        self, notes: list[Note]
+    ) -> tuple[list[Run[Any]], dict[str, dict[int, bytes]]]:
+        """Read the run and then its descendants, and remove them and their claims."""
+        store, own = self.store, self._subject.run_id
+        runs, records = list[Run[Any]](), {}
+        claims = [ClaimChange(key, None) for note in notes for key in note.get("claims", ())]
         await store.open()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(store.close)
-            if not await store.runs(RunQuery(run_id=run_id)):
-                return None, {}
-            row = await self._acquire()
-            state, records = RunState(await read_log(store, row)), dict(await store.read(run_id))
-            run: Run[Any] = Run(state, Summary.of(row), False, self._output_type)
-            if claims := [ClaimChange(key, None) for n in notes for key in n.get("claims", ())]:
-                at = run_id, row.epoch, row.next_seq, row.next_seq
-                await store.append([Commit(*at, None, row.summary, claims=claims)])
-            await store.delete(run_id, row.epoch)
-        return run, records
+            for run_id in dict.fromkeys([own, *(r for n in notes for r in n.get("made", ()))]):
+                if not await store.runs(RunQuery(run_id=run_id)):
+                    continue
+                row = await self._acquire(run_id)
+                state, records[run_id] = (
+                    RunState(await read_log(store, row)),
+                    dict(await store.read(run_id)),
+                )
+                output_type = self._output_type if run_id == own else None
+                runs.append(Run(state, Summary.of(row), False, output_type))
+                if claims and run_id == own:
+                    at = run_id, row.epoch, row.next_seq, row.next_seq
+                    await store.append(
+                        [Commit(*at, None, row.summary, mail=row.unread, claims=claims)]
+                    )
+                await store.delete(run_id, row.epoch)
+        return runs, records
 
-    async def _acquire(self) -> RunRow:
+    async def _acquire(self, run_id: str) -> RunRow:
         """A store may take a moment to notice that a process has gone."""
         give_up_at = monotonic() + self._subject.timeout
-        while (row := await self.store.acquire(self._subject.run_id)) is None:
+        while (row := await self.store.acquire(run_id)) is None:
             if monotonic() > give_up_at:
                 raise ConfigError("Something else drives the sweep's run. Use a store of its own.")
             await asyncio.sleep(0.01)

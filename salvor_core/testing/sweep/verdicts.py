@@ -13,8 +13,18 @@ from .incarnation import Note
 Verdict: TypeAlias = tuple[str, str]  # A kind of fault, and its message.
 
 
-def broken_promises(notes: Sequence[Note], records: Mapping[int, bytes]) -> Iterator[Verdict]:
-    """What the notes of a trial's incarnations show, beside the store's final records."""
+def broken_promises(
+    notes: Sequence[Note], records: Mapping[str, Mapping[int, bytes]]
+) -> Iterator[Verdict]:
+    """What the notes of a trial's incarnations show, beside each run's final records."""
+    by_run: dict[str, list[Note]] = {}
+    for note in notes:
+        by_run.setdefault(note.get("run", ""), []).append(note)
+    for run_id, own in by_run.items():
+        yield from _broken_in(own, records.get(run_id, {}))
+
+
+def _broken_in(notes: Sequence[Note], records: Mapping[int, bytes]) -> Iterator[Verdict]:
     durable, acknowledged, writes = 0, 0, set()
     for note in notes:
         if "error" in note:
@@ -32,6 +42,13 @@ def broken_promises(notes: Sequence[Note], records: Mapping[int, bytes]) -> Iter
             if note["kind"] == "write" and note["started"] in writes:
                 yield "repeated", f"{note['detail']} at event {note['started']} started twice"
             writes.add(note["started"])
+
+
+def orphans(runs: Sequence[Run[Any]]) -> Iterator[Verdict]:
+    ended = {run.id for run in runs if run.state.terminal}
+    for run in runs:
+        if run.parent in ended and run.id not in ended:
+            yield "lost", f"a child is still {run.state}, though its parent has ended"
 
 
 def repeated_writes(clean: Sequence[Note], notes: Sequence[Note]) -> Iterator[Verdict]:

@@ -125,6 +125,7 @@ function describe(run, onChange) {
       h("div", { class: "chips" }, h("code", { class: "muted" }, run.run), labelChips(run)),
       facts([
         ["Forked from", link(run.forked_from)],
+        ["Child of", link(run.parent)],
         ["Continues", link(run.after)],
         ["Wakes", status.wake_at && time(status.wake_at)],
         ["Started", time(run.first_recorded_at)],
