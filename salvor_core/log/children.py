@@ -129,5 +129,5 @@ class Children:
 
 def held_after(report: Mapping[str, Any], answer: Mapping[str, Any]) -> Amounts:
     """The most that a child may have spent before it asks again."""
-    granted = answer.get("granted") and answer["number"] == report["number"]
+    granted = "wanted" in report and answer.get("granted") and answer["number"] == report["number"]
     return dict(report["wanted"] if granted else report.get("held", {}))

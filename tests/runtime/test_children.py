@@ -268,7 +268,7 @@ async def generations(ctx, state: dict):
     if state["n"] == 4:
         return total
     child = await ctx.start(asking, state["n"])
-    await ctx.continue_as_new({"n": state["n"] + 1, "total": total, "child": child.id})
+    return await ctx.continue_as_new({"n": state["n"] + 1, "total": total, "child": child.id})
 
 
 FIRST = {"n": 1, "total": 0, "child": None}
