@@ -152,6 +152,17 @@ def busy_flow(bank):
     return {"program": busy, "input": {"items": [*"pqr"]}, "answers": answers, **bank.world}
 
 
+def continuing(bank):
+    @flow
+    async def rounds(ctx, left):
+        await ctx.tool_call(bank.pay, {"what": f"round {left}"})
+        await ctx.map(lambda c, part: c.call(bank.wire, f"{part} {left}"), "ab", concurrency=2)
+        await ctx.ask("Again?")
+        return await ctx.continue_as_new(left - 1) if left else "done"
+
+    return {"program": rounds, "input": 2, "answers": {"Again?": "yes"}, **bank.world}
+
+
 def every_node(bank):
     g = GraphBuilder(concurrency=2)
     found = g.tool(bank.look, "find")
@@ -181,4 +192,4 @@ def refund_example(bank):
     }
 
 
-CASES = [three_writes, agent, busy_flow, every_node, refund_example]
+CASES = [three_writes, agent, busy_flow, continuing, every_node, refund_example]

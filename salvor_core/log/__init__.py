@@ -44,6 +44,7 @@ from .records import (
     read_checkpoint,
     seal,
     unpack,
+    unpack_events,
     unseal,
 )
 from .renumber import renumber
@@ -150,6 +151,7 @@ __all__ = [
     "takes_answer",
     "to_datetime",
     "unpack",
+    "unpack_events",
     "unseal",
     "wait_kind",
     "worst_case_of",

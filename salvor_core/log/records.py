@@ -124,6 +124,13 @@ def read_checkpoint(run_id: str, seq: int, record: bytes) -> CompactLog | None:
         raise TamperEvident(run_id, seq, f"its checkpoint cannot be read: {error}") from None
 
 
+def unpack_events(body: bytes) -> Json:
+    """The JSON array in a record, given all that follows its hash."""
+    if body[:1] == _WITH_CHECKPOINT:
+        body = body[_HEADER.size : _HEADER.size + _HEADER.unpack_from(body)[3]]
+    return unpack(body)
+
+
 def unseal(
     run_id: str, records: Iterable[tuple[int, bytes]], seq: int = 0, previous: bytes = GENESIS
 ) -> tuple[list[AnyEvent], bytes]:
@@ -136,9 +143,7 @@ def unseal(
         if link != chain_hash(previous, run_id, seq, body):
             raise TamperEvident(run_id, seq, "the record that starts there was changed or moved")
         try:
-            if body[:1] == _WITH_CHECKPOINT:
-                body = body[_HEADER.size : _HEADER.size + _HEADER.unpack_from(body)[3]]
-            start, *rows = unpack(body)
+            start, *rows = unpack_events(body)
             for row in rows:
                 if len(row) == 3:
                     (kind, offset, payload), lane = row, ROOT_LANE

@@ -31,6 +31,12 @@ def test_a_crash_during_recovery_changes_nothing_either(crash_sweep, bank, case)
     assert sum(trial.crashes == 2 for trial in report.trials) >= 15
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_recovery_from_a_checkpoint_in_any_commit_is_the_same(crash_sweep, bank, case, eager):
+    report = crash_sweep(**case(bank), resolve=bank.resolve)
+    assert {trial.run.state for trial in report.trials} == {"completed"} and not eager()
+
+
 def test_the_graph_has_every_kind_of_node(bank):
     kinds = {node["kind"] for node in every_node(bank)["program"].to_dict()["nodes"]}
     assert kinds == {"tool", "agent", "gate", "delay", "branch", "map", "fold"}

@@ -127,9 +127,8 @@ def _last_checkpoint(run_id: str, records: Records, state: RunState) -> int | No
         if has_checkpoint(record):
             if (log := read_checkpoint(run_id, seq, record)) is not None:
                 log += unseal(run_id, records[at + 1 :], log.length, record[:32])[0]
-                if (
-                    fold := log.fold()
-                ).totals() != state.totals() or fold.to_dict() != state.to_dict():
+                fold = log.fold()
+                if (fold.totals(), fold.to_dict()) != (state.totals(), state.to_dict()):
                     raise TamperEvident(run_id, seq, "its checkpoint differs from its events")
             return seq
     return None

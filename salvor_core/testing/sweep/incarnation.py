@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
-from ...log import unpack
+from ...log import unpack_events
 from ...runtime import Runtime
 from ...specs import (
     ClaimTaken,
@@ -266,7 +266,7 @@ class _CrashingStore(Store):
 def _describe(commit: Commit) -> str:
     if commit.record is None:
         return "releasing the run" if commit.release else "no events"
-    rows = unpack(commit.record[32:])[1:]
+    rows = unpack_events(commit.record[32:])[1:]
     kind, _, payload, *_ = rows[-1]
     about = payload.get("tool") or payload.get("node")
     return f"to event {commit.next_seq - 1}, {kind}" + (f" `{brief(about)}`" if about else "")
