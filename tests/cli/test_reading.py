@@ -155,3 +155,34 @@ def test_history_shows_where_a_tool_raised(salvor):
     lines = salvor("history", "r").stdout.splitlines()
     assert lines[3] == "        Traceback (most recent call last):"
     assert "desk.py" in lines[4] and lines[4].endswith("in pay")
+
+
+FAMILY = """
+from salvor_core import flow, hookimpl
+
+@flow
+async def child(ctx):
+    return await ctx.ask("Go on?")
+
+@flow
+async def main(ctx):
+    return await ctx.join(await ctx.start(child))
+
+@hookimpl
+def salvor_flows():
+    return [main]
+"""
+
+
+def test_a_parent_and_its_child_name_each_other(salvor):
+    (salvor.folder / "family.py").write_text(FAMILY)
+    plugin, parent = ("--plugin", "family.py"), run_uuid("p")
+    started = salvor("run", "--flow", "main", "--run-id", "p", *plugin)
+    [child] = (row["run"] for row in salvor.json("list", "--parent", "p"))
+    assert f"waits {child}" in started.stdout
+    assert f"child run {child}" in salvor("history", "p").stdout
+    assert f"child of run {parent}" in salvor("history", child).stdout
+    _, first, second = salvor("list").stdout.splitlines()
+    assert "1 (1 open)" in first and parent in second
+    salvor("resume", child, "--input", '"yes"', *plugin)
+    assert [row["status"]["state"] for row in salvor.json("list")] == ["completed"] * 2

@@ -10,7 +10,7 @@ from fastapi import HTTPException
 from postgres_server import execute
 from starlette.testclient import TestClient
 
-from salvor_core import Runtime
+from salvor_core import Runtime, flow
 from salvor_plugins.server import create_app
 
 
@@ -209,3 +209,22 @@ async def test_background_work_is_started_once_and_ends_with_the_runtime():
         runtime.work_in_background()
         assert asyncio.all_tasks() - before == started and len(started) == 1
     await asyncio.wait(started)
+
+
+def test_a_parent_and_its_child_name_each_other(site):
+    @flow
+    async def child(ctx):
+        return await ctx.ask("Go on?")
+
+    @flow
+    async def main(ctx):
+        return await ctx.join(await ctx.start(child))
+
+    run = site.start(main)
+    [row] = site.http.get("/v1/runs", params={"parent": run.id}).json()["runs"]
+    parent = site.http.get(f"/v1/runs/{run.id}").json()
+    assert (row["parent"], parent["child_count"], parent["open_children"]) == (run.id, 1, 1)
+    assert parent["waits"][0]["value"] == {"run_id": row["run"]}
+    [wait] = site.http.get("/v1/waits").json()["waits"]
+    site.http.post(f"/v1/runs/{wait['run_id']}/waits/{wait['id']}", json={"input": "yes"})
+    assert site.rest(run.id).output == "yes"

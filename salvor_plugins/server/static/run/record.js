@@ -3,7 +3,7 @@
 import { isObject } from "../lib/json.js";
 
 const parentOf = (lane) => lane.slice(0, Math.max(0, lane.lastIndexOf("/")));
-const WAIT_NAMES = { timer: "Sleep", failure: "Wait for retry", approval: "Approval", claim: "Wait for another run" };
+const WAIT_NAMES = { timer: "Sleep", failure: "Wait for retry", approval: "Approval", claim: "Wait for another run", child: "Wait for a child run" };
 const READ_NAMES = new Map([["salvor_instructions", "Instructions"]]);
 
 export class Record {
