@@ -27,7 +27,7 @@ from ..journal import (
     head_of,
     require_ours,
 )
-from ..log import TERMINALS, AnyEvent, Head, RunState, TamperEvident
+from ..log import TERMINALS, AnyEvent, Head, RunState, State, TamperEvident
 from ..specs import ClaimChange, ClaimTaken, RunQuery
 from .create import RunDeleted, RunIdTaken, Starts, run_deleted
 from .queries import as_list, info_of
@@ -85,6 +85,7 @@ class Fork:
         while True:
             if chosen is not None:
                 await self._require_unused(chosen)
+            await self._let_descendants_end()
             try:
                 plan, family, replacement = await self._look()
                 plan.check()
@@ -158,10 +159,17 @@ class Fork:
             return False
         if not run.state.terminal or run.driven:  # A write in flight gets to finish.
             await self._supervisor.drive_or_wait(self._origin)
-        for each in (await self._offspring_of(await self._log_of(self._origin))).values():
-            for run_id in {*each.open, *each.unsettled}:  # And so do those of its descendants.
-                await self._supervisor.family.attend(run_id)
         return True
+
+    async def _let_descendants_end(self) -> None:
+        """Finish abandoning those of an origin that has ended. Writes in flight get to finish."""
+        origin, family = await self._reader.info(self._origin), self._supervisor.family
+        if origin.state is State.COMPLETED or not (origin.state.terminal and origin.child_count):
+            return
+        await family.abandon_below(origin.id)
+        for each in (await self._offspring_of(await self._log_of(origin.id))).values():
+            for run_id in each.unsettled:
+                await family.attend(run_id)
 
     async def _claims_for(self, head: Head, family: _Family, takes_over: bool) -> list[ClaimChange]:
         claims = {key: ClaimChange(key, value, True, value) for key, value in family.claims.items()}

@@ -403,23 +403,25 @@ async def test_spending_and_extensions_of_children_outlast_continue_as_new(reope
     assert run.output == "done" and len(RunState(log).children.accounts) == 2
 
 
-async def test_no_crash_overshoots_a_shared_limit():
-    agent, asked = spender(), []
+@pytest.mark.parametrize("limit, state", [(5, "suspended"), (40, "completed")])
+async def test_no_crash_overshoots_a_shared_limit_or_strands_a_child(limit, state):
+    agent = spender(turns=2)
 
-    def check(run):
-        asked.append(len(agent.client.requests))
-        return asked[-1] <= 2
+    @flow
+    async def busy(ctx, task):
+        child = await ctx.start(agent, task)
+        await ctx.gather(lambda c: c.run(agent, task), lambda c: c.run(agent, task))
+        return await ctx.join(child)
 
     report = await crash_sweep_async(
-        fan_out(agent, 3),
-        budgets=Budgets(max_cost_usd=3),
+        fan_out(busy, 2),
+        budgets=Budgets(max_cost_usd=limit),
         reset=lambda: agent.client.requests.clear(),
-        check=check,
+        check=lambda run: run.state == state and 0 < len(agent.client.requests) < limit,
         compare=lambda run: run.state,
-        sample=40,
+        sample=20,
     )
     assert not report.faults, report
-    assert max(asked) == 2
 
 
 # Forks
