@@ -345,7 +345,7 @@ class RunState:
             self.doubts[self.calls[event.lane].seq] = event
 
     def _open_wait(self, event: Opening) -> None:
-        if event.payload.get("fails"):
+        if event.payload.get("fails") or self.custody == MOVED:
             return
         self._close_wait(event)
         self.waits[event.seq] = self._wait_of_lane[event.lane] = event
