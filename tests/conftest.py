@@ -103,9 +103,11 @@ def eager(monkeypatch, caplog):
     Returns a function that lists the drives which had to give up their snapshots.
     """
     from salvor_core.context import snapshots
+    from salvor_core.context.scheduling import scheduler
     from salvor_core.journal import checkpointer, loading
 
     monkeypatch.setattr(snapshots, "EVENTS_BETWEEN", -math.inf)
+    monkeypatch.setattr(scheduler, "MANY_WAITS", 0)
     monkeypatch.setattr(loading, "WORTH_CACHING", 0)
     for name in ("BEFORE_A_REST", "WHILE_BUSY"):
         monkeypatch.setattr(checkpointer, name, -math.inf)

@@ -7,7 +7,7 @@ starts from them, and counts only the events from there on.
 from collections.abc import Iterable
 
 from ..log import AnyEvent, CompactLog, RunState
-from ..values import Json
+from ..values import Json, canonical_json
 from .meters import BudgetMeter
 
 
@@ -19,13 +19,13 @@ class Carried:
         self.withheld: set[str] = set(saved.get("withheld", ()))  # Fields that outputs left out.
         # The keys of failed calls that may have happened.
         self.open_keys: dict[str, str] = dict(saved.get("open_keys", {}))
-        self._saved: dict[str, Json] = saved.get("meters", {})
+        self._saved: dict[str, Json] = dict(saved.get("meters", {}))  # Not yet made again.
         self._meters: set[BudgetMeter] = set()  # Those that snapshots leave events out of.
 
-    def begin(self, meter: BudgetMeter, lane: str, after: AnyEvent, depth: int) -> None:
-        """Name a new meter by where it was made, and give it what it had counted."""
-        meter.made_at = lane, after, depth
-        if self._saved and (saved := self._saved.get(_name(meter))) is not None:
+    def begin(self, meter: BudgetMeter, lane: str, after: AnyEvent, number: int) -> None:
+        """Name a new meter by its place and its limits, and give it what it had counted."""
+        meter.made_at = lane, after, f"{number} {canonical_json(meter.limits)}"
+        if self._saved and (saved := self._saved.pop(name_of(meter), None)) is not None:
             meter.restore(saved, self.base)
             self._meters.add(meter)
         elif meter.whole_run:
@@ -36,25 +36,30 @@ class Carried:
 
     def to_json(self, state: RunState, log: CompactLog | None = None) -> Json:
         """For this compact log. With none it is for a restart, which keeps only the run's meter."""
-        places = {0} if log is None or not self._meters else _places_in(log)
+        places = {0} if log is None or not (self._meters or self._saved) else _places_in(log)
         meters = [
             meter for meter in self._meters if meter.made_at and meter.made_at[1].seq in places
         ]
         if log is not None:
             self._meters = set(meters)
+        dormant = {name: each for name, each in self._saved.items() if _place(name) in places}
         calling_since = min((call.at for call in state.calls.values()), default=state.updated_at)
         parts: dict[str, Json] = {
             "withheld": sorted(self.withheld),
             "open_keys": dict(self.open_keys),
-            "meters": {_name(meter): meter.to_json(calling_since) for meter in meters},
+            "meters": dormant | {name_of(meter): meter.to_json(calling_since) for meter in meters},
         }
         return {name: part for name, part in parts.items() if part}
 
 
-def _name(meter: BudgetMeter) -> str:
+def name_of(meter: BudgetMeter) -> str:
     assert meter.made_at is not None
-    lane, after, depth = meter.made_at
-    return f"{lane}@{after.seq}/{depth}"
+    lane, after, which = meter.made_at
+    return f"{lane}@{after.seq}/{which}"
+
+
+def _place(name: str) -> int:
+    return int(name.rpartition("@")[2].partition("/")[0])
 
 
 def _places_in(log: CompactLog) -> set[int]:

@@ -500,8 +500,8 @@ class RunCtx:
         lane = self._lane
         meters, fails = lane.scope.meters, lane.scope.budgets_fail or on_budget == "fail"
         meter = again or (None if budgets is None else BudgetMeter(budgets, fails))
-        if meter is not None and again is None and lane.last is not None:
-            lane.scheduler.carried.begin(meter, lane.name, lane.last, len(meters))
+        if meter is not None and again is None:
+            lane.add_meter(meter)
         before = lane.rescope(meters=(*meters, meter) if meter else meters, budgets_fail=fails)
         try:
             yield meter

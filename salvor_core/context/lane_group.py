@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -63,6 +64,7 @@ class LaneGroup:
         self._slots_used = 0
         self._waiting: list[tuple[int, Lane]] = []  # A heap, so that earlier items go first.
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._dormant: set[int] = set()
         self._needs = [0] * count
         self._unlocks: dict[int, list[int]] = {}
         for index, earlier in enumerate(after or ()):
@@ -83,6 +85,7 @@ class LaneGroup:
             for index, output in self._finished.restore():
                 self._started[index], self._unstarted = True, self._unstarted - 1
                 self._finish(index, output)
+            self._pass_over_dormant()
         parent.set_children(self)
         try:
             scheduler.open_group(self._name, self, Watchdog(scheduler).look)
@@ -112,6 +115,15 @@ class LaneGroup:
         self._recorded_starts -= known
         return known
 
+    def wake_dormant(self, index: int, closing: AnyEvent) -> bool:
+        if index not in self._dormant or (dormant := self._scheduler.dormant) is None:
+            return False
+        self._dormant.remove(index)
+        self._unstarted += 1
+        lane = self._start(index)
+        lane.catch_up([*dormant.events_of(lane.name), closing])
+        return True
+
     def fill(self) -> None:
         """Hand free slots to lanes that want to go on, and then to new items."""
         if self._scheduler.phase is not Phase.LIVE or self._scheduler.halted:
@@ -129,7 +141,7 @@ class LaneGroup:
             elif (first := heapq.heappop(self._waiting))[0] in self._tasks:  # Or it has ended.
                 self._slots_used += 1
                 first[1].grant_slot()
-        if self._tasks and not self._slots_used:
+        if (self._tasks or self._dormant) and not self._slots_used:
             self._parent.release_slot()
 
     def enqueue(self, lane: Lane) -> None:
@@ -150,8 +162,18 @@ class LaneGroup:
             self._scheduler.result_ready(self._parent, first=True)
             self._scheduler.wake(self._parent)
 
+    def _pass_over_dormant(self) -> None:
+        meters, scheduler = self._parent.scope.meters, self._scheduler
+        if scheduler.dormant is not None:
+            counted = min((meter.base for meter in meters), default=math.inf)
+            self._dormant = scheduler.dormant.pass_over(self._name, counted)
+            self._unstarted -= len(self._dormant)
+            self._recorded_starts -= len(self._dormant)
+            for index in self._dormant:
+                self._started[index] = True
+
     def _done(self) -> bool:
-        if self._tasks:
+        if self._tasks or (self._dormant and not self._scheduler.halted):
             return False
         failed = self._errors and not self._recorded_starts
         return bool(self._scheduler.halted or failed or not self._unstarted)

@@ -41,9 +41,10 @@ class BudgetMeter:
         self.others: Callable[[], Tally] | None = None  # What other runs have used of it.
         self._waiters: list[Callable[[], None]] = []
         self._busy_periods: list[tuple[int, int]] = []
-        self.made_at: tuple[str, AnyEvent, int] | None = None  # A lane, its last event, a depth.
-        # What was restored counts the events before `_base`, but no answer to `_open_at_base`.
-        self._base, self._open_at_base = 0, None
+        # A lane, its last event, and what tells this meter from others that were made there.
+        self.made_at: tuple[str, AnyEvent, str] | None = None
+        # What was restored counts the events before `base`, but no answer to `_open_at_base`.
+        self.base, self._open_at_base = 0, None
 
     def to_json(self, calling_since: int) -> Json:
         """The sums. A call that is yet to end began no earlier than `calling_since`."""
@@ -54,7 +55,7 @@ class BudgetMeter:
     def restore(self, saved: Json, base: int) -> None:
         self.spent, self.limits = dict(saved["spent"]), dict(saved["limits"])
         self._busy_periods = [(start, end) for start, end in saved["busy"]]
-        self._base, self._open_at_base = base, saved["wait"]
+        self.base, self._open_at_base = base, saved["wait"]
 
     @property
     def money_left(self) -> float:
@@ -92,12 +93,12 @@ class BudgetMeter:
         )
 
     def reserve(self, intent: Intent, worst: WorstCase) -> None:
-        self.spent["steps"] += intent.seq >= self._base
+        self.spent["steps"] += intent.seq >= self.base
         if worst.cost_usd or (worst.tokens and "tokens" in self.limits):
             self.reserved[id(intent)] = worst
 
     def charge(self, intent: Intent, outcome: AnyEvent, tokens: int, cost_usd: float) -> None:
-        if outcome.seq >= self._base:
+        if outcome.seq >= self.base:
             self.spent["steps"] -= outcome.kind == "ModelCallFailed"
             self.spent["tokens"] += tokens
             self.spent["cost_usd"] += cost_usd
@@ -110,7 +111,7 @@ class BudgetMeter:
     def extend(self, answer: Json) -> None:
         """Close the wait with its answer."""
         assert self.wait is not None
-        counted = self._open_at_base != self.wait.seq < self._base
+        counted = self._open_at_base != self.wait.seq < self.base
         for name, amount in () if counted else answer.get("extend", {}).items():
             if (kind := name.removesuffix("_seconds")) in self.limits:
                 self.limits[kind] += min(max(amount, -1e18), 1e18)
@@ -119,7 +120,7 @@ class BudgetMeter:
 
     def add_time(self, intent: Intent, outcome: AnyEvent) -> None:
         """Wall time is the time in which some call was in flight, so parking never counts."""
-        if "wall_time" not in self.limits or outcome.seq < self._base:
+        if "wall_time" not in self.limits or outcome.seq < self.base:
             return
         if "redone" in outcome.payload or "settled_by" in outcome.payload:
             return  # Nobody knows how much of that was a crash or a wait for a person.

@@ -74,14 +74,13 @@ class ModelRequest:
     def measures(self) -> Json:
         """All that is known of it beyond its body, for `restore`."""
         limits = [astuple(each) for each in (self.reply_limit.learnt, self.reply_limit.stated)]
-        return [self.token_bound, self.density, self._counted, *map(list, limits)]
+        counts = [self.token_bound, self.density, self._counted, self.reply_limit.least]
+        return [*counts, *map(list, limits)]
 
     def restore(self, measures: Json) -> None:
-        self.token_bound, self.density, self._counted, learnt, stated = measures
-        self.reply_limit.learnt, self.reply_limit.stated = (
-            ModelLimits(*learnt),
-            ModelLimits(*stated),
-        )
+        self.token_bound, self.density, self._counted, least, learnt, stated = measures
+        limit = self.reply_limit
+        limit.least, limit.learnt, limit.stated = least, ModelLimits(*learnt), ModelLimits(*stated)
 
     def measured(self, input_tokens: int, output_tokens: int) -> None:
         """Replace the bound and the guess for the messages so far with the provider's count."""

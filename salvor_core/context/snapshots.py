@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..log import AnyEvent, Snapshot
 from ..values import Json
+from .carried import name_of
 from .scheduling.lane import Lane
 
 EVENTS_BETWEEN = 32  # So many are replayed after a snapshot, at most.
@@ -28,7 +29,17 @@ class Loop:
     The loop must record an event of its own straight after each `save`.
     """
 
-    __slots__ = ("_anchor", "_at", "_earlier", "_lane", "_latest", "_name", "_passes", "saved")
+    __slots__ = (
+        "_anchor",
+        "_at",
+        "_earlier",
+        "_lane",
+        "_latest",
+        "_meters",
+        "_name",
+        "_passes",
+        "saved",
+    )
 
     def __init__(self, lane: Lane, name: str) -> None:
         assert lane.last is not None
@@ -36,8 +47,8 @@ class Loop:
         self._latest: _Taken | None = None
         self._earlier: _Taken | None = None  # The last whose events were committed.
         self.saved: Json = None
-        snapshots = lane.cursor.snapshots
-        if snapshots and (found := snapshots.get((lane.name, lane.last.seq, name))):
+        self._meters = lane.scope.meters
+        if lane.cursor.snapshots and (found := lane.find_snapshot(lane.last, name)):
             lane.skip_to(found.state["lane"])
             self.saved = found.state["loop"]
         self._at, self._passes = lane.last.seq, 0
@@ -59,20 +70,21 @@ class Loop:
         lane, journal = self._lane, self._lane.scheduler.journal
         assert lane.last is not None
         self._at, self._passes = lane.last.seq, 0
-        if journal is None:
+        if journal is None or lane.catching_up:
             return
         if self._latest is not None and self._latest.through < journal.committed:
             self._earlier = self._latest
         progress = lane.progress(scopes)
         self._latest = _Taken(lane.scheduler.reached, lambda: {"lane": progress(), "loop": state()})
-        lane.scheduler.carried.keep(lane.scope.meters)
+        lane.scheduler.carried.keep(self._meters)
         journal.checkpointer.offer(self)
 
     def snapshot(self) -> Snapshot | None:
         if self._latest is None:
             return None
         through, state = self._latest
-        return Snapshot(self._lane.name, self._anchor.seq, self._name, state, through)
+        meters = list(map(name_of, self._meters))
+        return Snapshot(self._lane.name, self._anchor.seq, self._name, meters, state, through)
 
     def take_back(self, committed: int) -> None:
         if self._latest is not None and self._latest.through >= committed:
@@ -94,9 +106,11 @@ class FinishedItems:
 
     def __init__(self, lane: Lane, group: str, opened: AnyEvent, items: Items) -> None:
         self._lane, self._group, self._opened, self._items = lane, group, opened, items
-        found = lane.cursor.snapshots.get((lane.name, opened.seq, "items"))
+        found = lane.find_snapshot(opened, "items")
         self._states: list[Json] = list(found.state) if found else []
         self._outputs: list[tuple[int, Any]] = []
+        self._meters = lane.scope.meters
+        lane.scheduler.carried.keep(self._meters)
 
     def restore(self) -> Iterable[tuple[int, Any]]:
         return [(index, self._items.load(index, state)) for index, state in self._states]
@@ -105,14 +119,14 @@ class FinishedItems:
         lane = self._lane
         if (journal := lane.scheduler.journal) is not None:
             self._outputs.append((index, output))
-            lane.scheduler.carried.keep(lane.scope.meters)
             journal.checkpointer.offer(self)
 
     def snapshot(self) -> Snapshot:
         self._states += [[index, self._items.dump(index, out)] for index, out in self._outputs]
         self._outputs = []
         name, anchor = self._lane.name, self._opened.seq
-        return Snapshot(name, anchor, "items", [*self._states], group=self._group)
+        meters = list(map(name_of, self._meters))
+        return Snapshot(name, anchor, "items", meters, [*self._states], group=self._group)
 
     def take_back(self, committed: int) -> None:
         """A lane that has finished stays so, wherever its events go."""

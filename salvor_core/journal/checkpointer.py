@@ -8,11 +8,13 @@ the next resume begins, and otherwise seldom.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from ..log import AnyEvent, CompactLog, RunState, Snapshot, pack
+from ..log import INTENTS, AnyEvent, CompactLog, RunState, Snapshot, pack
 from ..values import Json
 from .loading import Backlog
+from .weighing import MOST_WEIGHT, weight_of_events
 
 BEFORE_A_REST, WHILE_BUSY = 64, 4096  # Events between two tries.
 GAIN, SHARE = 2, 4  # The half and the quarter.
@@ -111,11 +113,17 @@ class Checkpointer:
         if self.given_up or state.terminal is not None:
             return None
         log = self.log.since_restart(state)
-        if carried is not None and self._sources:
+        if carried is not None and (self._sources or self._has_uncounted_calls(state)):
             log = log.compact(state, _snapshots_of(self._sources), carried)
         for snapshot in log.snapshots.values():
             _ = snapshot.state
         return log
+
+    def _has_uncounted_calls(self, state: RunState) -> bool:
+        """Branches that wait can be passed over only once their calls have been `carried`."""
+        later = takewhile(lambda event: event.seq >= self.log.base, reversed(self.log))
+        has_branches = len(state.waits) > 1 and self.log[0].kind == "GraphRunStarted"
+        return has_branches and any(event.kind in INTENTS for event in later)
 
     def _adopt(self, attempt: _Attempt, events: Sequence[AnyEvent], size: int) -> None:
         log, self._attempt, self.given_up = attempt.log, None, False
@@ -126,7 +134,8 @@ class Checkpointer:
             self.latest, self._events, self._bytes = events[0].seq, len(log), 0
         self._next_try = self._events + max(len(log), 0 if attempt.stored else self._events // 4)
         waits = sum(event.kind == "Suspended" for event in log)
-        if len(log) > _MOST_EVENTS + _EVENTS_PER_WAIT * waits or self._held > _MOST_BYTES:
+        too_many = len(log) > _MOST_EVENTS + _EVENTS_PER_WAIT * waits
+        if too_many or self._held > _MOST_BYTES or weight_of_events(log) > MOST_WEIGHT:
             self.give_up()
 
 

@@ -145,7 +145,8 @@ class Journal:
             journal.state, journal._deadlines = loaded.state, loaded.deadlines
             journal.checkpointer = Checkpointer(loaded.log, loaded.backlog, summary.checkpoint)
             journal.committed, journal._chain = row.next_seq, loaded.chain
-            journal._tenure = Tenure(events := loaded.log.plus(), row.next_seq)
+            events = loaded.log.plus()
+            journal._tenure = Tenure(events, row.next_seq, [*loaded.state.calls.values()])
             journal._progress_epoch = summary.epoch
             journal.release = Release(due_at == 0, due_at or None, summary.held)
             note = journal.state.custody_note

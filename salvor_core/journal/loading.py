@@ -26,13 +26,13 @@ from ..log import (
 from ..specs import RunRow, Store
 from .deadlines import DeadlineQueue
 from .summary import Summary
+from .weighing import MOST_WEIGHT, weight_of_events, weight_of_log
 
 Records = Sequence[tuple[int, bytes]]
 
 _RECORDS_AT_ONCE = 250  # About 5 ms of work, after which others get a turn.
 WORTH_CACHING = 64  # Events. A shorter log is read as quickly as its row.
-_MOST_RUNS, _MOST_BYTES = 1024, 32 * 2**20
-_BYTES_PER_EVENT = 100  # Small events are stored in far less than they take in memory.
+_MOST_RUNS = 1024
 
 
 class Backlog(NamedTuple):
@@ -63,10 +63,6 @@ class Loaded:
         log, state, deadlines = self.log.plus(), self.state.copy(), self.deadlines.copy()
         return Loaded(log, state, self.chain, self.backlog, deadlines)
 
-    @property
-    def weight(self) -> int:
-        return len(self.log) * _BYTES_PER_EVENT + self.backlog.bytes + self.backlog.last_size
-
     async def extend(self, row: RunRow, records: Records) -> None:
         """Add the records that follow, as far as `row` has them."""
         start = self.state.next_seq
@@ -87,23 +83,28 @@ class LogCache:
     """The logs of the open runs that were used last. It holds data only, and never code."""
 
     def __init__(self) -> None:
-        self._runs: OrderedDict[str, Loaded] = OrderedDict()
+        self._runs: OrderedDict[str, tuple[Loaded, int]] = OrderedDict()  # Each with its weight.
         self._weight = 0
 
     def get(self, run_id: str) -> Loaded | None:
-        if run_id in self._runs:
-            self._runs.move_to_end(run_id)
-        return self._runs.get(run_id)
+        if run_id not in self._runs:
+            return None
+        self._runs.move_to_end(run_id)
+        return self._runs[run_id][0]
 
     def put(self, run_id: str, loaded: Loaded | None) -> None:
-        if (old := self._runs.pop(run_id, None)) is not None:
-            self._weight -= old.weight
+        old, weight = self._runs.pop(run_id, (None, 0))
+        self._weight -= weight
         if loaded is None or loaded.state.terminal or loaded.state.next_seq < WORTH_CACHING:
             return
-        if loaded.weight <= _MOST_BYTES:
-            self._runs[run_id], self._weight = loaded, self._weight + loaded.weight
-        while len(self._runs) > _MOST_RUNS or self._weight > _MOST_BYTES:
-            self._weight -= self._runs.popitem(last=False)[1].weight
+        if old and old.log.folded == loaded.log.folded:  # It has only grown.
+            weight += weight_of_events(loaded.log[len(old.log) :])
+        else:
+            weight = weight_of_log(loaded.log)
+        if weight <= MOST_WEIGHT:
+            self._runs[run_id], self._weight = (loaded, weight), self._weight + weight
+        while len(self._runs) > _MOST_RUNS or self._weight > MOST_WEIGHT:
+            self._weight -= self._runs.popitem(last=False)[1][1]
 
 
 async def read_log(store: Store, row: RunRow) -> list[AnyEvent]:

@@ -36,18 +36,19 @@ class Snapshot:
     `group` whose items have finished: its `state` lists each one's index and result.
     """
 
-    __slots__ = ("_state", "anchor", "group", "lane", "name", "through")
+    __slots__ = ("_state", "anchor", "group", "lane", "meters", "name", "through")
 
     def __init__(
         self,
         lane: str,
         anchor: int,
         name: str,
+        meters: list[str],  # The budgets that its loop ran under.
         state: Json | Callable[[], Json],
         through: int = 0,
         group: str | None = None,
     ) -> None:
-        self.lane, self.anchor, self.name = lane, anchor, name
+        self.lane, self.anchor, self.name, self.meters = lane, anchor, name, meters
         self.through, self.group, self._state = through, group, state
 
     @property
@@ -62,7 +63,15 @@ class Snapshot:
         return self._state
 
     def to_row(self) -> Json:
-        return [self.lane, self.anchor, self.name, self.state, self.through, self.group]
+        return [
+            self.lane,
+            self.anchor,
+            self.name,
+            self.meters,
+            self.state,
+            self.through,
+            self.group,
+        ]
 
 
 class CompactLog(list[AnyEvent]):

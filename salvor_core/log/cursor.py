@@ -8,8 +8,9 @@ cursor is exhausted, and only then may the run make live calls.
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ..values import Json, SalvorError, brief, brief_json, canonical_json, same_json
 from . import kinds
@@ -68,7 +69,23 @@ class Cursor:
         errors = {event.seq for event in self.failed_lanes.values()}
         asked = [event for event in events if event.kind not in UNASKED or event.seq in errors]
         self._events = iter(list(filter(self._stands, asked)) if self._reopened else asked)
+        self._passed_over: set[str] = set()
         self.next: AnyEvent | None = next(self._events, None)
+
+    def pass_over(self, lanes: Collection[str]) -> None:
+        """Leave out all the events of these lanes, which have not started."""
+        passed = self._passed_over
+        if lanes and not passed:
+            self._events = (event for event in self._events if event.lane not in passed)
+        passed.update(lanes)
+        if self.next is not None and self.next.lane in passed:
+            self.next = next(self._events, None)
+
+    def over(self, events: Sequence[AnyEvent]) -> Cursor:
+        """A cursor for one lane that was passed over."""
+        twin = copy.copy(self)
+        twin.next, twin._events = events[0], iter(events[1:])
+        return twin
 
     def take(self, kind: str, compared: Mapping[str, Json]) -> AnyEvent:
         """Consume the next event, which must be of this kind and have these fields."""

@@ -151,7 +151,8 @@ class Dialogue:
                 self._restore(loop.saved)
             try:
                 while answer is _NO_ANSWER:
-                    if self._unsaved or loop.due(len(self.history.messages) // 4):
+                    wanted = self._unsaved or self.history.looked_back
+                    if wanted or loop.due(len(self.history.messages) // 4):
                         self._save(loop)
                     answer = await self._step(ctx)
             except AgentStopped as stopped:
@@ -162,7 +163,7 @@ class Dialogue:
         return answer
 
     def _save(self, loop: Loop) -> None:
-        history, self._unsaved = self.history, False
+        history, self._unsaved, self.history.looked_back = self.history, False, False
         if self._unconfirmed is not history.unconfirmed and self._unconfirmed.used:
             return  # They are another agent's, whose replay learns of them from these events.
         state = {

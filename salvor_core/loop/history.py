@@ -43,6 +43,7 @@ class History:
     def __init__(self) -> None:
         self.messages: list[Json] = []
         self.whole = True  # If not, those from before a snapshot are only placeholders.
+        self.looked_back = False  # Whether it has needed those since its last snapshot.
         self.view: list[Shown] = []
         self.writes = Writes()
         self.unconfirmed = UnconfirmedWrites()
@@ -71,8 +72,9 @@ class History:
         owed = [{"content": self.owed, "role": "user"}] if self.owed else []
         return self.messages + owed
 
-    def require_whole(self) -> None:
-        if not self.whole:
+    def require_whole(self, lacking: bool = False) -> None:
+        self.looked_back = True
+        if lacking or not self.whole:
             raise NotInSnapshot
 
     def to_json(self, defaults: Mapping[str, Defaults]) -> Json:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..context import CallKind, Execution, Phase, RunCtx, Services, budgets_of, cursor_over
 from ..journal import (
+    Answer,
     Command,
     Ending,
     GroupCommitter,
@@ -164,9 +165,10 @@ class RunDriver:
             while unapplied:
                 journal.apply(unapplied.pop(0))
 
+        answered = {command.wait for command in commands if isinstance(command, Answer)}
         for whole in (False, True):
             execution, dialogue, skipped = await self._execute(
-                journal, program, apply_commands, whole
+                journal, program, apply_commands, whole, answered
             )
             outcome = execution.outcome
             if not (skipped and isinstance(outcome.error, NEEDS_WHOLE_LOG)):
@@ -183,7 +185,12 @@ class RunDriver:
         return None if journal.release.runnable and not (stopped or journal.state.terminal) else run
 
     async def _execute(
-        self, journal: Journal, program: Program, on_live: Callable[[], None], whole: bool
+        self,
+        journal: Journal,
+        program: Program,
+        on_live: Callable[[], None],
+        whole: bool,
+        answered: Collection[int],
     ) -> tuple[Execution, Dialogue | None, bool]:
         """Run the code once. Also returns whether it went on from any snapshot."""
         shared, dialogue = self._shared, None
@@ -204,6 +211,8 @@ class RunDriver:
             minder = Minder(shared.family, journal, len(log), self._for_caller)
             services = replace(shared.services, child_runs=minder)
             execution = Execution(self.run_id, log, services, journal, go_live, cursor=cursor)
+            if head.kind == "GraphRunStarted" and not whole:
+                execution.scheduler.allow_dormant_lanes(log, answered)
             minder.attach(execution)
         except BaseException as error:
             journal.fail(error)

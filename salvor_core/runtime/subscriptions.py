@@ -217,7 +217,7 @@ class Subscriptions:
         if driven.speakers is None or driven.tenure is not events.tenure:
             driven.tenure, driven.speakers = events.tenure, Speakers()
             driven.unfolded = list(earlier)
-            if earlier and self._writer is not None and (left := _open_calls(earlier)):
+            if self._writer is not None and (left := _open_calls(events.tenure)):
                 self._writer.drop(left)
             while driven.early:
                 self._tell_observers(driven.early.pop(0), driven)
@@ -311,11 +311,10 @@ def _labelled(item: Live, speakers: Speakers) -> Live | None:
     return speaker and replace(item, agent=speaker.agent, internal=speaker.internal)
 
 
-def _open_calls(events: Sequence[AnyEvent]) -> list[TextKey]:
+def _open_calls(tenure: Tenure) -> list[TextKey]:
     """The model calls that a log leaves open, whose driver may have died with text in the store."""
-    intents: dict[int, AnyEvent] = {}
-    _track_intents(intents, events)
-    return [TextKey(intent.run_id, seq) for seq, intent in intents.items()]
+    calls = (call for call in tenure.open_calls if call.kind == "ModelCallRequested")
+    return [TextKey(call.run_id, call.seq) for call in calls]
 
 
 def _track_intents(intents: dict[int, AnyEvent], events: Sequence[AnyEvent]) -> list[int]:

@@ -15,6 +15,7 @@ class Tenure:
     # left out, and so is all before a `ContinuedAsNew` but the head.
     earlier: Sequence[AnyEvent] = ()
     length: int = 0  # Of that log, with nothing left out.
+    open_calls: Sequence[AnyEvent] = ()  # The intents that it leaves open.
 
 
 class Committed(list[AnyEvent]):

@@ -1,16 +1,20 @@
 """What a wake-up reads does not grow with a run's age, and nothing else about the run changes."""
 
 import asyncio
+import gc
 import itertools
 import sqlite3
+import tracemalloc
 from contextlib import asynccontextmanager
 
 import pytest
-from documents import call, document, each, fold, gate
-from strict_model import StrictModel
+from documents import call, document, each, fold, gate, node
+from strict_model import StrictModel, last_result
+from world import until
 
-from salvor_core import Agent, Budgets, Graph, Runtime, TamperEvident, flow, tool
-from salvor_core.journal import checkpointer
+from salvor_core import Agent, Budgets, Graph, Pricing, Runtime, TamperEvident, flow, tool
+from salvor_core.journal import checkpointer, loading
+from salvor_core.specs import FETCH_TOOL
 from salvor_core.testing import ScriptedModel, calls
 from salvor_plugins.memory import MemoryStore
 
@@ -150,14 +154,9 @@ async def test_a_process_reads_only_what_another_has_added():
 
 
 async def test_an_agent_and_its_follow_up_go_on_from_a_checkpoint(world):
-    turns = iter([*(calls("pay", n=n) for n in range(600)), calls("approve"), "done", "welcome"])
-    model = StrictModel(lambda request: next(turns))
-
-    @tool(approval=True)
-    async def approve():
-        return "fine"
-
-    agent = Agent("m", tools=[world.pay, approve], budgets=Budgets(max_steps=2000), client=model)
+    payments = [calls("pay", n=n) for n in range(600)]
+    model = StrictModel(in_turn(*payments, calls("confirm"), "done", "welcome"))
+    agent = Agent("m", tools=[world.pay, confirm], budgets=Budgets(max_steps=2000), client=model)
     fleet = Fleet(agents=[agent])
     async with fleet.process() as (runtime, _):
         run = await runtime.start(agent, "Pay all of them.")
@@ -206,6 +205,161 @@ async def test_a_budget_counts_what_a_checkpoint_stands_for():
         async with fleet.process() as (runtime, store):
             run = await runtime.resume(run.id, {"extend": {"steps": 30}}, wait=run.waits[0].id)
             assert store.records < 100
+
+
+@tool(approval=True)
+async def confirm():
+    return "fine"
+
+
+@tool(effect="read")
+async def page(words: int):
+    return "word " * words
+
+
+def in_turn(*turns):
+    left = iter(turns)
+    return lambda request: next(left)
+
+
+async def test_a_write_that_is_repeated_after_a_snapshot_gets_its_whole_result():
+    @tool
+    async def pay():
+        return "The bank has queued the payment. " * 9 + "CONFIRMATION-1"
+
+    short, long = [calls("page", words=5)] * 20, [calls("page", words=400)] * 30
+    turns = [calls("pay"), *short, calls("confirm"), *long, calls("pay"), "done"]
+    model = StrictModel(in_turn(*turns), window=8000)
+    agent = Agent("m", tools=[pay, page, confirm], client=model)
+    async with Fleet(agents=[agent]).process() as (runtime, _):
+        run = await runtime.resume((await runtime.start(agent, "Go.")).id, YES)
+        assert "CONFIRMATION-1" in last_result(model.taken[-1])
+        assert (await runtime.messages(run.id))[-1]["role"] == "assistant"
+
+
+async def test_an_agent_that_has_looked_back_does_not_slow_every_later_wake_up(caplog):
+    caplog.set_level("DEBUG", "salvor")
+    turns = [*[calls("page", words=400)] * 40, calls(FETCH_TOOL, message=2), "done"]
+    agent = Agent("m", tools=[page], client=StrictModel(in_turn(*turns)))
+
+    @flow
+    async def main(ctx):
+        await ctx.run(agent, "Go.")
+        return [await ctx.signal("go") for _ in range(3)]
+
+    async with Fleet().process() as (runtime, _):
+        run = await runtime.start(main)
+        for n in range(3):
+            run = await runtime.signal(run.id, "go", n)
+    assert run.output == [0, 1, 2] and "no snapshot" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "made"),
+    [(70, 70, 70), (70, 90, 90), (90, 70, 70), (None, 80, 80), (None, 500, 100), (500, None, 100)],
+)
+async def test_a_deploy_may_change_a_limit_around_a_snapshot(before, after, made):
+    def answer(request):
+        return calls("confirm") if len(model.requests) in (50, 60) else calls("page", words=1)
+
+    model, limit = ScriptedModel(answer), [before]
+    agent = Agent("m", tools=[page, confirm], budgets=Budgets(max_steps=100), client=model)
+
+    @flow
+    async def main(ctx):
+        for needed in (False, True):  # The first block records nothing.
+            with ctx.limit(limit[0] and Budgets(max_steps=limit[0])):
+                if needed:
+                    await ctx.run(agent, "Go.")
+
+    async with Fleet().process() as (runtime, _):
+        run = await runtime.start(main)
+        run = await runtime.resume(run.id, YES, wait=run.waits[0].id)
+        limit[0] = after
+        run = await runtime.resume(run.id, YES, wait=run.waits[0].id)
+    assert (run.state, len(model.requests)) == ("budget_exceeded", made)
+
+
+async def test_room_that_a_reply_needed_is_remembered():
+    def answer(request):
+        if (number := len(model.requests)) == 1:
+            usage = {"input_tokens": 10, "output_tokens": request["max_tokens"]}
+            return {"content": "cut", "stop_reason": "max_tokens", "usage": usage}
+        return {20: calls("confirm"), 21: "done"}.get(number, calls("page", words=1))
+
+    model, budgets = ScriptedModel(answer), Budgets(max_cost_usd=0.2)
+    tools, pricing = [page, confirm], Pricing(0.001, 10)
+    agent = Agent("m", tools=tools, client=model, pricing=pricing, budgets=budgets)
+    async with Fleet(agents=[agent]).process() as (runtime, _):
+        run = await runtime.start(agent, "Go.")
+        for given in ({"extend": {"cost_usd": 0.5}}, YES):
+            run = await runtime.resume(run.id, given, wait=run.waits[0].id)
+    assert run.output == "done" and model.requests[-1]["max_tokens"] > 49_000
+
+
+async def test_the_cache_is_bounded_by_memory_and_not_by_stored_bytes(monkeypatch):
+    monkeypatch.setattr(loading, "MOST_WEIGHT", 8 * 2**20)
+
+    @flow
+    async def main(ctx):
+        for _ in range(35):
+            await ctx.tool_call(spread, {"n": 100})
+        await ctx.ask("?")
+
+    async with Fleet().process() as (runtime, _):
+        tracemalloc.start()
+        try:
+            for _ in range(40):
+                await runtime.start(main)
+            gc.collect()
+            assert 4 * 2**20 < tracemalloc.get_traced_memory()[0] < 12 * 2**20
+        finally:
+            tracemalloc.stop()
+
+
+def reviews(*first):
+    nodes = [*first, gate("g"), call("then", "step", input={"n": "item.n"})]
+    names = [each["payload"]["id"] for each in nodes]
+    body = document(*nodes, edges=" ".join(map(">".join, itertools.pairwise(names))))
+    return Graph.parse(document(each("m", body, concurrency=8)))
+
+
+async def test_a_branch_that_was_not_replayed_takes_its_answer_while_others_are_at_work():
+    ledger, slow = [], asyncio.Event()
+
+    @tool
+    async def step(n: int):
+        ledger.append(n)
+        if n == 0:
+            await slow.wait()
+
+    fleet = Fleet(tools=[step, spread])
+    graph = reviews(call("look", "spread", input={"n": "item.n"}))
+    async with fleet.process() as (runtime, _), fleet.process() as (other, _):
+        run = await runtime.start(graph, [{"n": n} for n in range(40)])
+        first, *rest = sorted(run.waits, key=lambda wait: len(wait.value))
+        driving = asyncio.create_task(runtime.resume(run.id, YES, wait=first.id))
+        await until(lambda: ledger)
+        for wait in rest:
+            await other.resume(run.id, YES, wait=wait.id, detach=True)
+        await until(lambda: len(ledger) == 40)
+        assert not await other.check(full=True)
+        slow.set()
+        assert ((await driving).state, sorted(ledger)) == ("completed", list(range(40)))
+
+
+async def test_what_waiting_branches_have_spent_counts_once():
+    model = ScriptedModel(lambda request: "a draft")
+    fleet = Fleet(agents=[Agent("m", name="writer", client=model)])
+    write = [node("agent", name, agent="writer") for name in "ab"]
+    body = document(write[0], gate("g"), write[1], edges="a>g g>b")
+    async with fleet.process() as (runtime, _), fleet.process() as (other, _):
+        graph = Graph.parse(document(each("m", body, concurrency=8)))
+        run = await runtime.start(graph, ["Write."] * 40, budgets=Budgets(max_steps=55))
+        for number, wait in enumerate(run.waits[:16]):
+            assert run.state == "suspended"
+            run = await (runtime if number % 5 else other).resume(run.id, YES, wait=wait.id)
+        assert (run.state, len(model.requests)) == ("budget_exceeded", 55)
 
 
 async def test_a_changed_checkpoint_is_noticed(tmp_path):

@@ -8,11 +8,11 @@ and calls `emit`. Before the flow's code sees a result, `commit_result` makes th
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ...journal import Journal, Stop
+from ...journal import Journal, Stop, WholeLogNeeded
 from ...log import (
     CALL_NOTES,
     INTENTS,
@@ -22,12 +22,14 @@ from ...log import (
     Head,
     Intent,
     Opening,
+    Snapshot,
     event_of,
     kinds,
     row_of,
 )
 from ...specs import ClaimChange
 from ...values import Json, SalvorError
+from ..carried import name_of
 from ..errors import CallFailed, ContextError, ErrorStands, OperationCancelled
 from ..meters import BudgetMeter
 from ..repeats import UnconfirmedWrites
@@ -112,6 +114,7 @@ class Lane:
         self.last: AnyEvent | None = None  # Its latest event.
         self.busy = False  # Whether it is inside an operation.
         self.has_slot = True
+        self.catching_up = False  # Whether it replays on a cursor of its own, having been dormant.
         self.joined: Joined | None = None
         self.task: asyncio.Task[Any] | None = None
         self.interruptions = 0  # Times that a stop has cancelled the task.
@@ -121,6 +124,7 @@ class Lane:
         self._group: Slots | None = None
         self._children: Slots | None = None
         self.groups_opened = 0
+        self._meters_made: tuple[AnyEvent | None, int] = None, 0  # After which event, how many.
         self._queued = False  # For a slot.
         self._call: CallKind | None = None
         self._delivered: AnyEvent | None = None
@@ -140,7 +144,7 @@ class Lane:
 
     @property
     def live(self) -> bool:
-        return self.scheduler.phase is not REPLAYING
+        return self.scheduler.phase is not REPLAYING and not self.catching_up
 
     @property
     def before_upgrade(self) -> bool:
@@ -225,9 +229,22 @@ class Lane:
 
     def begin(self, head: Head, meters: tuple[BudgetMeter, ...]) -> None:
         self.head = head
-        for depth, meter in enumerate(meters):
-            self.scheduler.carried.begin(meter, self.name, head, depth)
+        for meter in meters:
+            self.add_meter(meter)
             self.rescope(meters=meters)
+
+    def add_meter(self, meter: BudgetMeter) -> None:
+        if self.last is not None:
+            after, count = self._meters_made
+            self._meters_made = self.last, (number := count + 1 if after is self.last else 0)
+            self.scheduler.carried.begin(meter, self.name, self.last, number)
+
+    def find_snapshot(self, anchor: AnyEvent, name: str) -> Snapshot | None:
+        """One that was taken under other budgets is of no use: the sums are not theirs."""
+        found = self.cursor.snapshots.get((self.name, anchor.seq, name))
+        if found is not None and found.meters != list(map(name_of, self.scope.meters)):
+            raise self.halt(WholeLogNeeded())
+        return found
 
     def rescope(self, **changes: Any) -> dict[str, Any]:
         """Change some fields of the scope. Returns the changes that put them back."""
@@ -261,6 +278,10 @@ class Lane:
 
     # Replaying
 
+    def catch_up(self, events: Sequence[AnyEvent]) -> None:
+        """Replay these first, which are all that it has recorded."""
+        self.last, self.cursor, self.catching_up = events[0], self.cursor.over(events[1:]), True
+
     async def peek_recorded(
         self, patch: str | None = None, failing: bool = False
     ) -> AnyEvent | None:
@@ -269,7 +290,7 @@ class Lane:
         Only a lane that is `failing` gets its `LaneFailed`. For mended code that is passed over.
         An error that a map has collected stands, since the flow has been handed it.
         """
-        while self.scheduler.phase is REPLAYING:
+        while self.scheduler.phase is REPLAYING or self.catching_up:
             event = self.cursor.next
             if (
                 event is None
@@ -317,7 +338,9 @@ class Lane:
 
     def _pass_turn(self, taken: AnyEvent) -> None:
         following = self.cursor.next
-        if following is None or following.lane or len(self.scheduler.lanes) > 1:
+        if self.catching_up:
+            self.last, self.catching_up = taken, following is not None
+        elif following is None or following.lane or len(self.scheduler.lanes) > 1:
             self.advance_to(taken)
             self.scheduler.advance()
         else:  # The only lane's turn comes again.
@@ -340,7 +363,7 @@ class Lane:
         """Match the next recorded event, or emit this one. By default every field is compared."""
         if self.scheduler.phase is REPLAYING and self.scheduler.should_pause():
             await self._pause()
-        if self.scheduler.phase is REPLAYING and (self.next_if(kind) or await self.peek_recorded()):
+        if not self.live and (self.next_if(kind) or await self.peek_recorded()):
             event = self.take(kind, payload if compared is None else compared)
         else:
             event = self.emit(kind, payload)

@@ -15,6 +15,8 @@ may share state. A lane with a result joins `result_order`, and goes on when it 
 **Slots.** Only a call needs one of its map's slots, and a lane gives its slot up when it parks.
 `LaneGroup` hands them out.
 
+**Dormant lanes** are left out of all this until they are answered: see `dormant.py`.
+
 **Halting.** `halt` ends the drive. Every blocked lane wakes and raises `Stop`. Calls in flight may
 still finish and be recorded, and nothing else is.
 """
@@ -34,6 +36,7 @@ from ...log import SECOND, AnyEvent, CompactLog, Cursor, Divergence, wait_kind
 from ...specs import Clock
 from ...values import Json
 from ..carried import Carried
+from .dormant import MANY_WAITS, Dormant
 from .place import place_of
 
 SHORT_SLEEP = 5.0  # Seconds. A longer sleep parks the run and frees its process.
@@ -100,6 +103,8 @@ class Group(Protocol):
 
     def replay_start(self, index: int, event: AnyEvent) -> bool: ...
 
+    def wake_dormant(self, index: int, closing: AnyEvent) -> bool: ...
+
     def fill(self) -> None: ...
 
     def finish_if_done(self) -> None: ...
@@ -121,6 +126,7 @@ class Scheduler:
         self.cursor = cursor or Cursor(events)
         self.carried = Carried(events if isinstance(events, CompactLog) else None)
         self.phase = Phase.LIVE if journal and self.cursor.next is None else REPLAYING
+        self.dormant: Dormant | None = None
         self.halted: Halt | None = None
         self.told_to_stop = False  # Even after it had halted. Nobody here should drive it again.
         self.running = 0  # Lanes that are not blocked, and work of its own that could wake one.
@@ -156,6 +162,12 @@ class Scheduler:
         return due
 
     # Lanes and groups
+
+    def allow_dormant_lanes(self, log: CompactLog, answered: Collection[int]) -> None:
+        """For a graph's run, before it starts. Lanes with these waits are replayed in any case."""
+        waits = self.journal.state.waits if self.journal else {}
+        if len(waits) >= MANY_WAITS and not self.cursor.old_ends:
+            self.dormant = Dormant(log, self.cursor, waits.values(), answered)
 
     def spawn(self, lane: Ticket) -> None:
         self.lanes[lane.name] = lane
@@ -335,6 +347,9 @@ class Scheduler:
 
     def delivered(self, event: AnyEvent) -> bool:
         lane = self.lanes.get(event.lane)
+        if lane is None and self.dormant and not self.halted:
+            name, _, index = event.lane.rpartition(".")
+            return name in self._groups and self._groups[name].wake_dormant(int(index), event)
         if lane is None or self.halted or not lane.receive(event):
             return False
         self.wake(lane, Blocked.EXTERNAL, Blocked.RETRY)
