@@ -81,6 +81,11 @@ class Funds:
     def begin(self, head: Head, allowance: BudgetMeter | None, own: Sequence[BudgetMeter]) -> None:
         for meter in filter(None, (allowance, *own)):
             self.share(meter, WHOLE_RUN)
+        restart = self._journal.state.restart
+        for account, limits in restart.payload.get("accounts", {}).items() if restart else ():
+            meter = BudgetMeter(Budgets(), fails=False)
+            meter.limits.update(limits)
+            self.share(meter, account)
         if allowance is not None and "parent" in head.payload:  # A fork of a child has none.
             self._allowance, self._parent = allowance, head.payload["parent"]
             self._first_limits = head.payload["allowance"]["limits"]
@@ -93,6 +98,19 @@ class Funds:
             self._meters.setdefault(account, []).append(meter)
             if len(self._meters) > 2 * len(kept := self._journal.state.children.accounts) + 1:
                 self._meters = {name: self._meters[name] for name in kept if name in self._meters}
+
+    def left_to_children(self) -> dict[str, Amounts]:
+        """The limits of the blocks that open children spend from, less this run's own spending.
+
+        A restart records them, because those blocks are never replayed.
+        """
+        children = self._journal.state.children.open.values()
+        accounts = {name for known in children for name in known["accounts"]} - {WHOLE_RUN}
+        return {
+            name: {k: meter.limits[k] - meter.spent[k] for k in SHARED_LIMITS if k in meter.limits}
+            for name in sorted(accounts)
+            for meter in self._meters.get(name, ())
+        }
 
     # As a child
 
@@ -198,7 +216,7 @@ class Funds:
         need = {kind: amount - report["held"][kind] for kind, amount in report["wanted"].items()}
         meters = [meter for name in accounts for meter in self._meters.get(name, ())]
         limits = [(meter, kind) for meter in meters for kind in need if kind in meter.limits]
-        # A `ctx.limit` from before `continue_as_new` is not replayed, so it has nothing to give.
+        # A `ctx.limit` that a deploy has taken away has nothing to give.
         refused = any(name not in self._meters for name in accounts)
         room = dict(report["spent"]) if refused else {}
         own = [(meter, kind) for meter, kind in limits if meter is not self._allowance]

@@ -51,7 +51,9 @@ async def run_generations(
                 restart = lane.take(kinds.ContinuedAsNew, compared)
                 continue
             carried = lane.scheduler.carried.to_json(lane.journal.state) or None
-            fields = present(groups=lane.groups_opened or None, carried=carried)
+            runs = lane.services.child_runs
+            accounts = (runs and runs.funds and runs.funds.left_to_children()) or None
+            fields = present(groups=lane.groups_opened or None, carried=carried, accounts=accounts)
             restart = lane.emit(kinds.ContinuedAsNew, compared | fields)
             if idle:  # A flow that does nothing else must still give others a turn, and be stopped.
                 await lane.commit_result()

@@ -240,6 +240,7 @@ class ContinuedAsNew(TypedDict):
     generation: int
     groups: NotRequired[int]
     carried: NotRequired[dict[str, Json]]
+    accounts: NotRequired[dict[str, Json]]
 
 
 class Suspended(TypedDict):

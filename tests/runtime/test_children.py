@@ -403,6 +403,41 @@ async def test_spending_and_extensions_of_children_outlast_continue_as_new(reope
     assert run.output == "done" and len(RunState(log).children.accounts) == 2
 
 
+@pytest.mark.parametrize("on_budget", ["park", "fail"])
+@pytest.mark.parametrize("limit", [4, 3])
+async def test_children_keep_the_budget_of_a_block_after_continue_as_new(reopen, on_budget, limit):
+    agent = spender(turns=3)
+
+    @flow
+    async def later(ctx):
+        await ctx.ask("Now?")
+        return await ctx.run(agent, "Go.")
+
+    @flow
+    async def main(ctx, state: dict):
+        if not state:
+            with ctx.limit(Budgets(max_steps=limit), on_budget=on_budget):
+                await ctx.run(once, "Go.")
+                state = {"child": (await ctx.start(later)).id, "left": 2}
+        elif not state["left"]:
+            return await ctx.join(state["child"])
+        else:
+            await ctx.ask("Next?")
+        return await ctx.continue_as_new(state | {"left": state["left"] - 1})
+
+    once = spender()
+    async with reopen(flows=[main, later]) as runtime:
+        await runtime.start(main, {}, run_id="r")
+    async with reopen(flows=[main, later]) as runtime:
+        await runtime.resume("r", "yes")
+    async with reopen(flows=[main, later]) as runtime:
+        [wait] = await runtime.waits()
+        child = await runtime.resume(wait.run_id, "yes")
+        assert await cost(runtime) == limit
+        short = "budget_exceeded" if on_budget == "park" else "failed"
+        assert child.state == ("completed" if limit == 4 else short)
+
+
 @pytest.mark.parametrize("limit, state", [(5, "suspended"), (40, "completed")])
 async def test_no_crash_overshoots_a_shared_limit_or_strands_a_child(limit, state):
     agent = spender(turns=2)
