@@ -47,6 +47,7 @@ class LaneGroup:
     ) -> None:
         self._parent, self._scheduler = parent, parent.scheduler
         self._holds = 0  # Failures and doubts that are open in its lanes, or beneath them.
+        self._awaits_budget = False
         self._work, self._items = work, items
         self._finished: FinishedItems | None = None
         self._limit = concurrency
@@ -184,7 +185,17 @@ class LaneGroup:
         if not self._ready or self._holds or self._errors:
             return False
         # Lanes that wait for a budget leave their slots, but more of them would only wait too.
-        return not (self._tasks and any(meter.wait for meter in self._parent.scope.meters))
+        used_up = next((meter for meter in self._parent.scope.meters if meter.wait), None)
+        if used_up is None or not (self._tasks or self._dormant):
+            return True
+        if not self._awaits_budget:  # The lane that is given more may be in another map.
+            self._awaits_budget = True
+            used_up.add_waiter(self._budget_changed)
+        return False
+
+    def _budget_changed(self) -> None:
+        self._awaits_budget = False
+        asyncio.get_running_loop().call_soon(self.fill)  # The lane that waited goes first.
 
     def _start(self, index: int) -> Lane:
         scheduler = self._scheduler

@@ -362,6 +362,34 @@ async def test_what_waiting_branches_have_spent_counts_once():
         assert (run.state, len(model.requests)) == ("budget_exceeded", 55)
 
 
+@pytest.mark.parametrize("passed_over", [False, True])
+async def test_items_beside_waiting_branches_start_once_there_is_budget(request, passed_over):
+    if passed_over:
+        request.getfixturevalue("eager")
+    ledger = []
+
+    async def used_up():
+        return any(event.kind == "BudgetExceeded" for event in await runtime.history("r"))
+
+    @tool
+    async def step(n: int):
+        ledger.append(n)
+        await until(used_up)
+
+    writer = Agent("m", name="writer", client=ScriptedModel(lambda request: "a draft"))
+    review = document(call("note", "step", input={"n": "item.n"}), gate("g"), edges="note>g")
+    write = [node("agent", name, agent="writer") for name in "ab"]
+    body = document(each("inner", review, concurrency=2), *write, edges="inner>a a>b")
+    graph = Graph.parse(document(each("outer", body, concurrency=2)))
+    async with Fleet(tools=[step], agents=[writer]).process() as (runtime, _):
+        items = [[{"n": n} for n in range(5)], []]
+        await runtime.start(graph, items, run_id="r", budgets=Budgets(max_steps=1))
+        [wait] = [wait for wait in (await runtime.recover("r")).waits if wait.kind == "budget"]
+        assert ledger == [0, 1]
+        await runtime.resume("r", {"extend": {"steps": 1}}, wait=wait.id)
+        assert ledger == [0, 1, 2, 3, 4]
+
+
 async def test_a_changed_checkpoint_is_noticed(tmp_path):
     url, (graph, input) = f"sqlite:///{tmp_path / 's.db'}", shapes(200)["fold"]
     async with Runtime.open(url, tools=[stepper([])]) as runtime:
