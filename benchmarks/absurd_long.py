@@ -47,7 +47,7 @@ def park(args: Namespace) -> None:
 
 def resume(args: Namespace) -> None:
     task = sleeping_task(args.store)
-    start = time.perf_counter()
+    start = long_lived.start_clock()
     app = connect(args.store)
     app.emit_event("approval", "yes")
     app.work_batch()

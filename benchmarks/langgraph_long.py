@@ -89,7 +89,7 @@ def park(args: Namespace) -> None:
 
 def resume(args: Namespace) -> None:
     app, (_, durability) = compiled(args), prepare(args)
-    start = time.perf_counter()
+    start = long_lived.start_clock()
     with SqliteSaver.from_conn_string(args.store) as app.checkpointer:
         result = invoke(args, app, Command(resume="yes"))
         seconds = time.perf_counter() - start

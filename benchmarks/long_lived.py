@@ -8,7 +8,9 @@ signals  Wake one run N times.
 """
 
 import argparse
+import gc
 import statistics
+import time
 from collections.abc import Sequence
 
 import common
@@ -21,6 +23,12 @@ def parse(doc: str | None, workloads: Sequence[str], shapes: Sequence[str]) -> a
     parser = common.parser(doc, workloads)
     parser.add_argument("--shape", choices=shapes, default=shapes[0])
     return parser.parse_args()
+
+
+def start_clock() -> float:
+    """Imports leave a full garbage collection due, which would add 20 ms to some samples."""
+    gc.collect()
+    return time.perf_counter()
 
 
 def timed_answers(gates: int) -> range:

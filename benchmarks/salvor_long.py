@@ -128,7 +128,7 @@ async def resume(args: Namespace) -> None:
         pass  # Imports the store, as the peers have. Each of them also connects once beforehand.
     agents: Any = [agent(args)] if args.shape in ("agent", "window") else []
     runtime = unopened(args, *agents)
-    start = time.perf_counter()
+    start = long_lived.start_clock()
     async with runtime:
         run = await runtime.resume(RUN_ID, {"approved": True} if agents else "yes")
         seconds = time.perf_counter() - start
