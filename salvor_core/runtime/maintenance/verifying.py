@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ from .results import Damage, Verified
 from .selection import RunFilter
 
 IMPORTING = "importing"  # The phase of a run that has not yet arrived whole.
+
+_LONG_LOG = 5000  # Events. Checking more would keep the event loop for over 10 ms.
 
 Records = Sequence[tuple[int, bytes]]
 
@@ -141,6 +144,8 @@ async def read_run(store: Store, row: RunRow) -> SoundRun | None:
         return None
     if later.next_seq > row.next_seq:  # It is being driven.
         records = [record for record in records if record[0] < row.next_seq]
+    if row.next_seq > _LONG_LOG:
+        return await asyncio.to_thread(check_run, row, records)
     return check_run(row, records)
 
 
