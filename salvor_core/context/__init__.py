@@ -21,7 +21,7 @@ from .errors import (
     ToolFailed,
 )
 from .execution import Execution, cursor_over
-from .funds import Funds, used_by
+from .funds import Funds, standing_still, used_by
 from .lane_group import MAX_ITEMS
 from .repeats import UnconfirmedWrites, call_identity, defaults_of
 from .reply_limit import DEFAULT_REPLY_TOKENS

@@ -31,6 +31,7 @@ from ..log import (
     present,
 )
 from ..specs import Budgets
+from ..values import Json
 from .meters import ROUNDING, BudgetMeter, WorstCase
 
 
@@ -42,6 +43,17 @@ def used_by(state: RunState) -> Tally:
     spent, held = ({kind: own[kind] + sums.get(kind, 0) for kind in own} for sums in below)
     held["cost_usd"] += state.open_cost_usd
     return Tally(spent, held)
+
+
+def standing_still(state: RunState) -> dict[str, Json] | None:
+    """The report of a child that nobody will drive, which frees what it was granted."""
+    if (report := state.children.report) is None:
+        return None
+    ceiling, (spent, held) = held_after(report, state.children.grant or {}), used_by(state)
+    spent["cost_usd"] += state.open_cost_usd  # A call that was cut off is charged in full.
+    # What a person has added to its budget is not in the fold, and is not the parent's to pay.
+    spent, held = ({k: min(sums[k], most) for k, most in ceiling.items()} for sums in (spent, held))
+    return {"number": report["number"] + 1, "spent": spent, "held": held}
 
 
 def allowance_under(meters: tuple[BudgetMeter, ...]) -> dict[str, object] | None:

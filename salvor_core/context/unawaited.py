@@ -11,7 +11,7 @@ from .scheduling.lane import Lane
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
-class _Operation(Coroutine[Any, Any, Any]):
+class _OperationWithNoAwait(Coroutine[Any, Any, Any]):
     """A coroutine that tells its lane if it is dropped without having been started."""
 
     __slots__ = ("_lane", "_work")
@@ -39,6 +39,9 @@ class _Operation(Coroutine[Any, Any, Any]):
     def __bool__(self) -> bool:
         self._work.close()
         raise ContextError(f"Nothing has happened yet: write `await {self._written}`.")
+
+    def __repr__(self) -> str:
+        return f"<{self._written}, which lacks its `await`>"
 
     def __del__(self) -> None:
         if self._lane is not None:
@@ -72,7 +75,7 @@ def must_be_awaited(method: F) -> F:
     """Decorate an operation of `RunCtx`."""
 
     @wraps(method)
-    def begin(ctx: Any, /, *args: Any, **kwargs: Any) -> _Operation:
-        return _Operation(method(ctx, *args, **kwargs), ctx._lane)
+    def begin(ctx: Any, /, *args: Any, **kwargs: Any) -> _OperationWithNoAwait:
+        return _OperationWithNoAwait(method(ctx, *args, **kwargs), ctx._lane)
 
     return cast("F", begin)

@@ -9,7 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..context import budgets_of
-from ..journal import Summary, WrongState, away_key, deletion_key, follow_up_key, head_of, not_ours
+from ..journal import (
+    Command,
+    Summary,
+    WrongState,
+    away_key,
+    deletion_key,
+    follow_up_key,
+    head_of,
+    not_ours,
+)
 from ..log import FORMAT, AnyEvent, Event, Head, State, present
 from ..loop import accept_messages
 from ..specs import Agent, Budgets, ClaimChange, ClaimTaken, RunExists, RunQuery
@@ -151,14 +160,19 @@ class Starts:
         return program
 
     async def fork(
-        self, events: Sequence[AnyEvent], claims: Sequence[ClaimChange], detach: bool
+        self,
+        events: Sequence[AnyEvent],
+        claims: Sequence[ClaimChange],
+        detach: bool,
+        commands: Sequence[Command],
     ) -> Run[Any] | None:
         """Make a run that begins with these events. None if its id is taken."""
         head = head_of(events)
         origin, after = head.payload["forked_from"]["run_id"], head.payload.get("after")
         guards = _unless_deleted(head.run_id, after if isinstance(after, str) else None)
         program = await self.program_of_fork(head, detach)
-        return await self._create(program, events, [*guards, _unless_away(origin), *claims], detach)
+        claims = [*guards, _unless_away(origin), *claims]
+        return await self._create(program, events, claims, detach, commands=commands)
 
     async def _create(
         self,
@@ -167,13 +181,14 @@ class Starts:
         claims: Sequence[ClaimChange],
         detach: bool,
         held: str | None = None,
+        commands: Sequence[Command] = (),
     ) -> Run[Any] | None:
         """The new run, or None if the id is taken."""
         run_id, submit = events[0].run_id, self._supervisor.submit
         try:
             while not (
                 run := await submit(
-                    run_id, lambda d: d.create(program, events, claims, detach, held)
+                    run_id, lambda d: d.create(program, events, claims, detach, held, commands)
                 )
             ):
                 if await self._store.runs(RunQuery(run_id=run_id)):

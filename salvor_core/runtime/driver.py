@@ -71,6 +71,7 @@ class RunDriver:
         claims: Sequence[ClaimChange],
         detach: bool,
         held: str | None,
+        commands: Sequence[Command] = (),
     ) -> Run[Any]:
         """Make a run that begins with these events. Raises the store's refusal, if it has one."""
         programs = self._shared.programs
@@ -78,6 +79,8 @@ class RunDriver:
             await programs.save(program.documents)
         journal = Journal(self._shared.committer, self.run_id)
         journal.create(events, claims, held)
+        for command in commands:
+            journal.apply(command)
         with programs.loans.starting(self.run_id, program.lent, lambda: journal.epoch):
             if detach:
                 return await self._release(journal, Outcome(Ending.RECORDED), program)

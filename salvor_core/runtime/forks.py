@@ -20,6 +20,7 @@ from typing import Any
 from ..graph.fork import Alongside, Consent, ForkError, ForkPlan, Offspring, Relative, plan_fork
 from ..journal import (
     Abandon,
+    Signal,
     UnknownRun,
     WrongState,
     deletion_key,
@@ -107,8 +108,9 @@ class Fork:
                 continue  # Only now is its log final.
             abandoned = False
             claims = await self._claims_for(head_of(events), family, replacement == run_id)
+            signals = await self._unread_signals(plan) if replacement == run_id else []
             with suppress(ClaimTaken):  # The family has grown since the plan was made.
-                if run := await self._starts.fork(events, claims, detach):
+                if run := await self._starts.fork(events, claims, detach, signals):
                     return run
 
     async def _look(self) -> tuple[ForkPlan, _Family, str | None]:
@@ -128,6 +130,14 @@ class Fork:
                 await self._require_unused(replacement)
                 plan = replace(plan, new_id=replacement)
         return plan, family, replacement
+
+    async def _unread_signals(self, plan: ForkPlan) -> list[Signal]:
+        """Those that the origin accepted and will never read. Its replacement owes them."""
+        inboxes = (await self._reader.recent(self._origin))[1].state.signals.values()
+        copied = {event.seq for event in plan.prefix}
+        unread = (event.payload for inbox in inboxes for event in inbox if event.seq not in copied)
+        now = self._supervisor.clock.now()
+        return [Signal(p["name"], p["payload"], by=p.get("by"), at=now) for p in unread]
 
     async def _require_unused(self, run_id: str) -> None:
         if rows := await self._store.runs(RunQuery(run_id=run_id)):

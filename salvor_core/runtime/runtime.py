@@ -579,10 +579,12 @@ class Runtime:
 
         It replays what a resume would. With `full` it starts at each run's first event.
         """
-        problems = []
+        problems, supervisor = [], self._supervisor
         for run in await self.list(labels=labels, state=[s for s in State if not s.terminal]):
             try:
-                await self._supervisor.replays.check(run.id, full)
+                if run.parent is not None:  # Its code may be what its parent passed.
+                    await supervisor.family.load(await supervisor.reader.head(run.id))
+                await supervisor.replays.check(run.id, full)
             except Exception as error:
                 code = error.code if isinstance(error, SalvorError) else "exception"
                 position = getattr(error, "position", None)

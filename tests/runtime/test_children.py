@@ -23,6 +23,7 @@ from salvor_core import (
 )
 from salvor_core.log import Children, RunState
 from salvor_core.testing import ScriptedModel, calls, crash_sweep_async
+from salvor_plugins.memory import MemoryStore
 
 LEDGER = []
 
@@ -550,3 +551,37 @@ async def test_a_family_moves_together_and_goes_on(runtime, tmp_path, ledger):
         await there.resume(everyone[2], "yes")
         assert (await there.get(run.id)).output == 7 and ledger == [7]
         assert (await there.verify()).ok
+
+
+async def test_a_child_that_is_set_aside_frees_the_budget_that_it_was_granted():
+    first = MemoryStore()
+
+    def answer(request):
+        if "poison" in str(request["messages"]):
+            return calls("poison")
+        return "done"
+
+    @tool(effect="read")
+    async def poison():
+        store.crash()
+
+    model = ScriptedModel(answer, usage={"input_tokens": 10, "output_tokens": 10})
+    options = {"client": model, "pricing": Pricing(1, 1000), "max_response_tokens": 1000}
+    agent = Agent("m", name="helper", tools=[poison], **options)
+
+    @flow
+    async def main(ctx):
+        await ctx.start(agent, "poison")
+        await ctx.signal("go")
+        return await ctx.join(await ctx.start(agent, "hello"))
+
+    async with Runtime.open(first.another_driver(), flows=[main], agents=[agent]) as runtime:
+        await runtime.start(main, run_id="r", budgets=Budgets(max_cost_usd=1.5), detach=True)
+        for number in range(14):
+            store = first.another_driver()
+            async with Runtime.open(store, flows=[main], agents=[agent]) as worker:
+                await worker.work(once=True)
+            if number == 10:
+                await runtime.signal("r", "go", detach=True)
+        poisoned, sibling = await runtime.list(parent="r")
+        assert "set aside" in poisoned.held and sibling.state == "completed"

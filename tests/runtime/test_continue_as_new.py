@@ -1,10 +1,19 @@
 """A flow that starts again with its state, so that its past is never replayed."""
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, computed_field, model_validator
 from world import kinds
 
-from salvor_core import Agent, Budgets, ContextError, Divergence, Pricing, Runtime, flow
+from salvor_core import (
+    Agent,
+    Budgets,
+    ContextError,
+    Divergence,
+    InvalidValue,
+    Pricing,
+    Runtime,
+    flow,
+)
 from salvor_core.testing import ScriptedModel
 
 
@@ -85,6 +94,87 @@ async def test_the_state_is_checked_like_an_input(runtime):
     with pytest.raises(Exception, match="seen"):
         await runtime.start(main, {"seen": 0}, run_id="r")
     assert (await kinds(runtime, await runtime.get("r"))).count("ContinuedAsNew") == 2
+
+
+class Account(BaseModel):
+    paid: list[str] = []
+
+
+async def test_state_that_would_not_come_back_is_refused(runtime):
+    @flow
+    async def typo(ctx, account: Account):
+        await ctx.continue_as_new({"payed_for": ["jan"]})
+
+    @flow
+    async def numbers(ctx, seen):
+        await ctx.continue_as_new({17: "paid"})
+
+    for program, named in ((typo, "payed_for"), (numbers, "int keys")):
+        with pytest.raises(InvalidValue, match=named):
+            await runtime.start(program, {}, run_id=named)
+        assert "ContinuedAsNew" not in await kinds(runtime, await runtime.get(named))
+
+
+async def test_aliases_and_computed_fields_are_no_stray_keys(runtime):
+    class Tally(BaseModel):
+        count: int = Field(0, serialization_alias="n")
+
+        @computed_field
+        def twice(self) -> int:
+            return 2 * self.count
+
+    @flow
+    async def main(ctx, tally: Tally):
+        return tally.twice if tally.count else await ctx.continue_as_new(Tally(count=2))
+
+    assert (await runtime.start(main, {})).output == 4
+
+
+async def test_a_deploy_that_renames_a_field_of_the_state_holds_the_run(runtime, reopen):
+    class Renamed(BaseModel):
+        billed: list[str] = []
+
+    class Upgraded(Renamed):
+        @model_validator(mode="before")
+        @classmethod
+        def upgrade(cls, state):
+            return {"billed": state["paid"]} if "paid" in state else state
+
+    def reading(kind):
+        @flow(name="main")
+        async def main(ctx, account: kind):
+            if kind is Account and not account.paid:
+                await ctx.continue_as_new(Account(paid=["jan"]))
+            await ctx.ask("?")
+            return account.billed
+
+        return main
+
+    run = await runtime.start(reading(Account), {})
+    async with reopen() as other:
+        await other.lend(run.id, reading(Renamed))
+        assert "paid" in (await other.check())[0].message
+        await other.lend(run.id, reading(Upgraded))
+        assert (await other.resume(run.id, "yes")).output == ["jan"]
+
+
+async def test_a_replacement_gets_the_signals_that_were_not_read(runtime, world):
+    @flow
+    async def main(ctx, _):
+        n = await ctx.signal("add")
+        await ctx.tool_call(world.look, {"n": n})
+        if n == 1:
+            await ctx.ask("go?")
+        await ctx.tool_call(world.pay, {"n": n})
+        await ctx.continue_as_new()
+
+    run = await runtime.start(main)
+    for n in (1, 2, 3):
+        await runtime.signal(run.id, "add", n)
+    at = next(e.seq for e in await runtime.history(run.id) if e.kind == "ToolCallRequested")
+    fork = await runtime.fork(run.id, at, replace=True)
+    await runtime.resume(fork.id, "yes", wait=fork.waits[0].id)
+    assert world.ledger == [1, 2, 3]
 
 
 async def test_clean_ups_run_and_a_broad_except_does_not_stop_it(runtime, world):

@@ -14,11 +14,14 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Protocol
 
+from ...context import standing_still
 from ...journal import (
     MISSING_DEPENDENCY_CODES,
     Abandon,
+    BudgetReport,
     ChildEnded,
     Command,
+    Ending,
     Journal,
     Outcome,
     Stop,
@@ -31,7 +34,7 @@ from ...journal import (
     release_for,
     unborn_key,
 )
-from ...log import SECOND, AnyEvent, Head, State, TamperEvident, wait_kind
+from ...log import SECOND, AnyEvent, Head, State, TamperEvident, kinds, wait_kind
 from ...specs import ClaimChange, Clock, RunRow, Store, StoreError
 from ...values import Json, SalvorError, describe_exception, printable
 from ..bounded_cache import BoundedCache
@@ -93,10 +96,21 @@ class Family:
         """Let a run go. If it has ended, its relatives are told first."""
         retry_at = None
         try:
+            if outcome.ending is Ending.SET_ASIDE:
+                await self._give_back(journal)
             retry_at = await self._announce(journal) if journal.must_announce else None
         finally:
             release = release_for(outcome, journal.release)
             await journal.close(release._replace(retry_at=retry_at) if retry_at else release)
+
+    async def _give_back(self, journal: Journal) -> None:
+        """Or its siblings would wait for budget that it holds."""
+        head, report = journal.state.head, standing_still(journal.state)
+        if head and "parent" in head.payload and report and journal.state.terminal is None:
+            journal.record(kinds.BudgetReported, report)
+            with suppress(Stop):
+                await journal.commit()
+                await self.tell(head.payload["parent"], BudgetReport(journal.run_id, report))
 
     async def _announce(self, journal: Journal) -> int | None:
         """Tell an ended run's relatives. Returns when to try again, if one could not be told."""

@@ -177,17 +177,22 @@ class Catalog:
         what = f"Flow {brief_json(name)}"
         flow = self._given_flows.get(name) or only(self._installed_flows.get(name, []), what)
         if flow is None:
-            known = brief(", ".join(sorted(flow.name for _, flow in self.flows())), 2000) or "none"
             raise UnknownFlow(
                 f"There is no flow {brief_json(name)}. Pass it to Runtime.open(flows=) or offer it"
-                f" from a plugin. Known flows: {known}.{self.plugins.failure_note()}"
+                f" from a plugin. Known flows: {self._flow_names()}.{self.plugins.failure_note()}"
             )
         return flow
+
+    def _flow_names(self) -> str:
+        return brief(", ".join(sorted(flow.name for _, flow in self.flows())), 2000) or "none"
 
     def find_program(self, name: str) -> Agent[Any] | Flow[Any]:
         """The flow or the agent of this name."""
         if not self.flows_named(name):
-            return self.find_agent(name)
+            if (found := self.lookup_agent(name)) is None:
+                note = f" Known flows: {self._flow_names()}.{self.plugins.failure_note()}"
+                raise UnknownAgent(name, (agent for _, agent in self.agents()), note)
+            return found
         is_given = name in self._given_flows
         agents = self._given_agents if is_given else self._given_agents + self._installed_agents
         for source, agent in agents:

@@ -24,7 +24,7 @@ from ..code.agent_definitions import describe_agent
 from ..code.flow import Flow
 from ..code.namesakes import Part
 from .flow_approvals import flow_approvals
-from .inputs import accept_input
+from .inputs import accept_state, check_state
 
 Target: TypeAlias = Agent[Any] | Graph | Flow[Any]
 ReadDocument: TypeAlias = Callable[[str], Awaitable[Json]]
@@ -177,12 +177,14 @@ class FlowProgram(Program):
     async def run(self, ctx: RunCtx, input: Json, dialogue: Dialogue | None = None) -> None:
         flow = self.target
         input = await ctx.begin_flow(flow.name, input)
+
+        def run(state: Json) -> Awaitable[object]:
+            if state is not input:  # A deploy may have renamed a field since it was recorded.
+                check_state(flow, state)
+            return flow.run(ctx, state, ctx.before_upgrade)
+
         try:
-            output = await ctx.generations(
-                input,
-                lambda state: flow.run(ctx, state, ctx.before_upgrade),
-                partial(accept_input, flow),
-            )
+            output = await ctx.generations(input, run, partial(accept_state, flow))
         except NodeError as error:  # A graph that it ran would fail again on the recorded values.
             await ctx.fail_run(str(error))
         await ctx.complete_run(output)
