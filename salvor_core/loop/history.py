@@ -42,7 +42,7 @@ class History:
 
     def __init__(self) -> None:
         self.messages: list[Json] = []
-        self.whole = True  # If not, those from before a snapshot are only placeholders.
+        self.whole = True  # If not, it comes from a snapshot, which lacks old messages and results.
         self.looked_back = False  # Whether it has needed those since its last snapshot.
         self.view: list[Shown] = []
         self.writes = Writes()
@@ -72,9 +72,9 @@ class History:
         owed = [{"content": self.owed, "role": "user"}] if self.owed else []
         return self.messages + owed
 
-    def require_whole(self, lacking: bool = False) -> None:
+    def require_whole(self) -> None:
         self.looked_back = True
-        if lacking or not self.whole:
+        if not self.whole:
             raise NotInSnapshot
 
     def to_json(self, defaults: Mapping[str, Defaults]) -> Json:
@@ -93,11 +93,11 @@ class History:
     def restore(self, saved: Json) -> None:
         vars(self).update({name: saved[name] for name in _SAVED})
         self.view = [Shown(*each) for each in saved["view"]]
-        self.whole, self.writes = not self.room, Writes.from_json(saved["writes"])
+        self.whole, self.writes = False, Writes.from_json(saved["writes"])
         role, parts = saved["last"]
         absent = {"content": as_blocks("") * parts, "role": role}
-        whole = [message for message, _ in self.view] if self.whole else None
-        self.messages = whole or [absent] * saved["length"]
+        unshortened = None if self.room else [message for message, _ in self.view]
+        self.messages = unshortened or [absent] * saved["length"]
         tasks = [Task(*each) for each in saved["tasks"]]
         self.first_task, self.task = tasks[0], tasks[-1]
         self._frame, self._request, self._added = {}, None, None

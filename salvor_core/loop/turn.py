@@ -108,7 +108,7 @@ class Turn:
         if tool.effect == "read" or not writes.any_forgotten(tool.name):
             return None
         if write := writes.forgotten(tool.name, call.get("input"), defaults_of(tool)):
-            history.require_whole(lacking=write.abridged)
+            history.require_whole()
             self._repeated[index], earlier = write, write.result.get("content", "")
             return tool_result(call, _after_note(_REPEATED.format(write.message - 1), earlier))
         return None

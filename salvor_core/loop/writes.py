@@ -32,7 +32,6 @@ class Write(NamedTuple):
     result: Json
     message: int
     part: int
-    abridged: bool = False  # Whether it comes from a snapshot, which keeps the start of a result.
 
     @property
     def inputs(self) -> Iterator[Json]:
@@ -60,7 +59,7 @@ class Write(NamedTuple):
     def from_json(cls, saved: Json) -> "Write":
         tool, input, edits, (text, is_error), message, part = saved
         result = {"content": text, "is_error": is_error, "type": "tool_result"}
-        return cls(tool, input, edits, result, message, part, abridged=True)
+        return cls(tool, input, edits, result, message, part)
 
 
 class _Forgotten:

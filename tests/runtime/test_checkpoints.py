@@ -237,6 +237,20 @@ async def test_a_write_that_is_repeated_after_a_snapshot_gets_its_whole_result()
         assert (await runtime.messages(run.id))[-1]["role"] == "assistant"
 
 
+async def test_a_follow_up_that_repeats_a_write_from_a_snapshot_gets_its_whole_result(eager):
+    @tool
+    async def pay():
+        return "The bank has queued the payment. " * 9 + "CONFIRMATION-1"
+
+    turns = [calls("pay"), "paid", *[calls("page", words=400)] * 30, calls("pay"), "done"]
+    model = StrictModel(in_turn(*turns), window=8000)
+    fleet = Fleet(agents=[agent := Agent("m", tools=[pay, page], client=model)])
+    for message in ("Pay.", "Read."):
+        async with fleet.process() as (runtime, _):
+            run = await runtime.send(agent, "c", message)
+    assert run.output == "done" and "CONFIRMATION-1" in last_result(model.taken[-1])
+
+
 async def test_an_agent_that_has_looked_back_does_not_slow_every_later_wake_up(caplog):
     caplog.set_level("DEBUG", "salvor")
     turns = [*[calls("page", words=400)] * 40, calls(FETCH_TOOL, message=2), "done"]
