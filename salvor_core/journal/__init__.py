@@ -43,6 +43,7 @@ from .loading import (
     Backlog,
     Loaded,
     LogCache,
+    Records,
     load,
     load_from,
     load_whole,

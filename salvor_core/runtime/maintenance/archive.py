@@ -23,12 +23,12 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 import msgspec
 
+from ...journal import Records
 from ...log import TamperEvident, present
 from ...specs import Listing, RunRow
 from ...values import Json, brief, brief_json, decode, validate_labels
 from ..views import run_uuid
 from .results import BadExport
-from .verifying import Records
 
 FORMAT, VERSION = "salvor-export", 2
 _READABLE = (1, VERSION)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
 from ...graph import Graph
-from ...journal import ACTIVE, Summary
+from ...journal import ACTIVE, Records, Summary
 from ...log import (
     COPY,
     AnyEvent,
@@ -31,8 +31,6 @@ from .selection import RunFilter
 IMPORTING = "importing"  # The phase of a run that has not yet arrived whole.
 
 _LONG_LOG = 5000  # Events. Checking more would keep the event loop for over 10 ms.
-
-Records = Sequence[tuple[int, bytes]]
 
 
 @dataclass
